@@ -1,0 +1,34 @@
+"""A supervised PyTorch trainer that gives the same update and the same logged numbers on any layout."""
+
+from disttrain.backends import create_accelerator
+from disttrain.data import sharded
+from disttrain.engine import Engine, State
+from disttrain.errors import (
+    CheckpointError,
+    ConfigurationError,
+    DisttrainError,
+    DisttrainWarning,
+    NonFiniteError,
+    RankMismatchError,
+)
+from disttrain.events import EventEnum, Events
+from disttrain.supervised import create_supervised_evaluator, create_supervised_trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CheckpointError",
+    "ConfigurationError",
+    "DisttrainError",
+    "DisttrainWarning",
+    "Engine",
+    "EventEnum",
+    "Events",
+    "NonFiniteError",
+    "RankMismatchError",
+    "State",
+    "create_accelerator",
+    "create_supervised_evaluator",
+    "create_supervised_trainer",
+    "sharded",
+]

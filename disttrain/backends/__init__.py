@@ -1,0 +1,75 @@
+"""All that knows of DDP, FSDP and DeepSpeed, and each use of another package's private API."""
+
+from accelerate import Accelerator
+from accelerate.utils import DistributedType
+from torch import nn
+from torch.optim import Optimizer
+
+from disttrain.backends.base import Backend, FileSettings
+from disttrain.backends.inventory import Inventory, check_optimizer, refuse_wrapped, uncompiled
+from disttrain.backends.replicated import DataParallel, Replicated
+from disttrain.backends.startup import create_accelerator, join, settings_of
+
+__all__ = [
+    "Backend",
+    "FileSettings",
+    "backend_of",
+    "create_accelerator",
+    "join",
+    "prepare",
+    "settings_of",
+    "unprepared",
+]
+
+
+class _Link:
+    """Ties a model to its backend, for as long as the model lives. A copy of the model is tied to none."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
+def backend_of(model: nn.Module) -> Backend | None:
+    link = vars(uncompiled(model)).get("_disttrain")
+    return link.backend if isinstance(link, _Link) else None
+
+
+def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> Backend:
+    """Distribute a model and its optimizer as the accelerator's config says."""
+    earlier = backend_of(model)
+    kind = _backend_class(accelerator)
+    if earlier is None:
+        refuse_wrapped(model)
+    elif earlier.sharded and earlier.optimizer is optimizer:
+        return earlier
+    check_optimizer(model, optimizer, sharded=kind.sharded)
+    if earlier is not None and earlier.sharded:
+        earlier.replace_optimizer(optimizer)
+        return earlier
+    if earlier is not None:
+        earlier.usage.stop()
+    backend = kind(accelerator, Inventory(model), optimizer)
+    vars(uncompiled(model))["_disttrain"] = _Link(backend)
+    return backend
+
+
+def unprepared(accelerator: Accelerator, model: nn.Module) -> Backend:
+    """A backend for a model that no trainer has prepared: a whole copy on each rank."""
+    refuse_wrapped(model)
+    return Replicated(accelerator, Inventory(model), None)
+
+
+def _backend_class(accelerator: Accelerator) -> type[Backend]:
+    # Imported on demand: DeepSpeed is optional, and FSDP is slow to import.
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        from disttrain.backends.zero import PartitionedWeights, WholeWeights
+
+        return PartitionedWeights if accelerator.deepspeed_plugin.zero_stage == 3 else WholeWeights
+    if accelerator.distributed_type == DistributedType.FSDP:
+        from disttrain.backends.fsdp import Fsdp1, Fsdp2
+
+        return Fsdp2 if accelerator.is_fsdp2 else Fsdp1
+    return DataParallel if accelerator.num_processes > 1 else Replicated

@@ -1,0 +1,157 @@
+"""What a model holds, under plain names, noted before a backend rearranges it."""
+
+import math
+import re
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from disttrain import comm
+from disttrain.errors import ConfigurationError, RankMismatchError
+
+# Private: the attributes under which torch.compile, activation checkpointing and FSDP1 keep a module.
+_WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?:\.|$)")
+_WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
+_ELEMENTWISE = {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD", "Adagrad", "Adadelta"}
+_ELEMENTWISE |= {"FusedAdam", "DeepSpeedCPUAdam", "Lion"}
+_NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "SparseAdam", "Lamb", "FusedLamb", "LARS", "Shampoo"}
+
+
+def plain_name(name: str) -> str:
+    return _WRAPPER.sub("", name).rstrip(".")
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return dict(model.named_children()).get("_orig_mod", model)
+
+
+class Inventory:
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules = {plain_name(name): module for name, module in model.named_modules()}
+        # ZeRO-3 may have partitioned the model as it was built; ds_shape is then the true shape.
+        self.shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.parameters().items()}
+        first_name = {id(p): name for name, p in self.parameters().items()}
+        everything = {plain_name(n): first_name[id(p)] for n, p in model.named_parameters(remove_duplicate=False)}
+        self.aliases = {name: first for name, first in everything.items() if name != first}
+        self.state_keys = [plain_name(key) for key in model.state_dict(keep_vars=True)]
+        saved = set(self.state_keys)
+        names = (plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False))
+        self._buffers = {name: self.owner(name) for name in names if name in saved}
+        self._with_extra_state = {key: self.owner(key)[0] for key in saved if key.endswith("_extra_state")}
+        self.has_running_statistics = any(getattr(m, "track_running_stats", False) for m in model.modules())
+        self.sparse = {
+            everything[f"{name}.weight".lstrip(".")]
+            for name, module in self.modules.items()
+            if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+        }
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {plain_name(name): parameter for name, parameter in self.model.named_parameters()}
+
+    def owner(self, name: str) -> tuple[nn.Module, str]:
+        path, _, attribute = name.rpartition(".")
+        return self.modules[path] if path in self.modules else self.model.get_submodule(path), attribute
+
+    def buffers(self) -> dict[str, Tensor]:
+        """The buffers that belong in a state dict. Looked up anew, since a module may replace one."""
+        return {name: getattr(module, attribute) for name, (module, attribute) in self._buffers.items()}
+
+    def copy_buffers(self) -> dict[str, Tensor]:
+        return {name: buffer.detach().clone() for name, buffer in self.buffers().items()} if self._buffers else {}
+
+    def restore_buffers(self, copies: dict[str, Tensor]) -> None:
+        for name, values in copies.items():
+            module, attribute = self._buffers[name]
+            buffer = getattr(module, attribute)
+            if buffer.shape == values.shape:
+                buffer.detach().copy_(values)
+            else:
+                setattr(module, attribute, values.to(buffer.device, copy=True))
+
+    def extra_state(self) -> dict[str, Any]:
+        return {key: module.get_extra_state() for key, module in self._with_extra_state.items()}
+
+    def load_extra_state(self, state: dict[str, Any]) -> None:
+        for key, module in self._with_extra_state.items():
+            module.set_extra_state(state[key])
+
+    def largest(self) -> int:
+        return max(map(math.prod, self.shapes.values()), default=0)
+
+    def require_same_on_all_ranks(self) -> None:
+        local = {name: f"{list(self.shapes[name])} {p.dtype}" for name, p in self.parameters().items()}
+        local |= {name: f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in self.buffers().items()}
+        for name, parameter in self.parameters().items():
+            local[name] += "" if parameter.requires_grad else " frozen"
+        models = comm.gather_objects("compare the models", local)
+        for name in dict.fromkeys(name for model in models for name in model):
+            found = [model.get(name, "missing") for model in models]
+            if len(set(found)) > 1:
+                raise RankMismatchError(
+                    f"The ranks built different models. For {name}, {comm.describe_ranks(found)}. "
+                    "Build the same model on every rank."
+                )
+
+
+def refuse_wrapped(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise ConfigurationError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
+    for module in model.modules():
+        wrapper = next((kind.__name__ for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
+        # Private: the mark that Accelerator.prepare leaves on a model that it did not wrap.
+        if wrapper or vars(module).get("_is_accelerate_prepared"):
+            raise ConfigurationError(
+                f"The model is already wrapped by {wrapper or 'Accelerator.prepare'}. Pass the plain model: "
+                "disttrain distributes it as the config file says."
+            )
+    if any(isinstance(parameter, nn.parameter.UninitializedParameter) for parameter in model.parameters()):
+        raise ConfigurationError("The model has lazy parameters without a shape. Run one batch through it first.")
+
+
+def check_optimizer(model: nn.Module, optimizer: Optimizer, sharded: bool) -> None:
+    kinds = [kind.__name__ for kind in type(optimizer).__mro__]
+    if not isinstance(optimizer, Optimizer) or "AcceleratedOptimizer" in kinds:
+        raise ConfigurationError(f"optimizer must be a plain, unprepared torch optimizer, but is a {kinds[0]}.")
+    if "LBFGS" in kinds:
+        raise ConfigurationError("LBFGS evaluates the loss several times per step. Use Engine(process_function).")
+    known = {id(parameter) for parameter in model.parameters()}
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if foreign := sum(id(parameter) not in known for parameter in held):
+        raise ConfigurationError(
+            f"{foreign} of the optimizer's {len(held)} parameters do not belong to the model. Build the optimizer "
+            "from this model's parameters, and move any that the loss owns into the model."
+        )
+    if not any(parameter.requires_grad for parameter in held):
+        raise ConfigurationError("All of the optimizer's parameters are frozen. Unfreeze at least one.")
+    if sharded and _NEED_WHOLE_TENSORS.intersection(kinds):
+        raise ConfigurationError(
+            f"{kinds[0]} needs whole tensors, and would give another update on shards. Use DDP, or an optimizer "
+            "that treats each element alone, such as AdamW."
+        )
+    if sharded and not _ELEMENTWISE.intersection(kinds):
+        comm.warn(
+            f"{kinds[0]} will see shards, not whole tensors. That gives the one-process update only if it treats "
+            "each element alone; `disttrain verify` checks it."
+        )
+
+
+@torch.no_grad()
+def copy_from_first_rank(tensors: list[Tensor], device: torch.device) -> None:
+    """Overwrite `tensors` with rank 0's, a few megabytes per collective."""
+    bundles: dict[torch.dtype, list[list[Tensor]]] = defaultdict(lambda: [[]])
+    filled: dict[torch.dtype, int] = defaultdict(int)
+    for tensor in tensors:
+        if filled[tensor.dtype] > 2**22:
+            bundles[tensor.dtype].append([])
+            filled[tensor.dtype] = 0
+        bundles[tensor.dtype][-1].append(tensor)
+        filled[tensor.dtype] += tensor.numel()
+    for bundle in (bundle for of_one_type in bundles.values() for bundle in of_one_type):
+        flat = torch.cat([tensor.reshape(-1) for tensor in bundle]).to(device)
+        torch.distributed.broadcast(flat.view(torch.uint8), src=0)
+        for tensor, values in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
+            tensor.copy_(values.view(tensor.shape))

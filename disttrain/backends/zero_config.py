@@ -1,0 +1,100 @@
+"""Reading a DeepSpeed config, and rewriting it so that the trainer decides when to clip and step."""
+
+import copy
+import os
+from typing import Any
+
+from accelerate.utils import HfDeepSpeedConfig
+
+from disttrain import comm
+from disttrain.backends.base import FileSettings
+from disttrain.errors import ConfigurationError, require_count, require_positive
+
+# Each setting that would change the update or hide the gradients, with the fix.
+_REFUSED = {
+    "optimizer": "The script's optimizer is used on every backend; remove the section.",
+    "scheduler": "Pass lr_scheduler= to the trainer instead; remove the section.",
+    "zero_optimization.round_robin_gradients": "It misplaces the gradients that we read; set it to false.",
+    "zero_optimization.zenflow": "It delays part of each update; remove it.",
+    "zero_optimization.zero_quantized_gradients": "It changes the gradients; set it to false.",
+    "zero_optimization.zero_quantized_weights": "It changes the weights; set it to false.",
+    "torch_autocast.enabled": "Use the bf16 or fp16 section instead.",
+    "amp.enabled": "Use the bf16 or fp16 section instead.",
+    "compile.deepcompile": "Use torch.compile instead.",
+}
+_NEED_HIDDEN_SIZE = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+
+
+def read_settings(plugin: Any) -> FileSettings:
+    config = plugin.deepspeed_config
+    _refuse_unsupported(config)
+    steps = _given(config, "gradient_accumulation_steps")
+    # Accelerate writes a 1 where the user said nothing, so a 1 counts only if it stands in their file.
+    path = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
+    if steps == 1 and (path == "none" or _given(HfDeepSpeedConfig(path).config, "gradient_accumulation_steps") is None):
+        steps = None
+    limit = _given(config, "gradient_clipping")
+    return FileSettings(
+        accumulation_steps=_count("gradient_accumulation_steps", steps),
+        global_batch_size=_count("train_batch_size", _given(config, "train_batch_size")),
+        batch_size=_count("train_micro_batch_size_per_gpu", _given(config, "train_micro_batch_size_per_gpu")),
+        max_grad_norm=require_positive("gradient_clipping", float(limit)) if limit and float(limit) else None,
+    )
+
+
+def for_engine(config: dict[str, Any], model: Any) -> dict[str, Any]:
+    config = copy.deepcopy(config)
+    zero = config["zero_optimization"]
+    if zero.get("stage", 0) == 0:
+        comm.warn("ZeRO stage 0 runs as stage 1: the update is the same, and the optimizer state is sharded.")
+        zero["stage"] = 1
+    sized = hasattr(getattr(model, "config", None), "hidden_size")
+    _drop_auto(config, keep=_NEED_HIDDEN_SIZE if sized else ())
+    config.pop("train_batch_size", None)
+    return config | {
+        # The trainer marks each window's end and weights each loss, so these two only pick code paths:
+        # with 1 step, an offloaded optimizer would not accumulate.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 2,
+        # Accelerate would set 1.0 unasked. The trainer clips, by any norm.
+        "gradient_clipping": 0.0,
+        # Accelerate would swap in another optimizer, which the user's scheduler does not hold.
+        "zero_force_ds_cpu_optimizer": False,
+    }
+
+
+def _refuse_unsupported(config: dict[str, Any]) -> None:
+    for key, fix in _REFUSED.items():
+        if value := _given(config, key):
+            kind = f" ({value['type']})" if isinstance(value, dict) and "type" in value else ""
+            raise ConfigurationError(f'The DeepSpeed config sets "{key}"{kind}, which is not supported. {fix}')
+    for part in ("offload_optimizer", "offload_param"):
+        if _given(config, f"zero_optimization.{part}.device") == "nvme":
+            raise ConfigurationError(f'The DeepSpeed config sets "{part}" to nvme, which is not supported. Use cpu.')
+    if (_given(config, "tensor_parallel.autotp_size") or 0) > 1:
+        raise ConfigurationError('Only data parallelism is supported. Remove "tensor_parallel" from the config.')
+    wide = _given(config, "bf16.enabled") and _given(config, "data_types.grad_accum_dtype") == "fp32"
+    if wide and (_given(config, "zero_optimization.stage") or 0) < 2:
+        raise ConfigurationError('"grad_accum_dtype": "fp32" with bf16 is not supported below ZeRO stage 2.')
+
+
+def _given(config: Any, path: str) -> Any:
+    for key in path.split("."):
+        config = config.get(key) if isinstance(config, dict) else None
+    return None if config == "auto" else config
+
+
+def _count(key: str, value: Any) -> int | None:
+    if value is None:
+        return None
+    whole = isinstance(value, (str, float)) and float(value).is_integer()
+    return require_count(f'"{key}" in the DeepSpeed config', int(float(value)) if whole else value)
+
+
+def _drop_auto(section: dict[str, Any], keep: tuple[str, ...]) -> None:
+    """Leave to DeepSpeed's defaults each "auto" that Accelerate cannot fill."""
+    for key, value in list(section.items()):
+        if isinstance(value, dict):
+            _drop_auto(value, keep)
+        elif value == "auto" and key not in keep:
+            del section[key]

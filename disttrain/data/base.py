@@ -1,0 +1,51 @@
+"""What the feed asks of a source of batches."""
+
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from disttrain.data.window import MicroBatch
+
+
+class Source:
+    # False when each rank has batches of its own; rank r's k-th then has position k * ranks + r.
+    shared = True
+    batch_size: int | None = None
+
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+
+    def __len__(self) -> int:
+        """The number of batches that `open` starts from. Raises TypeError if that is unknown."""
+        raise TypeError("unknown length")
+
+    def start(self) -> None:
+        """Called on all ranks before a run's first `open`."""
+
+    def identity(self) -> str:
+        """Must be equal on ranks that share the data."""
+        return "a stream"
+
+    def open(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
+        """Yield this rank's batches from position `start`: start + rank, start + rank + ranks, and so on."""
+        raise NotImplementedError
+
+    def state(self) -> Any:
+        """The data's own state after the latest batch that `open` gave, if it keeps one."""
+        return None
+
+    def restore(self, state: Any) -> None:
+        """Make the next `open` go on from `state`."""
+
+
+class WorkerStart:
+    """Takes a loader's worker out of its rank's process group, so that a stop signal does not kill it."""
+
+    def __init__(self, users_own: Callable[[int], None] | None) -> None:
+        self.users_own = users_own
+
+    def __call__(self, worker: int) -> None:
+        if hasattr(os, "setpgid"):
+            os.setpgid(0, 0)
+        if self.users_own is not None:
+            self.users_own(worker)

@@ -1,0 +1,39 @@
+"""The batches of one iteration."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(slots=True)
+class MicroBatch:
+    """One batch on one rank. Handlers find the current one at `engine.state.micro_batch`."""
+
+    batch: Any
+    # Its number in this pass over the unsharded data, from 0.
+    position: int
+    # Dataset indices, where the data has them.
+    indices: Any = None
+    # Stands in on a rank that has no batch left, so that collectives stay matched. Counts for nothing.
+    is_filler: bool = False
+    samples: int = 0
+    # The number of items that the loss averages over.
+    count: float = 0.0
+    # Its share of the update.
+    weight: float = 0.0
+    x: Any = None
+    y: Any = None
+    y_pred: Any = None
+    loss: Any = None
+    # Equal on ranks that read the data in the same order.
+    order_checksum: int = 0
+
+
+@dataclass(slots=True)
+class Window:
+    # Equally long on every rank.
+    local_batches: list[MicroBatch]
+    global_batches: int
+    global_samples: int
+    global_count: float
+    # Completed passes over the data before this window.
+    data_pass: int

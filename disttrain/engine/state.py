@@ -1,0 +1,47 @@
+"""What handlers can read about a run."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from disttrain.data import MicroBatch
+
+
+@dataclass
+class State:
+    """All but `batch`, `micro_batch`, `output` and `data_seconds` are the same on every rank."""
+
+    # Updates, from 1, skipped ones included.
+    iteration: int = 0
+    epoch: int = 0
+    # Updates per epoch; None while unknown.
+    epoch_length: int | None = None
+    max_epochs: int | None = None
+    max_iters: int | None = None
+    seed: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+    # The latest update. The loss is the mean over the global batch, the norm is from before clipping.
+    loss: float = math.nan
+    loss_terms: dict[str, float] = field(default_factory=dict)
+    grad_norm: float = math.nan
+    clipped: bool = False
+    learning_rates: list[float] = field(default_factory=list)
+    # None, "nonfinite", "overflow" (of fp16), "spike" or "no_targets".
+    skip_reason: str | None = None
+    samples: int = 0
+    targets: float = 0.0
+
+    skipped_updates: int = 0
+
+    batch: Any = None
+    micro_batch: MicroBatch | None = None
+    output: Any = None
+    # How long this rank waited for the latest window.
+    data_seconds: float = 0.0
+
+    @property
+    def total_iterations(self) -> int | None:
+        """The iteration at which the run will end, if known."""
+        by_epochs = self.max_epochs * self.epoch_length if self.max_epochs and self.epoch_length else None
+        return min((limit for limit in (by_epochs, self.max_iters) if limit), default=None)

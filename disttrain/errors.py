@@ -1,0 +1,41 @@
+"""The errors and the warning that disttrain raises on purpose."""
+
+import math
+import numbers
+from typing import Any
+
+
+class DisttrainError(RuntimeError):
+    """Base of every error below."""
+
+
+class ConfigurationError(DisttrainError, ValueError):
+    """An argument, a config file or the data cannot be used as given."""
+
+
+class RankMismatchError(DisttrainError):
+    """The ranks disagree about something that they must share."""
+
+
+class NonFiniteError(DisttrainError, FloatingPointError):
+    """A loss or gradient was NaN or infinite, and the run may not skip it."""
+
+
+class CheckpointError(DisttrainError):
+    """A checkpoint could not be written or read."""
+
+
+class DisttrainWarning(UserWarning):
+    """The run goes on, but with a limit that the user should know of."""
+
+
+def require_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ConfigurationError(f"{name} must be a whole number of at least {minimum}, but is {value!r}.")
+    return int(value)
+
+
+def require_positive(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value) or float(value) <= 0:
+        raise ConfigurationError(f"{name} must be a number above 0, but is {value!r}.")
+    return float(value)

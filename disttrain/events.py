@@ -1,0 +1,119 @@
+"""Events, and the filters that pick some of their occurrences."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from disttrain.errors import ConfigurationError, require_count
+
+
+class EventEnum(Enum):
+    """Base of `Events`. Subclass it for events of your own, and fire them with `engine.fire_event`."""
+
+    def __call__(
+        self,
+        event_filter: Callable[[Any, int], bool] | None = None,
+        every: int | None = None,
+        once: int | Iterable[int] | None = None,
+        before: int | None = None,
+        after: int | None = None,
+    ) -> FilteredEvent:
+        """Keep the occurrences that pass every given filter; `before` and `after` are exclusive."""
+        if all(given is None for given in (event_filter, every, once, before, after)):
+            raise ConfigurationError(f"{self}() needs one of event_filter, every, once, before or after.")
+        if event_filter is not None and not callable(event_filter):
+            raise ConfigurationError(
+                f"event_filter must be a function (engine, count) -> bool, but is {event_filter!r}. "
+                f"For an interval, write {self}(every=...)."
+            )
+        moments = None
+        if once is not None:
+            moments = frozenset(require_count("once", n) for n in (once if isinstance(once, Iterable) else [once]))
+        return FilteredEvent(
+            self,
+            event_filter,
+            None if every is None else require_count("every", every),
+            moments,
+            None if before is None else require_count("before", before, 0),
+            None if after is None else require_count("after", after, 0),
+        )
+
+    def __or__(self, other: EventSpec) -> EventsList:
+        return EventsList(expand(self) + expand(other))
+
+
+class Events(EventEnum):
+    """The moments of a run, in order. Example: `Events.ITERATION_COMPLETED(every=10) | Events.COMPLETED`."""
+
+    STARTED = "started"
+    EPOCH_STARTED = "epoch_started"
+    ITERATION_STARTED = "iteration_started"
+    FORWARD_COMPLETED = "forward_completed"
+    LOSS_COMPUTED = "loss_computed"
+    BACKWARD_COMPLETED = "backward_completed"
+    GRADIENTS_COMPUTED = "gradients_computed"
+    GRADIENTS_CLIPPED = "gradients_clipped"
+    STEP_COMPLETED = "step_completed"
+    STEP_SKIPPED = "step_skipped"
+    ITERATION_COMPLETED = "iteration_completed"
+    EPOCH_COMPLETED = "epoch_completed"
+    TERMINATE = "terminate"
+    INTERRUPT = "interrupt"
+    COMPLETED = "completed"
+
+
+COUNTED_IN_EPOCHS = (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED)
+# Fired for real batches only, so the ranks need not fire them equally often.
+PER_MICRO_BATCH = (Events.FORWARD_COMPLETED, Events.LOSS_COMPUTED, Events.BACKWARD_COMPLETED)
+
+
+@dataclass(frozen=True)
+class FilteredEvent:
+    event: EventEnum
+    event_filter: Callable[[Any, int], bool] | None = None
+    every: int | None = None
+    once: frozenset[int] | None = None
+    before: int | None = None
+    after: int | None = None
+
+    def may_pass(self, count: int) -> bool:
+        """Ask only the filters that can be asked ahead of time; a user's function may have state."""
+        return (
+            (self.every is None or count % self.every == 0)
+            and (self.once is None or count in self.once)
+            and (self.before is None or count < self.before)
+            and (self.after is None or count > self.after)
+        )
+
+    def __or__(self, other: EventSpec) -> EventsList:
+        return EventsList((self, *expand(other)))
+
+    def __str__(self) -> str:
+        once = self.once and sorted(self.once)
+        filters = {"every": self.every, "once": once, "before": self.before, "after": self.after}
+        shown = ", ".join(f"{name}={value}" for name, value in filters.items() if value is not None)
+        return f"{self.event.name}({shown})" if shown else self.event.name
+
+
+@dataclass(frozen=True)
+class EventsList:
+    events: tuple[FilteredEvent, ...]
+
+    def __or__(self, other: EventSpec) -> EventsList:
+        return EventsList(self.events + expand(other))
+
+
+EventSpec = EventEnum | FilteredEvent | EventsList
+
+
+def expand(spec: EventSpec) -> tuple[FilteredEvent, ...]:
+    if isinstance(spec, EventsList):
+        return spec.events
+    if isinstance(spec, FilteredEvent):
+        return (spec,)
+    if isinstance(spec, EventEnum):
+        return (FilteredEvent(spec),)
+    raise ConfigurationError(f"{spec!r} is no disttrain event. Use a member of disttrain.Events.")

@@ -1,0 +1,29 @@
+"""Walking autograd graphs."""
+
+from collections.abc import Container, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def nodes_behind(outputs: Iterable[Tensor], known: Container[Any] = ()) -> Iterator[Any]:
+    """Yield each operation that led to `outputs`, stopping at `known` ones and at parameters."""
+    waiting: list[Any] = [output.grad_fn for output in outputs]
+    seen = set()
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen or node in known or not node.next_functions:
+            continue
+        seen.add(node)
+        yield node
+        waiting.extend(earlier for earlier, _ in node.next_functions)
+
+
+def silence(loss: Tensor) -> None:
+    """Make the backward pass from `loss` give exact zeros, while it still visits every parameter.
+
+    A weight of 0 is not enough: the mean over no targets is NaN, and NaN times 0 is NaN.
+    """
+    for node in nodes_behind([loss]):
+        node.register_hook(lambda passed, _: tuple(None if g is None else torch.zeros_like(g) for g in passed))

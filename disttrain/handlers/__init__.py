@@ -1,0 +1,1 @@
+"""Handlers to attach to a trainer."""

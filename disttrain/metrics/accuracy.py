@@ -1,0 +1,42 @@
+"""The share of right predictions."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from disttrain.errors import ConfigurationError
+from disttrain.metrics.base import Metric, predictions_and_targets
+
+
+class Accuracy(Metric):
+    """Takes scores with the classes on dimension 1, or predicted labels shaped like the targets."""
+
+    summed = ("correct", "counted")
+
+    def __init__(self, output_transform: Callable[[Any], Any] | None = None, ignore_index: int | None = -100) -> None:
+        self._ignore_index = ignore_index
+        super().__init__(output_transform)
+
+    def reset(self) -> None:
+        self.correct: Any = 0
+        self.counted: Any = 0
+
+    def update(self, output: Any) -> None:
+        y_pred, y = predictions_and_targets(self, output)
+        if y_pred.ndim == y.ndim + 1 and y_pred.shape[:1] + y_pred.shape[2:] == y.shape:
+            y_pred = y_pred.argmax(1) if y_pred.shape[1] > 1 else y_pred.squeeze(1)
+        if y_pred.shape != y.shape:
+            raise ConfigurationError(
+                f"Accuracy got predictions of shape {list(y_pred.shape)} for targets of shape {list(y.shape)}. "
+                "Move the classes to dimension 1 with an output_transform."
+            )
+        if y_pred.is_floating_point() and not y_pred.equal(y_pred.round()):
+            raise ConfigurationError(
+                "Accuracy got one score per target, not labels. Apply your threshold in an output_transform."
+            )
+        counted = y == y if self._ignore_index is None else y.long() != self._ignore_index
+        self.correct = self.correct + ((y_pred == y) & counted).sum()
+        self.counted = self.counted + counted.sum()
+
+    def compute(self) -> float:
+        return int(self.correct) / int(self.counted) if self.counted else math.nan

@@ -1,0 +1,99 @@
+"""Averages over an epoch, and over recent updates."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from disttrain.data import MicroBatch
+from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError
+from disttrain.metrics.base import Metric, in_float64
+from disttrain.metrics.foreign import as_metric
+
+
+class Average(Metric):
+    """The mean of a value. One number is a batch's mean; a tensor has one row per sample.
+
+    On a trainer without an `output_transform`, the value is the loss.
+    """
+
+    summed = ("total", "count")
+
+    def reset(self) -> None:
+        self.total: Any = 0.0
+        self.count = 0.0
+
+    def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
+        return super()._select(engine, micro, micro.loss if isinstance(output, TrainingPair) else output)
+
+    def update(self, output: Any) -> None:
+        if isinstance(output, (tuple, dict)):
+            raise ConfigurationError("Average needs a number or a tensor. Pick one with an output_transform.")
+        values = in_float64(output)
+        if values.ndim:
+            self.total, self.count = self.total + values.sum(0), self.count + len(values)
+        elif self.batch_count:
+            self.total, self.count = self.total + values * self.batch_count, self.count + self.batch_count
+
+    def compute(self) -> Any:
+        if not self.count:
+            return math.nan
+        mean = self.total / self.count
+        return mean if mean.ndim else float(mean)
+
+
+class TrainingPair(tuple[Any, Any]):
+    """`(y_pred, y)` from a trainer without an `output_transform`, whose output is otherwise the loss."""
+
+
+class RunningAverage(Metric):
+    """An exponential average, stored after every update, of the metric `src` or else of an `Average`.
+
+    Skipped updates are left out. With `epoch_bound`, each epoch starts afresh.
+    """
+
+    def __init__(
+        self,
+        src: Any = None,
+        alpha: float = 0.98,
+        output_transform: Callable[[Any], Any] | None = None,
+        epoch_bound: bool = True,
+    ) -> None:
+        if not 0 < alpha <= 1:
+            raise ConfigurationError(f"alpha must be above 0 and at most 1, but is {alpha!r}.")
+        if src is not None and output_transform is not None:
+            raise ConfigurationError("RunningAverage takes src or output_transform. Give src its own transform.")
+        self._source = Average(output_transform) if src is None else as_metric(src)
+        self._alpha, self._epoch_bound = alpha, epoch_bound
+        super().__init__()
+
+    def reset(self) -> None:
+        self.value: Any = None
+        self._source.reset()
+
+    def start_epoch(self) -> None:
+        if self._epoch_bound:
+            self.reset()
+
+    def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
+        self._source.observe(engine, micro, output)
+
+    def end_iteration(self, engine: Engine) -> None:
+        if engine.state.skip_reason is None:
+            self._blend(self._source.compute_over_ranks())
+        self._source.reset()
+        self.end_epoch(engine)
+
+    def update(self, output: Any) -> None:
+        self._source.update(output)
+        self._blend(self._source.compute())
+        self._source.reset()
+
+    def _blend(self, latest: Any) -> None:
+        self.value = latest if self.value is None else self.value * self._alpha + latest * (1 - self._alpha)
+
+    def compute(self) -> Any:
+        return math.nan if self.value is None else self.value
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value}

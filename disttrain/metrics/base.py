@@ -1,0 +1,155 @@
+"""The base class, which keeps graphs out of metrics and makes them right across ranks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from disttrain import comm, nested
+from disttrain.data import MicroBatch
+from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError
+
+_PLAIN_DATA = (torch.Tensor, np.ndarray, np.generic, int, float, str, type(None))
+
+
+class Metric:
+    """Subclass with `reset`, `update(output)` and `compute`. `update` gets detached tensors, under `no_grad`.
+
+    By default every rank is shown every rank's batches, which is right for any metric. If the state is
+    only sums, name them in `summed`: each rank then sees its own batches, and the sums are added up.
+
+        class MeanError(Metric):
+            summed = ("total", "count")
+
+            def reset(self):
+                self.total, self.count = 0.0, 0
+
+            def update(self, output):
+                y_pred, y = output
+                self.total += (y_pred - y).abs().sum()
+                self.count += y.numel()
+
+            def compute(self):
+                return float(self.total / self.count)
+    """
+
+    summed: ClassVar[tuple[str, ...]] = ()
+    name = ""
+    # The target count of the batch that `update` is looking at.
+    batch_count: float = 1.0
+
+    def __init__(self, output_transform: Callable[[Any], Any] | None = None) -> None:
+        self._output_transform = output_transform
+        self.reset()
+
+    def __init_subclass__(cls) -> None:
+        if "update" in vars(cls):
+            cls.update = _without_graph(vars(cls)["update"])  # type: ignore[method-assign]
+            # A subclass that changes `update` may keep more than its parent's sums.
+            cls.summed = vars(cls).get("summed", ())
+
+    def reset(self) -> None:
+        raise NotImplementedError
+
+    def update(self, output: Any) -> None:
+        raise NotImplementedError
+
+    def compute(self) -> Any:
+        raise NotImplementedError
+
+    def attach(self, engine: Engine, name: str) -> None:
+        """Store the result under `engine.state.metrics[name]` at the end of each epoch."""
+        self.name = name
+        # Replacing by name lets a notebook cell run twice.
+        engine.meters[:] = [meter for meter in engine.meters if meter.name != name and meter is not self] + [self]
+        engine.stateful[f"metric {name}"] = self
+
+    def start_epoch(self) -> None:
+        self.reset()
+
+    def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
+        shown = [] if micro.is_filler else [(self._select(engine, micro, output), micro.count)]
+        if not self.summed and comm.world.size > 1:
+            local = nested.to_device(shown, torch.device("cpu"))
+            # Cloned, since pickle would send a view's whole storage.
+            everyone = comm.gather_objects(f"update the metric {self.name}", nested.map_tensors(torch.clone, local))
+            shown = nested.to_device([item for items in everyone for item in items], engine.accelerator.device)
+        for value, self.batch_count in shown:
+            self.update(value)
+
+    def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
+        transform = getattr(self, "_output_transform", None)
+        with torch.no_grad():
+            output = nested.detached(output)
+            return output if transform is None else transform(output)
+
+    def end_iteration(self, engine: Engine) -> None:
+        pass
+
+    def end_epoch(self, engine: Engine) -> None:
+        self._publish(engine, self.compute_over_ranks())
+
+    def compute_over_ranks(self) -> Any:
+        with self._sums_of_all_ranks(), torch.no_grad():
+            return self.compute()
+
+    def _publish(self, engine: Engine, result: Any) -> None:
+        result = nested.map_tensors(lambda tensor: tensor.item() if tensor.ndim == 0 else tensor, result)
+        engine.state.metrics[self.name] = result
+        if isinstance(result, Mapping):  # As Ignite does.
+            engine.state.metrics.update({key: value for key, value in result.items() if key != self.name})
+
+    @contextmanager
+    def _sums_of_all_ranks(self) -> Iterator[None]:
+        local = {name: getattr(self, name) for name in self.summed}
+        if local and comm.world.size > 1:
+            everyone = comm.gather_objects(f"sum the metric {self.name}", nested.to_device(local, torch.device("cpu")))
+            vars(self).update({name: sum(sums[name] for sums in everyone) for name in local})
+        try:
+            yield
+        finally:
+            vars(self).update(local)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The sums, or else every attribute that is plain data. Call on all ranks."""
+        with self._sums_of_all_ranks():
+            if self.summed:
+                return {name: getattr(self, name) for name in self.summed}
+        return {k: v for k, v in vars(self).items() if all(isinstance(leaf, _PLAIN_DATA) for leaf in nested.leaves(v))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset()
+        if not self.summed or comm.world.rank == 0:
+            vars(self).update(state)
+
+
+def _without_graph(update: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(update)
+    def guarded(self: Metric, output: Any) -> None:
+        with torch.no_grad():
+            update(self, nested.detached(output))
+
+    return guarded
+
+
+def predictions_and_targets(metric: Metric, output: Any) -> tuple[Any, Any]:
+    if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
+        return output["y_pred"], output["y"]
+    if not isinstance(output, (tuple, list)) or len(output) != 2:
+        raise ConfigurationError(
+            f"{type(metric).__name__} needs (y_pred, y), but got a {type(output).__name__}. Give it an "
+            "output_transform that returns that pair."
+        )
+    return output[0], output[1]
+
+
+def in_float64(values: Any) -> torch.Tensor:
+    """For sums that must not drift. Apple GPUs have no float64, so theirs are kept on the host."""
+    tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values, dtype=torch.float64)
+    return (tensor.cpu() if tensor.is_mps else tensor).double()

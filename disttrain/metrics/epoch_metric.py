@@ -1,0 +1,34 @@
+"""A metric that needs all predictions at once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttrain.metrics.base import Metric, predictions_and_targets
+
+
+class EpochMetric(Metric):
+    """Keeps an epoch's outputs on the host and calls `compute_fn(y_pred, y)` on them, in data order.
+
+    Example: `EpochMetric(lambda y_pred, y: roc_auc_score(y, y_pred[:, 1]))`.
+    """
+
+    def __init__(
+        self, compute_fn: Callable[[Tensor, Tensor], Any], output_transform: Callable[[Any], Any] | None = None
+    ) -> None:
+        self._compute_fn = compute_fn
+        super().__init__(output_transform)
+
+    def reset(self) -> None:
+        self.predictions: list[Tensor] = []
+        self.targets: list[Tensor] = []
+
+    def update(self, output: Any) -> None:
+        y_pred, y = predictions_and_targets(self, output)
+        self.predictions.append(y_pred.to("cpu", copy=True))
+        self.targets.append(y.to("cpu", copy=True))
+
+    def compute(self) -> Any:
+        return self._compute_fn(torch.cat(self.predictions), torch.cat(self.targets))

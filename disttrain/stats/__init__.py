@@ -1,0 +1,1 @@
+"""Arithmetic on shards: computed where they lie, then merged."""

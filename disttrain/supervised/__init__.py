@@ -1,0 +1,7 @@
+"""The supervised training and evaluation steps."""
+
+from disttrain.supervised.evaluator import Evaluator
+from disttrain.supervised.factories import create_supervised_evaluator, create_supervised_trainer
+from disttrain.supervised.trainer import Trainer
+
+__all__ = ["Evaluator", "Trainer", "create_supervised_evaluator", "create_supervised_trainer"]

@@ -1,0 +1,128 @@
+"""The two functions that users start from."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from accelerate import Accelerator
+from torch import nn
+from torch.optim import Optimizer
+
+from disttrain import backends, rehearsal
+from disttrain.data.counting import TargetCounter
+from disttrain.errors import ConfigurationError, require_count
+from disttrain.metrics import as_metric
+from disttrain.supervised.evaluator import Evaluator
+from disttrain.supervised.options import Options, check_scheduler
+from disttrain.supervised.recipe import Recipe
+from disttrain.supervised.trainer import Trainer
+
+_IGNITE_ARGUMENTS = {
+    "device": "The Accelerate config file chooses the device; read it from trainer.accelerator.device.",
+    "amp_mode": "Use `accelerate launch --mixed_precision bf16` or `fp16`.",
+    "scaler": "`accelerate launch --mixed_precision fp16` builds the scaler; GradScalerKwargs tunes it.",
+    "non_blocking": "Copies to the device never block; leave it out.",
+    "deterministic": "Every run is seeded by position; choose the seed with seed=.",
+}
+
+
+def create_supervised_trainer(
+    model: nn.Module,
+    optimizer: Optimizer,
+    loss_fn: Callable[[Any, Any], Any],
+    *,
+    gradient_accumulation_steps: int | None = None,
+    global_batch_size: int | None = None,
+    max_grad_norm: float | None = None,
+    norm_type: float | str = 2.0,
+    max_grad_value: float | None = None,
+    lr_scheduler: Any = None,
+    count_fn: Callable[[Any], Any] | None = None,
+    on_nonfinite: Literal["skip", "raise"] = "skip",
+    max_consecutive_skips: int = 10,
+    sync_each_batch: bool = False,
+    seed: int | None = None,
+    prepare_batch: Callable[..., Any] | None = None,
+    model_fn: Callable[[Any, Any], Any] | None = None,
+    model_transform: Callable[[Any], Any] | None = None,
+    output_transform: Callable[..., Any] | None = None,
+    accelerator: Accelerator | None = None,
+    **unknown: Any,
+) -> Trainer:
+    """Distribute a plain model and optimizer as the launcher's config says, and return their trainer.
+
+        trainer = create_supervised_trainer(model, optimizer, loss_fn, global_batch_size=256, max_grad_norm=1.0)
+        trainer.run(train_loader, max_epochs=3)
+
+    Args:
+        loss_fn: `(y_pred, y) ->` a mean, or a dict of named terms with the total under "loss".
+        gradient_accumulation_steps: Batches per rank and update. Default: the launcher's value, else 1.
+        global_batch_size: Samples per update, instead of the above; the same on any layout.
+        max_grad_norm: Clip the total gradient norm of order `norm_type` to this.
+        max_grad_value: Clip each gradient element to this size, after any clipping by norm.
+        lr_scheduler: A scheduler, or `(optimizer, total_updates) -> scheduler`. Steps per applied update.
+        count_fn: `y ->` the number of items that `loss_fn` averaged over.
+        on_nonfinite: Whether a NaN or infinite loss or gradient skips the update or raises.
+        max_consecutive_skips: This many skipped updates in a row raise.
+        sync_each_batch: Reduce gradients after every micro-batch; under FSDP that saves memory.
+        seed: Decides the data order, augmentation and dropout. Default: rank 0's `torch.initial_seed()`.
+        prepare_batch: `(batch, device, non_blocking) -> (x, y)`. Runs on the host.
+        model_fn: `(model, x) -> output`.
+        model_transform: `output -> y_pred`.
+        output_transform: `(x, y, y_pred, loss) ->` what metrics see and `state.output` holds.
+        accelerator: Your own, from `create_accelerator`.
+    """
+    _refuse_unknown(unknown)
+    options = Options(
+        gradient_accumulation_steps, global_batch_size, max_grad_norm, norm_type, max_grad_value,  # type: ignore[arg-type]
+        on_nonfinite, max_consecutive_skips, sync_each_batch,
+    )  # fmt: skip
+    counter = TargetCounter(loss_fn, count_fn)
+    recipe = Recipe(prepare_batch, model_fn, model_transform)
+    if seed is not None:
+        require_count("seed", seed, 0)
+    if lr_scheduler is not None and (hasattr(lr_scheduler, "step") or not callable(lr_scheduler)):
+        check_scheduler(lr_scheduler, optimizer)
+    accelerator = backends.join(accelerator)
+    options.merge(backends.settings_of(accelerator))
+    backend = backends.prepare(accelerator, model, optimizer)
+    if isinstance(loss_fn, nn.Module):
+        loss_fn.to(accelerator.device)
+    trainer = Trainer(backend, recipe, loss_fn, counter, options, lr_scheduler, output_transform, seed)
+    if rehearsal.observer is not None:
+        rehearsal.observer.attach(trainer)
+    return trainer
+
+
+def create_supervised_evaluator(
+    model: nn.Module,
+    metrics: Mapping[str, Any] | None = None,
+    *,
+    prepare_batch: Callable[..., Any] | None = None,
+    model_fn: Callable[[Any, Any], Any] | None = None,
+    model_transform: Callable[[Any], Any] | None = None,
+    output_transform: Callable[..., Any] | None = None,
+    accelerator: Accelerator | None = None,
+    **unknown: Any,
+) -> Evaluator:
+    """Return an engine that counts each sample once, and may run at any point of training.
+
+        evaluator = create_supervised_evaluator(model, metrics={"accuracy": Accuracy()})
+        accuracy = evaluator.run(validation_loader).metrics["accuracy"]
+
+    `metrics` may be disttrain's, torchmetrics' or Ignite's. They see `output_transform(x, y, y_pred)`,
+    by default `(y_pred, y)`. The other arguments are as for the trainer.
+    """
+    _refuse_unknown(unknown)
+    if not isinstance(model, nn.Module):
+        raise ConfigurationError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
+    evaluator = Evaluator(model, Recipe(prepare_batch, model_fn, model_transform), output_transform, accelerator)
+    for name, metric in (metrics or {}).items():
+        as_metric(metric).attach(evaluator, name)
+    return evaluator
+
+
+def _refuse_unknown(arguments: dict[str, Any]) -> None:
+    for name in arguments:
+        if name in _IGNITE_ARGUMENTS:
+            raise ConfigurationError(f"disttrain does not take Ignite's argument {name!r}. {_IGNITE_ARGUMENTS[name]}")
+        raise TypeError(f"unexpected keyword argument {name!r}")

@@ -1,0 +1,133 @@
+"""One message and one record for each skipped update that has a culprit."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from disttrain import comm, nested, rehearsal
+from disttrain.data import MicroBatch, Window
+from disttrain.supervised.blame import STAGES, Finding, replay
+
+if TYPE_CHECKING:
+    from disttrain.supervised.trainer import Trainer
+
+MAX_RECORDS = 10
+_WHAT = {
+    "input": "the input holds NaN or inf",
+    "forward": "the forward pass first went non-finite",
+    "loss": "the loss function first went non-finite",
+    "backward": "the backward pass first went non-finite",
+    "spike": "the highest loss was",
+}
+
+
+@dataclass
+class Incident:
+    """Written to `incidents/update-N.json` in the run folder, with the batch beside it as `update-N.pt`."""
+
+    iteration: int
+    epoch: int
+    # "nonfinite" or "spike".
+    kind: str
+    # One of input, forward, loss, backward, spike; "unknown" if a replay of the update was healthy.
+    stage: str
+    module: str | None = None
+    rank: int | None = None
+    # From 0, among that rank's batches in the update.
+    micro_batch: int | None = None
+    indices: list[Any] | None = None
+    batch_file: str | None = None
+    message: str = ""
+    format_version: int = 1
+
+
+class IncidentLog:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.incidents: list[Incident] = []
+        # False once the messages would only fill the terminal.
+        self.is_news = True
+
+    def record(self, window: Window, local_losses: dict[int, float], spike: str | None) -> str:
+        """Call on all ranks, after the update was discarded. Returns the message."""
+        state = self._trainer.state
+        what = spike or f"loss {state.loss:.6g}, gradient norm {state.grad_norm:.6g}"
+        self.is_news = len(self.incidents) < MAX_RECORDS
+        if not self.is_news:
+            return f"Update {state.iteration}: {what}."
+        incident = Incident(state.iteration, state.epoch, "spike" if spike else "nonfinite", "unknown")
+        batch = self._blame(incident, window, local_losses)
+        incident.message = f"Update {state.iteration}: {what}; {_describe(incident)}."
+        self.incidents.append(incident)
+        folder = self._trainer.run_dir
+        if comm.world.rank or folder is None or rehearsal.observer is not None:
+            return incident.message
+        try:
+            return incident.message + _write(incident, batch, Path(folder) / "incidents")
+        except OSError as error:  # A record is not worth the run.
+            return f"{incident.message} Its record could not be written: {error}."
+
+    def _blame(self, incident: Incident, window: Window, local_losses: dict[int, float]) -> bytes | None:
+        local: Finding | None = None
+        if incident.kind == "spike":
+            if local_losses:
+                worst = max(local_losses, key=local_losses.__getitem__)
+                local = Finding("spike", None, worst, local_losses[worst])
+        else:
+            local = replay(self._trainer, window)
+            bad = [index for index, loss in local_losses.items() if not math.isfinite(loss)]
+            local = local or (Finding("unknown", None, bad[0]) if bad else None)
+        found = [(f, rank) for rank, f in enumerate(comm.gather_objects("find the culprit", local)) if f is not None]
+        if not found:
+            return None
+        finding, rank = min(found, key=lambda pair: (STAGES.index(pair[0].stage), -pair[0].loss, pair[0].micro_batch))
+        evidence = _evidence(window.local_batches[finding.micro_batch]) if rank == comm.world.rank else (None, None)
+        incident.indices, batch = comm.broadcast_object("send the culprit", evidence, source=rank)
+        incident.stage, incident.module = finding.stage, finding.module
+        incident.rank, incident.micro_batch = rank, finding.micro_batch
+        return batch
+
+
+def _evidence(micro: MicroBatch) -> tuple[list[Any] | None, bytes | None]:
+    indices = micro.indices.tolist() if hasattr(micro.indices, "tolist") else micro.indices
+    if indices is not None:
+        listed = indices if isinstance(indices, (list, tuple)) else [indices]
+        indices = [int(index) if hasattr(index, "__index__") else str(index) for index in listed]
+    saved = io.BytesIO()
+    try:
+        torch.save(nested.map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), micro.batch), saved)
+    except Exception:  # The batch holds something that cannot be saved; its indices still tell.
+        return indices, None
+    return indices, saved.getvalue()
+
+
+def _describe(incident: Incident) -> str:
+    if incident.rank is None:
+        return "a replay of the update was healthy, so a handler or a passing fault made the gradient non-finite"
+    where = f"on rank {incident.rank}, micro-batch {incident.micro_batch}"
+    if incident.indices:
+        more = ", ..." if len(incident.indices) > 8 else ""
+        where += f" (dataset indices {', '.join(map(str, incident.indices[:8]))}{more})"
+    module = "" if incident.module is None else f" in {f'module {incident.module}' if incident.module else 'the model'}"
+    return f"{_WHAT.get(incident.stage, 'the loss was non-finite, though not in a replay,')}{module} {where}"
+
+
+def _write(incident: Incident, batch: bytes | None, folder: Path) -> str:
+    path = folder / f"update-{incident.iteration:08d}.json"
+    folder.mkdir(parents=True, exist_ok=True)
+    # The bound holds for the folder, however often the run restarts.
+    if not path.exists() and len(list(folder.glob("update-*.json"))) >= MAX_RECORDS:
+        return ""
+    if batch is not None:
+        incident.batch_file = path.with_suffix(".pt").name
+        path.with_suffix(".pt").write_bytes(batch)
+    path.write_text(json.dumps(dataclasses.asdict(incident), indent=2) + "\n")
+    return f" Record: {path}."

@@ -1,0 +1,60 @@
+"""The user's functions that turn a batch into a prediction."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from disttrain import nested, rng
+from disttrain.backends import Backend
+from disttrain.data import MicroBatch
+from disttrain.errors import ConfigurationError
+
+_HOST = torch.device("cpu")
+
+
+def _call_model(model: Any, x: Any) -> Any:
+    return model(x)
+
+
+@dataclass
+class Recipe:
+    prepare_batch: Callable[..., Any] | None
+    model_fn: Callable[[Any, Any], Any] | None
+    model_transform: Callable[[Any], Any] | None
+
+    def __post_init__(self) -> None:
+        self._keywords: dict[str, Any] = {}
+        if self.prepare_batch is not None:
+            # The window waits in host memory; the trainer moves each batch when its turn comes.
+            offered = {"device": _HOST, "non_blocking": False}
+            taken = inspect.signature(self.prepare_batch).parameters.values()
+            any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken)
+            self._keywords = {k: v for k, v in offered.items() if any_keyword or k in {p.name for p in taken}}
+
+    def split(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
+        pair = micro.batch
+        if self.prepare_batch is not None:
+            rng.seed_all(rng.derive(seed, "prepare", data_pass, micro.position))
+            pair = self.prepare_batch(micro.batch, **self._keywords)
+        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
+            found = f"a dict of {list(pair)}" if isinstance(pair, Mapping) else f"a {type(pair).__name__}"
+            found += f" of {len(pair)} parts" if isinstance(pair, (tuple, list)) else ""
+            raise ConfigurationError(
+                f"A batch must be a pair (x, y), but is {found}. Pass a prepare_batch that returns the pair."
+            )
+        micro.x, micro.y = pair
+        micro.count = micro.samples = nested.sample_count(micro.x)
+
+    def predict(self, backend: Backend, micro: MicroBatch) -> MicroBatch:
+        """Return a copy of `micro` on the device, with `y_pred`. The window keeps only the host's."""
+        x, y = nested.to_device(micro.x, backend.device), nested.to_device(micro.y, backend.device)
+        y_pred = backend.forward(self.model_fn or _call_model, x)
+        if self.model_transform is not None:
+            y_pred = self.model_transform(y_pred)
+        return MicroBatch(
+            micro.batch, micro.position, micro.indices, micro.is_filler, micro.samples, micro.count, micro.weight,
+            x, y, y_pred,
+        )  # fmt: skip

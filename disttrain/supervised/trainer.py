@@ -1,0 +1,208 @@
+"""One update: a window of micro-batches, clipping, a verdict, a step."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttrain import comm, graphs, nested, rehearsal, rng
+from disttrain.backends import Backend
+from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data.counting import TargetCounter
+from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError
+from disttrain.events import Events
+from disttrain.metrics.averages import TrainingPair
+from disttrain.stats.views import Gradients, Weights
+from disttrain.supervised.guard import Guard
+from disttrain.supervised.options import Options, check_scheduler
+from disttrain.supervised.recipe import Recipe
+from disttrain.supervised.totals import Tally, Totals, loss_terms
+
+
+class Trainer(Engine):
+    """What `create_supervised_trainer` returns."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        recipe: Recipe,
+        loss_fn: Callable[[Any, Any], Any],
+        counter: TargetCounter,
+        options: Options,
+        lr_scheduler: Any,
+        output_transform: Callable[..., Any] | None,
+        seed: int | None,
+    ) -> None:
+        super().__init__(lambda engine, batch: None, seed=seed, accelerator=backend.accelerator)
+        self.backend, self.recipe, self.options = backend, recipe, options
+        self.model, self.optimizer, self.loss_fn = backend.model, backend.optimizer, loss_fn
+        self.gradients, self.weights = Gradients(backend), Weights(backend)
+        is_factory = lr_scheduler is not None and not hasattr(lr_scheduler, "step")
+        self._make_scheduler = lr_scheduler if is_factory else None
+        self.lr_scheduler: Any = None if is_factory else lr_scheduler
+        # Where incident records go. A TensorboardLogger sets it to its folder.
+        self.run_dir: Path | None = None
+        self.guard = self.stateful["guard"] = Guard(self)
+        # The current update's batches, on the host.
+        self.window: Window | None = None
+        self._counter, self._output_transform = counter, output_transform
+        self._tally = Tally(counter.adds_up)
+
+    def _process(self, window: Window) -> None:
+        backend, state = self.backend, self.state
+        backend.begin_window(len(window.local_batches), self.options.sync_each_batch)
+        for index, micro in enumerate(window.local_batches):
+            with self.accelerator.accumulate(backend.module):
+                self._train_on(index, micro, window)
+        backend.end_window()
+
+        self.gradients.available = True
+        try:
+            # One seed for all ranks: noise that a handler adds must not pull the replicas apart.
+            rng.seed_torch(self._seed_for(Events.GRADIENTS_COMPUTED), backend.device)
+            self.fire_event(Events.GRADIENTS_COMPUTED)
+            totals = self._clip_and_total()
+            state.skip_reason = self.guard.judge(window)
+            if state.skip_reason is None:
+                self.fire_event(Events.GRADIENTS_CLIPPED)
+        finally:
+            self.gradients.available = False
+
+        state.learning_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+        if state.skip_reason is None:
+            backend.step(totals.usage_agrees)
+            if self.lr_scheduler is not None:
+                self.lr_scheduler.step()
+            self.fire_event(Events.STEP_COMPLETED)
+        else:
+            state.skipped_updates += 1
+            self.guard.skip(window, totals.local_losses)
+            self.fire_event(Events.STEP_SKIPPED)
+
+    def _train_on(self, index: int, waiting: MicroBatch, window: Window) -> None:
+        # Handlers and buffers such as BatchNorm's never learn of a filler.
+        fire = _ignore if waiting.is_filler else self.fire_event
+        buffers = self.backend.inventory.copy_buffers() if waiting.is_filler else {}
+        self._enter(waiting, window)
+        micro = self.state.micro_batch = self.recipe.predict(self.backend, waiting)
+        fire(Events.FORWARD_COMPLETED)
+        terms = loss_terms(self.loss_fn(micro.y_pred, micro.y))
+        micro.loss = terms["loss"]
+        fire(Events.LOSS_COMPUTED)
+        self.backward(micro)
+        fire(Events.BACKWARD_COMPLETED)
+        self.backend.inventory.restore_buffers(buffers)
+        if micro.weight:
+            self._tally.add(index, terms | {"loss": micro.loss}, micro.weight)
+        self._show_to_metrics(micro)
+
+    def backward(self, micro: MicroBatch) -> None:
+        loss = micro.loss
+        if not micro.weight:
+            if not loss.requires_grad:
+                loss = sum(output.sum() for output in nested.tensors(micro.y_pred) if output.requires_grad)
+            graphs.silence(loss)
+        elif not loss.requires_grad:
+            raise ConfigurationError("The loss has no gradient. Compute it from the model's output, without detaching.")
+        self.backend.backward(loss, micro.weight)
+
+    def _show_to_metrics(self, micro: MicroBatch) -> None:
+        output: Any = None
+        micro.y_pred, micro.loss = nested.detached(micro.y_pred), micro.loss.detach()
+        if self._output_transform is None:
+            output = TrainingPair((micro.y_pred, micro.y))
+        elif not micro.is_filler:
+            output = self.state.output = self._output_transform(micro.x, micro.y, micro.y_pred, micro.loss)
+        for meter in self.meters:
+            meter.observe(self, micro, output)
+
+    def _clip_and_total(self) -> Totals:
+        options, state = self.options, self.state
+        limit = options.max_grad_norm
+        norm = None if limit is None else self.backend.clip_with_accelerate(limit, options.norm_type)
+        totals = self._tally.finish(self.backend, options.norm_type, norm)
+        state.loss, state.grad_norm = totals.terms.pop("loss"), totals.grad_norm
+        state.loss_terms = totals.terms
+        if self._output_transform is None:
+            state.output = state.loss
+        state.clipped = limit is not None and state.grad_norm > limit
+        # The same factor as torch's.
+        if limit is not None and norm is None and 0 < (factor := limit / (state.grad_norm + 1e-6)) < 1:
+            self.gradients.scale_(factor)
+        if (bound := options.max_grad_value) is not None:
+            self.gradients.apply_(lambda values: values.clamp_(-bound, bound))
+        return totals
+
+    def _measure(self, micro: MicroBatch, data_pass: int) -> None:
+        self.recipe.split(micro, self.state.seed, data_pass)
+        micro.count = self._counter(micro.y, micro.samples)
+
+    def _begin(self, window: Window) -> None:
+        super()._begin(window)
+        self.window = window
+        self.backend.iteration = self.state.iteration
+        # Now, not after the step, so that handlers of the last update could still read them.
+        self.backend.clear_gradients()
+        self._tally.clear()
+        for micro in window.local_batches:
+            if self._counter.adds_up:
+                micro.weight = float(not micro.is_filler)
+            else:
+                micro.weight = micro.count / window.global_count if micro.count else 0.0
+
+    def _settings(self) -> dict[str, Any]:
+        return vars(self.options)
+
+    def _plan_run(self, feed: Feed) -> None:
+        if self.backend.optimizer is not self.optimizer:
+            raise ConfigurationError("A newer trainer has taken over this model. Run that one.")
+        batch_size = feed.source.batch_size
+        forced = rehearsal.observer.accumulation_steps(batch_size) if rehearsal.observer else None
+        feed.batches_per_rank = steps = forced or self.options.accumulation_for(batch_size)
+        super()._plan_run(feed)
+        self.resources.enter_context(torch.enable_grad())
+        plugin = self.accelerator.gradient_state.plugin_kwargs
+        self.resources.callback(plugin.update, {"num_steps": 1, "sync_with_dataloader": True} | plugin)
+        if self._make_scheduler is not None and (self.lr_scheduler is None or self.state.iteration == 0):
+            self._build_scheduler()
+        ranks = comm.world.size
+        size = f"{ranks * steps * batch_size} = {ranks} x {steps} x {batch_size}" if batch_size else None
+        comm.announce(
+            f"{self.backend.name}, {ranks} rank{'s' * (ranks > 1)}, {self.backend.device.type}, "
+            f"{self.backend.precision}, global batch {size or f'of {ranks} x {steps} batches'} "
+            f"(ranks x accumulation{' x batch size' * bool(size)})"
+        )
+
+    def _build_scheduler(self) -> None:
+        assert self._make_scheduler is not None
+        if self.state.total_iterations is None:
+            raise ConfigurationError(
+                "The lr_scheduler function needs the number of updates, but the data has no known length. "
+                "Pass max_iters or epoch_length to run()."
+            )
+        self.lr_scheduler = self._make_scheduler(self.optimizer, self.state.total_iterations)
+        check_scheduler(self.lr_scheduler, self.optimizer)
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        super().load_state_dict(stored)
+        self.backend.iteration = self.state.iteration
+
+    def full_state_dict(self) -> dict[str, Tensor]:
+        """Call on all ranks. Rank 0 gets the whole model on the CPU, in master precision; the others get {}."""
+        inventory, whole = self.backend.inventory, {}
+        for name in self.weights.names():
+            tensor = self.weights.full(name)
+            if comm.world.rank == 0:
+                whole[name] = tensor.cpu()
+        if comm.world.rank:
+            return {}
+        whole |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in inventory.buffers().items()}
+        whole |= inventory.extra_state()
+        return {key: whole[inventory.aliases.get(key, key)] for key in inventory.state_keys}
+
+
+def _ignore(event: Events) -> None:
+    pass

@@ -1,0 +1,27 @@
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.ranks import Case, Launches
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def _case_of(item):
+    case = getattr(item, "callspec", None) and item.callspec.params.get("case")
+    return case if isinstance(case, Case) else None
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        case = _case_of(item)
+        needed = case.layout.ranks if case else 1
+        if item.get_closest_marker("gpu") and torch.cuda.device_count() < needed:
+            item.add_marker(pytest.mark.skip(reason=f"needs {needed} GPUs"))
+
+
+@pytest.fixture(scope="session")
+def launches(request, tmp_path_factory):
+    return Launches([case for item in request.session.items if (case := _case_of(item))], tmp_path_factory)

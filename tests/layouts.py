@@ -1,0 +1,63 @@
+"""The layouts that tests run on."""
+
+from dataclasses import dataclass
+
+from tests.launching import ROOT
+
+
+@dataclass(frozen=True)
+class Layout:
+    config: str
+    ranks: int
+    precision: str = "no"
+    gpu: bool = False
+    # A DeepSpeed JSON file in tests/configs, in place of the shipped config's own settings.
+    deepspeed_file: str | None = None
+
+    @property
+    def id(self):
+        parts = [self.deepspeed_file or self.config, self.ranks, self.precision, self.gpu and "gpu"]
+        return "-".join(str(part) for part in parts if part not in ("no", False))
+
+    @property
+    def is_zero(self):
+        return self.config.startswith("deepspeed")
+
+    @property
+    def is_sharded(self):
+        return self.config not in ("cpu", "ddp")
+
+    def launch_arguments(self):
+        """The config and the launcher's flags."""
+        flags = [] if self.precision == "no" else ["--mixed_precision", self.precision]
+        if self.deepspeed_file is None:
+            return self.config, flags
+        folder = ROOT / "tests" / "configs"
+        return folder / "deepspeed_file.yaml", [
+            *flags,
+            "--deepspeed_config_file",
+            folder / f"{self.deepspeed_file}.json",
+        ]
+
+
+CPU = Layout("cpu", 1)
+DDP = Layout("ddp", 2)
+FSDP = Layout("fsdp", 2)
+FSDP1 = Layout("fsdp1", 2)
+HSDP = Layout("hsdp", 4)
+ZERO1, ZERO2, ZERO3 = (Layout(f"deepspeed_zero{stage}", 2) for stage in (1, 2, 3))
+# By default ZeRO-3 keeps a tiny model gathered, which hides mistakes.
+ZERO3_TIGHT = Layout("deepspeed_zero3", 3, deepspeed_file="zero3_tight")
+OFFLOAD2 = Layout("deepspeed_zero2", 2, deepspeed_file="zero2_offload")
+OFFLOAD3 = Layout("deepspeed_zero3", 2, deepspeed_file="zero3_offload")
+
+MAIN = [CPU, DDP, FSDP, ZERO2]
+SHIPPED = [CPU, DDP, FSDP, FSDP1, HSDP, ZERO1, ZERO2, ZERO3]
+THREE_RANKS = [Layout(c, 3) for c in ("ddp", "fsdp", "fsdp1", "deepspeed_zero1", "deepspeed_zero2")] + [ZERO3_TIGHT]
+EVERY = [*SHIPPED, *THREE_RANKS, OFFLOAD2, OFFLOAD3]
+
+_KINDS = [CPU, DDP, FSDP, FSDP1, ZERO1, ZERO2, ZERO3]
+BF16 = [Layout(layout.config, layout.ranks, "bf16") for layout in _KINDS]
+FP16 = [Layout(layout.config, layout.ranks, "fp16") for layout in _KINDS]
+GPU = [Layout(layout.config, layout.ranks, gpu=True) for layout in SHIPPED[1:]]
+GPU_LOW_PRECISION = [Layout(low.config, low.ranks, low.precision, gpu=True) for low in BF16[1:] + FP16[1:]]
