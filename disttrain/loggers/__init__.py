@@ -1,1 +1,1 @@
-"""."""
+"""Writing a run folder that TensorBoard reads."""

@@ -1,0 +1,143 @@
+"""A run folder's events, with each step once however often the run resumes.
+
+A resumed run tells readers to forget everything from its first step on. The checkpoint notes where the events
+that this step already had lie, and they are written again; the rest of the step is about to be repeated.
+"""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from disttrain import comm, rehearsal
+from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError
+from disttrain.loggers.event_file import EventFile, read_events
+
+
+class RunLog:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file: EventFile | None = None
+        self._failing = False
+        # The trainer that is to run next or is running, and whether the log has caught up with its start.
+        self._trainer: Engine | None = None
+        self._starting = self._has_run = False
+        # Events from before the first run of a trainer that may turn out to resume.
+        self._held: list[Event] = []
+        # The trainer's latest iteration, where its events lie as [file, start, stop], and a hash of each value.
+        self._step = 0
+        self._spans: list[list[Any]] = []
+        self._written: set[int] = set()
+        self._restored: dict[str, Any] | None = None
+
+    @property
+    def writes(self) -> bool:
+        return comm.world.rank == 0 and rehearsal.observer is None
+
+    def open(self) -> None:
+        if self.writes and self._file is None:
+            try:
+                self._file = EventFile(self.folder)
+            except OSError as error:
+                raise ConfigurationError(f"Cannot write logs to {self.folder}: {error}. Choose another.") from error
+
+    def follow(self, trainer: Engine) -> None:
+        self._trainer = trainer
+
+    def expect_start(self, trainer: Engine) -> None:
+        self._trainer, self._starting = trainer, True
+
+    def catch_up(self) -> None:
+        """Called at STARTED, or earlier by a handler that logs there first."""
+        if not self._starting or self._trainer is None:
+            return
+        step, restored, first = self._trainer.state.iteration, self._restored, not self._has_run
+        self._starting, self._has_run, self._restored = False, True, None
+        if self.writes and self._trainer.resumable and (first or restored is not None):
+            # A fresh start counts too: an earlier attempt may have died before its first checkpoint.
+            known = restored or {"step": self._step, "spans": self._spans}
+            self._restart(step, known["spans"] if known["step"] == step else [])
+        if step:
+            # The first attempt logged these. Again, they would make TensorBoard drop the curves that follow them.
+            self._held.clear()
+        self.flush()
+
+    def _restart(self, step: int, spans: list[list[Any]]) -> None:
+        earlier: list[Event] = []
+        for name, start, stop in spans:
+            with suppress(OSError):  # The logs went to another folder, or were deleted.
+                earlier += read_events(self.folder / Path(name).name, start, stop)
+        first_to_forget = step if earlier or not step else step + 1
+        self._append(Event(step=first_to_forget, session_log=SessionLog(status=SessionLog.START)))
+        self._step, self._spans, self._written = step, [], set()
+        for event in earlier:
+            self._write_once(event)
+
+    def write(self, event: Event) -> None:
+        if not self.writes:
+            return
+        self.catch_up()
+        event.wall_time = event.wall_time or time.time()
+        trainer = self._trainer
+        if trainer is not None and trainer.resumable and not self._has_run and trainer not in Engine.running:
+            self._held.append(event)
+        else:
+            self._write_once(event)
+
+    def _write_once(self, event: Event) -> None:
+        """Leave out values that this step has already, as when two handlers or two events coincide."""
+        if self._trainer is not None and self._trainer.state.iteration != self._step:
+            self._step, self._spans, self._written = self._trainer.state.iteration, [], set()
+        if self._trainer is None or event.step != self._step or not event.HasField("summary"):
+            self._append(event)
+            return
+        values = event.summary.value
+        for index in reversed(range(len(values))):
+            fingerprint = hash(values[index].SerializeToString())
+            if fingerprint in self._written:
+                del values[index]
+            self._written.add(fingerprint)
+        if values and (span := self._append(event)):
+            self._spans.append(span)
+
+    def _append(self, event: Event) -> list[Any] | None:
+        event.wall_time = event.wall_time or time.time()
+        try:
+            self._file = self._file or EventFile(self.folder)
+            start = self._file.size
+            self._file.write(event)
+        except OSError as error:
+            # A log is not worth the run. Readers stop at a torn record, so the next event starts a new file.
+            self._close_file()
+            if not self._failing:
+                comm.announce(f"cannot write logs to {self.folder} ({error}); training goes on without them")
+            self._failing = True
+            return None
+        self._failing = False
+        return [self._file.path.name, start, self._file.size]
+
+    def flush(self) -> None:
+        held, self._held = self._held, []
+        for event in held:
+            self._write_once(event)
+
+    def close(self) -> None:
+        self.flush()
+        self._close_file()
+        self._trainer = None
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):
+                file.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.catch_up()
+        return {"step": self._step, "spans": list(self._spans)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restored = state
