@@ -1,0 +1,79 @@
+"""Finding a sound checkpoint, and opening it. Under a launcher, all ranks call these."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from disttrain import comm
+from disttrain.checkpoint import plain
+from disttrain.checkpoint.folder import Folder, Position
+from disttrain.checkpoint.manifest import MANIFEST, STATE, Damaged, check_file, read_manifest
+from disttrain.checkpoint.tensors import TensorReader
+from disttrain.errors import CheckpointError
+
+
+class Stored:
+    """A checkpoint whose files were checked. Opening and reading it need no other rank."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        self.path = path
+        self.manifest = read_manifest(path)
+        self.tensors = TensorReader(path, self.manifest["files"])
+        arrays = self.tensors.read_whole([key for key in self.tensors.shapes if key.startswith("state/")])
+        self.state: dict[str, Any] = plain.decode(json.loads((path / STATE).read_bytes()), arrays, device)
+
+
+def damage_of(path: Path) -> str | None:
+    """Check every file against the manifest, each on one rank, and say what is wrong."""
+    damage = None
+    with comm.failing_together(f"read {path}", CheckpointError):
+        try:
+            files = read_manifest(path)["files"]
+            for name in list(files)[comm.world.rank :: comm.world.size]:
+                check_file(path / name, files[name])
+        except Damaged as error:
+            damage = str(error)
+    return next(filter(None, comm.gather_objects("check a checkpoint", damage)), None)
+
+
+def list_checkpoints(folder: Folder) -> list[Path]:
+    """As rank 0 sees them, oldest first."""
+    names: list[str] = []
+    with comm.failing_together(f"list {folder.path}", CheckpointError):
+        if comm.world.rank == 0:
+            names = [path.name for path in folder.checkpoints()]
+    return [folder.path / name for name in comm.broadcast_object("list the checkpoints", names)]
+
+
+def newest_sound(checkpoints: list[Path]) -> Path:
+    damages = []
+    for path in reversed(checkpoints):
+        if (damage := damage_of(path)) is None:
+            for skipped in damages:
+                comm.announce(f"{skipped}; falling back to {path.name}")
+            return path
+        damages.append(f"{path.name} is damaged: {damage}")
+    raise CheckpointError(
+        f"No checkpoint in {checkpoints[0].parent} can be loaded. {'. '.join(damages)}. Restore the files, or "
+        "move them away to start afresh."
+    )
+
+
+def find(path: Path) -> Path:
+    """`path` names a checkpoint, or a folder of them whose newest sound one is meant."""
+    is_one = (path / MANIFEST).exists() or (path.is_dir() and Position.parse(path.name) is not None)
+    if comm.broadcast_object("find a checkpoint", is_one):
+        if damage := damage_of(path):
+            raise CheckpointError(f"{path} is damaged: {damage}. Choose another checkpoint.")
+        return path
+    if checkpoints := list_checkpoints(Folder(path)):
+        return newest_sound(checkpoints)
+    raise CheckpointError(f"{path} is neither a checkpoint nor a folder that holds one.")
+
+
+def open_checkpoint(path: Path, device: torch.device) -> Stored:
+    with comm.failing_together(f"read {path}", CheckpointError):
+        stored = Stored(path, device)
+    return stored

@@ -1,0 +1,128 @@
+"""Shards in and out of `torch.distributed.checkpoint`, each tensor in its real shape.
+
+Its writer and reader are driven directly, so nothing here communicates: a save can run in a thread, and
+one process can read what many wrote.
+"""
+
+import math
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
+from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from disttrain.backends.dcp_metadata import read_metadata
+from disttrain.errors import CheckpointError
+from disttrain.shards import Place, Shard, boxes
+
+INDEX = ".metadata"
+# What one rank wrote: its plan, and where each block went.
+Written = tuple[dcp.SavePlan, list[Any]]
+
+
+def whole(name: str, tensor: Tensor, owned: bool = True) -> Shard:
+    return Shard(Place(name, tuple(tensor.shape), 0, tensor.numel(), owned), tensor.detach())
+
+
+def file_of_rank(rank: int) -> str:
+    return f"__{rank}_0.distcp"
+
+
+def _blocks(shard: Shard) -> Iterator[tuple[torch.Size, Tensor]]:
+    """Views of a shard as rectangular blocks of its tensor, each with its offsets."""
+    place, data = shard.place, shard.data
+    if data is None:
+        return
+    if place.length == place.numel:
+        # Only a whole tensor may be non-contiguous, and then it has its shape already.
+        yield torch.Size([0] * len(place.shape)), data.view(place.shape)
+        return
+    flat, done = data.view(-1), 0
+    for offsets, sizes in boxes(place.shape, place.start, place.start + place.length):
+        yield torch.Size(offsets), flat.narrow(0, done, math.prod(sizes)).view(sizes)
+        done += math.prod(sizes)
+
+
+class _BlockSource(dcp.DefaultSavePlanner):
+    def __init__(self, blocks: dict[MetadataIndex, Tensor]) -> None:
+        super().__init__()
+        self._blocks = blocks
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        return self._blocks[write_item.index]
+
+
+class _BlockSink(dcp.DefaultLoadPlanner):
+    def __init__(self, blocks: dict[MetadataIndex, Tensor]) -> None:
+        super().__init__()
+        self._blocks = blocks
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._blocks[index]
+
+
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> StorageMeta:
+        # By default it holds the folder's path, as a pickled object.
+        return StorageMeta()
+
+
+def write_shards(folder: Path, rank: int, shards: Mapping[str, Shard]) -> Written:
+    """Write and sync one rank's file."""
+    blocks, items = {}, []
+    for key, shard in shards.items():
+        for offsets, block in _blocks(shard):
+            index, chunk = MetadataIndex(key, offsets), dcp.ChunkStorageMetadata(offsets, block.shape)
+            described = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(shard.place.shape))
+            items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
+            blocks[index] = block
+    writer = _Writer(folder)
+    writer.set_up_storage_writer(False, rank=rank, use_collectives=False)
+    plan = writer.prepare_local_plan(dcp.SavePlan(items))
+    return plan, writer.write_data(plan, _BlockSource(blocks)).wait()
+
+
+def write_index(folder: Path, everyone: list[Written]) -> None:
+    _, metadata = create_default_global_save_plan([plan for plan, _ in everyone])
+    entry: Any
+    for key, entry in metadata.state_dict_metadata.items():
+        if (stored := sum(chunk.sizes.numel() for chunk in entry.chunks)) != entry.size.numel():
+            raise CheckpointError(f"The ranks hold {stored} of the {entry.size.numel()} elements of {key}.")
+    _Writer(folder).finish(metadata, [results for _, results in everyone])
+
+
+class TensorReader:
+    def __init__(self, folder: Path, files: Collection[str]) -> None:
+        self._folder = folder
+        self._metadata, needed = read_metadata(folder / INDEX)
+        if outside := needed.difference(files):
+            raise CheckpointError(f"{folder / INDEX} was refused: {min(outside)} is no file of this checkpoint.")
+        self._entries: dict[str, Any] = self._metadata.state_dict_metadata
+        self.shapes = {key: tuple(entry.size) for key, entry in self._entries.items()}
+
+    def read_into(self, shards: Mapping[str, Shard]) -> None:
+        blocks, items = {}, []
+        for key, shard in shards.items():
+            if self.shapes.get(key) != shard.place.shape:
+                raise CheckpointError(f"{self._folder} holds no {key} of the shape {list(shard.place.shape)}.")
+            local = {offsets: block for offsets, block in _blocks(shard) if block.numel()}
+            chunks = [dcp.ChunkStorageMetadata(offsets, block.shape) for offsets, block in local.items()]
+            reads = create_read_items_for_chunk_list(key, self._entries[key], chunks)
+            if sum(read.lengths.numel() for read in reads) != sum(block.numel() for block in local.values()):
+                raise CheckpointError(f"{self._folder} holds only a part of {key}.")
+            blocks |= {MetadataIndex(key, offsets): block for offsets, block in local.items()}
+            items += reads
+        reader = dcp.FileSystemReader(self._folder)
+        reader.set_up_storage_reader(self._metadata, False)
+        reader.read_data(dcp.LoadPlan(items), _BlockSink(blocks)).wait()
+
+    def read_whole(self, keys: Collection[str]) -> dict[str, Tensor]:
+        found = {key: torch.empty(self.shapes[key], dtype=self._entries[key].properties.dtype) for key in keys}
+        self.read_into({key: whole(key, tensor) for key, tensor in found.items()})
+        return found

@@ -1,0 +1,106 @@
+"""Only the weights: into a model, or out to a safetensors file."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from disttrain import backends, comm, rehearsal
+from disttrain.backends.inventory import Inventory, refuse_wrapped
+from disttrain.checkpoint import model_state
+from disttrain.checkpoint.reading import Stored, find, open_checkpoint
+from disttrain.checkpoint.tensors import whole
+from disttrain.errors import CheckpointError, ConfigurationError
+
+_HOST = torch.device("cpu")
+
+
+def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: bool | str = False) -> None:
+    """Load a checkpoint's weights and buffers, and nothing else. All ranks call this.
+
+        load_weights(model, "runs/pretraining/checkpoints")
+
+    The model may be plain, or distributed by a trainer. `checkpoint` may be a folder of checkpoints, for its
+    newest. `ema=True`, or the name given to `EMAHandler.attach`, takes the averaged weights.
+    """
+    if not isinstance(model, nn.Module):
+        raise ConfigurationError(f"load_weights takes the model first, but got a {type(model).__name__}.")
+    backend = backends.backend_of(model)
+    if backend is None:
+        refuse_wrapped(model)
+    else:
+        backend.settle()
+    inventory = Inventory(model) if backend is None else backend.inventory
+    stored = open_checkpoint(find(Path(checkpoint)), _HOST if backend is None else backend.device)
+    with comm.failing_together(f"load {stored.path}", CheckpointError):
+        model_state.require_same_model(stored, inventory)
+        weights = backend.weights() if backend else [whole(name, p) for name, p in inventory.parameters().items()]
+        if any(shard.data is not None and shard.data.is_meta for shard in weights):
+            raise CheckpointError("The model is on the meta device. Give it memory first, with to_empty().")
+        model_state.restore(stored, inventory, weights, _average_named(ema))
+    if backend is not None:
+        backend.weights_changed()
+    comm.announce(f"loaded the {'averaged ' * bool(ema)}weights of {stored.path}")
+
+
+def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str = False) -> None:
+    """Write a safetensors file that the plain model loads strictly. All ranks call this, and rank 0 writes.
+
+        export_weights(trainer, "model.safetensors")
+        model.load_state_dict(safetensors.torch.load_file("model.safetensors"))
+
+    `source` is a trainer, a checkpoint, or a folder of checkpoints, for its newest. `ema` is as for `load_weights`.
+    """
+    if not isinstance(source, (str, os.PathLike)) and not hasattr(source, "full_state_dict"):
+        raise ConfigurationError(f"export_weights takes a trainer or a path, but got a {type(source).__name__}.")
+    if rehearsal.observer is not None:
+        return
+    stored, state = None, {}
+    if isinstance(source, (str, os.PathLike)):
+        stored = open_checkpoint(find(Path(source)), _HOST)
+    elif (name := _average_named(ema)) is None:
+        state = source.full_state_dict()
+    elif hasattr(source.stateful.get(name), "applied"):
+        with source.stateful[name].applied():
+            state = source.full_state_dict()
+    else:
+        raise ConfigurationError(f"The trainer has no average named {name!r}. Attach an EMAHandler.")
+    with comm.failing_together(f"write {file}", CheckpointError):
+        if comm.world.rank == 0:
+            _write(state if stored is None else _state_dict_of(stored, _average_named(ema)), Path(file))
+    origin = f"update {source.state.iteration}" if stored is None else stored.path
+    comm.announce(f"wrote the {'averaged ' * bool(ema)}weights of {origin} to {file}")
+
+
+def _average_named(ema: bool | str) -> str | None:
+    return ema if isinstance(ema, str) else "ema" if ema else None
+
+
+def _state_dict_of(stored: Stored, ema: str | None) -> dict[str, Any]:
+    keys = model_state.weight_keys(stored, ema)
+    tensors, described = stored.tensors.read_whole(keys.values()), stored.state["model"]
+    values = {name: tensors[key] for name, key in keys.items()} | described["extra"]
+    return {key: values[described["aliases"].get(key, key)] for key in described["keys"]}
+
+
+def _write(state: dict[str, Any], file: Path) -> None:
+    tensors, seen = {}, set()
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            comm.announce(f"{key} is no tensor, so safetensors cannot hold it; load the file with strict=False")
+            continue
+        # Strict loading wants a tied weight under each of its names, and safetensors wants no shared memory.
+        tensors[key] = (value.clone() if id(value) in seen else value).contiguous()
+        seen.add(id(value))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as scratch:
+        unfinished = Path(scratch) / file.name
+        # transformers refuses a file without this mark.
+        save_file(tensors, unfinished, metadata={"format": "pt"})
+        with unfinished.open("r+b") as written:
+            os.fsync(written.fileno())
+        unfinished.replace(file)

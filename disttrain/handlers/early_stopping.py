@@ -1,0 +1,103 @@
+"""Ending a run whose score has stopped improving."""
+
+import itertools
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal
+
+from disttrain import comm
+from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError, require_count
+from disttrain.events import Events, EventSpec
+
+
+class EarlyStopping:
+    """Terminates `trainer` after `patience` scores in a row that are no better than the best.
+
+        stopper = EarlyStopping(3, lambda evaluator: evaluator.state.metrics["accuracy"], trainer)
+        evaluator.add_event_handler(Events.COMPLETED, stopper)
+
+    Its count is part of the trainer's checkpoints, and a run that it stopped stays stopped when resumed.
+
+    Args:
+        score_function: Gets the engine that this handler is attached to. NaN is never an improvement.
+        threshold: How much better a score must be; with `threshold_mode="rel"`, as a share of the best.
+        cumulative: Whether gains below the threshold add up.
+        mode: Whether "max" or "min" is better.
+        min_delta, cumulative_delta: Ignite's earlier names for `threshold` and `cumulative`.
+    """
+
+    needs_all_ranks = False
+
+    def __init__(
+        self,
+        patience: int,
+        score_function: Callable[[Any], Any],
+        trainer: Engine,
+        threshold: float = 0.0,
+        cumulative: bool = False,
+        threshold_mode: Literal["abs", "rel"] = "abs",
+        mode: Literal["min", "max"] = "max",
+        *,
+        min_delta: float | None = None,
+        cumulative_delta: bool | None = None,
+    ) -> None:
+        threshold = threshold if min_delta is None else min_delta
+        if not callable(score_function):
+            raise ConfigurationError(f"score_function must be a function of the engine, but is {score_function!r}.")
+        if not isinstance(trainer, Engine):
+            raise ConfigurationError(f"trainer must be the engine to stop, but is a {type(trainer).__name__}.")
+        if not isinstance(threshold, numbers.Real) or not float(threshold) >= 0:
+            raise ConfigurationError(f"threshold must be a number of at least 0, but is {threshold!r}.")
+        if threshold_mode not in ("abs", "rel"):
+            raise ConfigurationError(f'threshold_mode must be "abs" or "rel", but is {threshold_mode!r}.')
+        if mode not in ("min", "max"):
+            raise ConfigurationError(f'mode must be "min" or "max", but is {mode!r}.')
+        self.patience = require_count("patience", patience)
+        self._score_function, self._trainer = score_function, trainer
+        self._threshold, self._relative = threshold, threshold_mode == "rel"
+        self._cumulative = cumulative if cumulative_delta is None else cumulative_delta
+        self._sign = 1 if mode == "max" else -1
+        self.counter = 0
+        self.best_score: float | None = None
+        names = (f"early stopping {number}" for number in itertools.count(1))
+        trainer.stateful[next(name for name in names if name not in trainer.stateful)] = self
+        # Ahead of any resume.
+        trainer.before_start.insert(0, self._forget_an_earlier_run)
+
+    def attach(self, engine: Engine, event: EventSpec = Events.COMPLETED) -> "EarlyStopping":
+        engine.add_event_handler(event, self)
+        return self
+
+    def __call__(self, engine: Engine) -> None:
+        result = self._score_function(engine)
+        try:
+            score = float(result)
+        except (TypeError, ValueError):
+            raise ConfigurationError(f"score_function must return a number, but gave {result!r}.") from None
+        best, sign = self.best_score, self._sign
+        if best is None or math.isinf(best):
+            improved = not math.isnan(score) and (best is None or sign * score > sign * best)
+        else:
+            improved = sign * score > sign * best + self._threshold * (abs(best) if self._relative else 1)
+        if improved or (best is not None and not self._cumulative and sign * score > sign * best):
+            self.best_score = score
+        self.counter = 0 if improved else self.counter + 1
+        self._stop_if_due()
+
+    def _stop_if_due(self) -> None:
+        if self.counter >= self.patience:
+            comm.announce(f"stopping early: the last {self.counter} scores did not improve on {self.best_score}")
+            self._trainer.terminate()
+
+    def _forget_an_earlier_run(self) -> None:
+        if self._trainer.state.iteration == 0:
+            self.counter, self.best_score = 0, None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"counter": self.counter, "best_score": self.best_score}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.counter, self.best_score = state["counter"], state["best_score"]
+        self._stop_if_due()

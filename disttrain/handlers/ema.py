@@ -1,0 +1,124 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from disttrain import backends, comm
+from disttrain.errors import ConfigurationError, require_positive
+from disttrain.events import Events, EventSpec
+from disttrain.shards import Shard
+
+
+class EMAHandler:
+    """After each applied update, `average += momentum * (weights - average)`. Each rank averages its own shards.
+
+        ema = EMAHandler(model, momentum=0.001).attach(trainer)
+        with ema.applied():
+            evaluator.run(validation_loader)
+
+    The average starts from the weights before the first update. Buffers are not averaged.
+    """
+
+    needs_all_ranks = True
+
+    def __init__(self, model: nn.Module, momentum: float = 0.0002) -> None:
+        if not isinstance(model, nn.Module):
+            raise ConfigurationError(f"EMAHandler takes the model first, but got a {type(model).__name__}.")
+        if require_positive("momentum", momentum) >= 1:
+            raise ConfigurationError(f"momentum is the share of the new weights, below 1, but is {momentum!r}.")
+        if momentum > 0.5:
+            comm.warn(f"momentum is the share of the new weights. For a decay of {momentum}, pass {1 - momentum:g}.")
+        self.momentum = float(momentum)
+        self._model = model
+        self._backend: backends.Backend | None = None
+        # A weight that never trained is its own average, and takes no memory here.
+        self._averages: dict[str, Shard] = {}
+        self._is_applied = False
+
+    def attach(self, trainer: Any, name: str = "ema", event: EventSpec = Events.STEP_COMPLETED) -> "EMAHandler":
+        """`name` tells several averages apart in a checkpoint."""
+        backend = backends.backend_of(self._model)
+        if backend is None or not hasattr(trainer, "optimizer") or trainer.backend is not backend:
+            raise ConfigurationError("Attach EMAHandler to the supervised trainer of its model.")
+        if not isinstance(name, str):
+            raise ConfigurationError(f"name must be a string, but is {name!r}. Pass an event as event=.")
+        if name in trainer.stateful:
+            raise ConfigurationError(f"The name {name!r} is taken on this trainer. Pass another name=.")
+        self._backend, trainer.stateful[name] = backend, self
+        trainer.add_event_handler(Events.GRADIENTS_CLIPPED, self._before_step)
+        trainer.add_event_handler(event, self)
+        return self
+
+    def _attached(self) -> backends.Backend:
+        if self._backend is None:
+            raise ConfigurationError("Call EMAHandler.attach(trainer) first.")
+        return self._backend
+
+    def _before_step(self) -> None:
+        if self._is_applied:
+            raise ConfigurationError("The trainer cannot step inside `with ema.applied()`.")
+        self._begin(name for name in self._attached().trainable_names() if name not in self._averages)
+
+    def _begin(self, names: Iterable[str]) -> None:
+        for shard in self._attached().weights(names):
+            weight = _data(shard)
+            # In 16 bits, a small momentum would round to no change.
+            average = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+            self._averages[shard.place.name] = Shard(shard.place, average)
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = []
+        for weight in self._attached().weights(self._averages):
+            average = self._averages[weight.place.name]
+            if average.place != weight.place:
+                raise ConfigurationError("A newer trainer has sharded the model anew. Give it a new EMAHandler.")
+            pairs.append((_data(average), _data(weight)))
+        return pairs
+
+    def __call__(self) -> None:
+        for average, weight in self._pairs():
+            average.lerp_(weight.to(average.dtype), self.momentum)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Put the average in the model, and the exact weights back afterwards. All ranks call this, between updates."""
+        if self._is_applied:
+            yield
+            return
+        backend = self._attached()
+        comm.meet("apply the averaged weights")
+        backend.settle()
+        # On the host, so that evaluating the average needs no further device memory.
+        originals = [weight.to("cpu", copy=True) for _, weight in self._pairs()]
+        self._set_weights([average for average, _ in self._pairs()])
+        self._is_applied = True
+        try:
+            yield
+        finally:
+            self._is_applied = False
+            self._set_weights(originals)
+
+    def _set_weights(self, values: list[Tensor]) -> None:
+        self._attached().settle()
+        for (_, weight), value in zip(self._pairs(), values, strict=True):
+            weight.copy_(value)
+        self._attached().weights_changed()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"names": list(self._averages)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._averages = {}
+        self._begin(state["names"])
+
+    def checkpoint_shards(self) -> list[Shard]:
+        return list(self._averages.values())
+
+
+def _data(shard: Shard) -> Tensor:
+    assert shard.data is not None
+    return shard.data

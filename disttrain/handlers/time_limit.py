@@ -1,0 +1,31 @@
+"""A limit on a process's wall-clock time."""
+
+import time
+
+from disttrain.engine import Engine
+from disttrain.engine.stopping import Stop
+from disttrain.errors import require_positive
+from disttrain.events import Events, EventSpec
+
+
+class TimeLimit:
+    """Stops like a signal, `limit_sec` seconds after it was created: finish the update, save, exit with status 75.
+
+        TimeLimit(3.5 * 3600).attach(trainer)
+
+    Leave time for one more update, any evaluation that follows it, and a save.
+    """
+
+    needs_all_ranks = False
+
+    def __init__(self, limit_sec: float = 28800) -> None:
+        self._deadline = time.monotonic() + require_positive("limit_sec", limit_sec)
+
+    def attach(self, trainer: Engine, event: EventSpec = Events.ITERATION_COMPLETED) -> "TimeLimit":
+        trainer.add_event_handler(event, self)
+        return self
+
+    def __call__(self, engine: Engine) -> None:
+        if time.monotonic() >= self._deadline:
+            # The outermost engine is the one that a checkpoint can resume.
+            Engine.running[0].request_stop(Stop.TIME_LIMIT)
