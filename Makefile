@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: demo test test-all lint bench
+
+# On the CPU, so that it also runs on a machine with one GPU.
+demo: .venv/demo-installed
+	CUDA_VISIBLE_DEVICES= $(BIN)/accelerate launch --config_file configs/fsdp.yaml examples/digits.py
+
+# The cases of one layout share a launch, so they stay on one worker.
+test: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
+
+test-all: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+DEVICE ?= cpu
+bench: .venv/dev-installed
+	$(BIN)/python -m benchmarks --device $(DEVICE) $(ONLY)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable . scikit-learn
+	touch $@
+
+.venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]"
+	touch $@
