@@ -81,8 +81,10 @@ class FilteredEvent:
 
     def may_pass(self, count: int) -> bool:
         """Ask only the filters that can be asked ahead of time; a user's function may have state."""
+        # As in Ignite, an interval within a range counts from the range's first value.
+        first = 0 if self.before is None and self.after is None else (self.after or 0) + 1
         return (
-            (self.every is None or count % self.every == 0)
+            (self.every is None or (count - first) % self.every == 0)
             and (self.once is None or count in self.once)
             and (self.before is None or count < self.before)
             and (self.after is None or count > self.after)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from disttrain.backends.base import Backend, ModelFn
 from disttrain.backends.precision import LossScaler
+from disttrain.errors import ConfigurationError
 from disttrain.nested import to_device
 
 
@@ -64,6 +65,10 @@ class DataParallel(Replicated):
     name = "DDP"
 
     def _distribute(self) -> None:
+        if self.inventory.sparse and self.device.type != "cpu":
+            raise ConfigurationError(
+                f"DDP on GPUs cannot reduce the sparse gradient of {min(self.inventory.sparse)}. Set sparse=False."
+            )
         super()._distribute()
         self._wrap()
 
@@ -88,7 +93,7 @@ class DataParallel(Replicated):
             self.clear_gradients()
             self._through_ddp(lambda: self._zero_from(self.trainable_names())).backward()
         self.clear_gradients()
-        self.usage.watch(self.parameters)
+        self.usage.watch(self.parameters, like_ddp=True)
 
     def _through_ddp(self, work: Callable[[], Any]) -> Any:
         self._shell.work = work

@@ -25,17 +25,16 @@ class Usage:
         self.watching = False
         self._hooks: list[tuple[Any, Any]] = []
 
-    def watch(self, parameters: Mapping[str, Tensor]) -> None:
+    def watch(self, parameters: Mapping[str, Tensor], like_ddp: bool = False) -> None:
+        """With `like_ddp`, hook the very nodes that DDP hooks. Holding them fixes a shape, which ZeRO-3 changes."""
         self.stop()
         self.watching = True
         for name, parameter in parameters.items():
-            if parameter.requires_grad:
-                self.watch_leaf(name, parameter)
-
-    def watch_leaf(self, name: str, parameter: Tensor, node: Any = None) -> None:
-        # The node that DDP hooks too. It lives only as long as someone holds it.
-        node = node or get_gradient_edge(parameter).node
-        self._hooks.append((node, node.register_prehook(functools.partial(self._visit, name))))
+            if parameter.requires_grad and like_ddp:
+                node = get_gradient_edge(parameter).node
+                self._hooks.append((node, node.register_prehook(functools.partial(self._visit, name))))
+            elif parameter.requires_grad:
+                self._hooks.append((None, parameter.register_hook(functools.partial(self.note, name))))
 
     def stop(self) -> None:
         for _, handle in self._hooks:

@@ -115,9 +115,7 @@ class _Zero(Backend):
             assert shard.data is not None
             shard.data.copy_(self._exact_weights[place.name].reshape(-1)[place.start : place.start + place.length])
         self._earlier_state, self._exact_weights = {}, {}
-        self.usage.stop()
-        for name in self._stepped:
-            self.usage.watch_leaf(name, self.parameters[name])
+        self.usage.watch({name: self.parameters[name] for name in self._stepped})
 
     def replace_optimizer(self, optimizer: Optimizer) -> None:
         masters = {s.place.name: (s.place, s.data.clone()) for s in self.weights(self._stepped) if s.data is not None}

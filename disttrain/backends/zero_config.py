@@ -33,12 +33,12 @@ def read_settings(plugin: Any) -> FileSettings:
     path = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
     if steps == 1 and (path == "none" or _given(HfDeepSpeedConfig(path).config, "gradient_accumulation_steps") is None):
         steps = None
-    limit = _given(config, "gradient_clipping")
+    limit = _number(_given(config, "gradient_clipping"))
     return FileSettings(
         accumulation_steps=_count("gradient_accumulation_steps", steps),
         global_batch_size=_count("train_batch_size", _given(config, "train_batch_size")),
         batch_size=_count("train_micro_batch_size_per_gpu", _given(config, "train_micro_batch_size_per_gpu")),
-        max_grad_norm=require_positive("gradient_clipping", float(limit)) if limit and float(limit) else None,
+        max_grad_norm=require_positive('"gradient_clipping" in the DeepSpeed config', limit) if limit else None,
     )
 
 
@@ -85,10 +85,17 @@ def _given(config: Any, path: str) -> Any:
 
 
 def _count(key: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    whole = isinstance(value, (str, float)) and float(value).is_integer()
-    return require_count(f'"{key}" in the DeepSpeed config', int(float(value)) if whole else value)
+    return None if value is None else require_count(f'"{key}" in the DeepSpeed config', _number(value))
+
+
+def _number(value: Any) -> Any:
+    """Read "1e-3" and 1e2 as people mean them. Anything else is left for the caller to refuse."""
+    if not isinstance(value, (str, float)):
+        return value
+    try:
+        return int(float(value)) if float(value).is_integer() else float(value)
+    except ValueError:
+        return value
 
 
 def _drop_auto(section: dict[str, Any], keep: tuple[str, ...]) -> None:

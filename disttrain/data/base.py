@@ -11,6 +11,8 @@ class Source:
     # False when each rank has batches of its own; rank r's k-th then has position k * ranks + r.
     shared = True
     batch_size: int | None = None
+    # How far this rank has come in a stream that all ranks read whole.
+    read_so_far = 0
 
     def __init__(self, seed: int) -> None:
         self.seed = seed

@@ -34,7 +34,6 @@ class Feed:
         self._batches: Iterator[MicroBatch] | None = None
         # Read, but not yet handed out, because a rank asked to stop.
         self._waiting: list[MicroBatch] | None = None
-        self._ended_short = False
 
     def start(self) -> None:
         """Check the data on all ranks, before a run."""
@@ -69,14 +68,19 @@ class Feed:
         local = self._read()
         samples, count = sum(micro.samples for micro in local), sum(micro.count for micro in local)
         checksum = local[0].order_checksum if local else 0
-        message = (local_stop, len(local), samples, count, checksum, self._spare is None)
-        stops, lengths, sample_counts, counts, checksums, lacking = zip(
-            *comm.exchange("train on", message), strict=True
-        )
+        message = (local_stop, len(local), samples, count, checksum, self.source.read_so_far, self._spare is None)
+        everyone = comm.exchange("go on to the next batches", message)
+        stops, lengths, sample_counts, counts, checksums, progress, lacking = zip(*everyone, strict=True)
         if any(stops):
             return None, int(max(stops))
         self._waiting = None
         longest, total = int(max(lengths)), int(sum(lengths))
+        orders = {checksum for checksum, length in zip(checksums, lengths, strict=True) if length}
+        if len(orders) > 1 or len(set(progress)) > 1:
+            raise RankMismatchError(
+                f"The ranks read different data near batch {self.position}, perhaps from a sampler or stream with "
+                f"an unseeded generator of its own. {_SAME_DATA}"
+            )
         if not total:
             if self.position == 0:
                 raise ConfigurationError(
@@ -84,8 +88,6 @@ class Feed:
                     "be read only once; pass a DataLoader or a list."
                 )
             return None, 0
-        if self.source.shared and comm.world.size > 1:
-            self._require_one_order(lengths, checksums)
         if any(lacking):
             # A rank that never had a batch borrows one to use as its filler.
             lent = comm.broadcast_object("lend a filler", self._spare, source=lengths.index(longest))
@@ -106,16 +108,6 @@ class Feed:
                 self._measure(micro, self.data_pass)
                 self._spare = micro
         return self._waiting
-
-    def _require_one_order(self, lengths: tuple[float, ...], checksums: tuple[float, ...]) -> None:
-        dealt_in_turn = list(lengths) == sorted(lengths, reverse=True) and lengths[0] - lengths[-1] <= 1
-        orders = {checksum for checksum, length in zip(checksums, lengths, strict=True) if length}
-        if len(orders) > 1 or not dealt_in_turn or self._ended_short:
-            raise RankMismatchError(
-                f"The ranks read different data near batch {self.position}, perhaps from a sampler or stream with "
-                f"an unseeded generator of its own. {_SAME_DATA}"
-            )
-        self._ended_short = lengths[-1] < self.batches_per_rank
 
     def state_dict(self) -> dict[str, Any]:
         """Call on all ranks."""

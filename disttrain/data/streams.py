@@ -78,6 +78,7 @@ class StreamSource(Source):
         items = self._from(data_pass, start if self.shared else start // size)
         for first in count(start, size):
             turn = list(islice(items, size if self.shared else 1))
+            self.read_so_far = first + len(turn) if turn and self.shared else self.read_so_far
             if turn:
                 self._state = turn[-1].state
             if len(turn) <= (rank if self.shared else 0):

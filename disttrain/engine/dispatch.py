@@ -73,6 +73,13 @@ class Dispatcher:
             self._attached[when.event] = (*self._attached.get(when.event, ()), _Attachment(when, handler, args, kwargs))
         return RemovableEventHandle(self, handler, event_name)
 
+    def prepend_event_handler(self, event: EventEnum, handler: Callable[..., Any]) -> RemovableEventHandle:
+        """Attach `handler` ahead of the event's other handlers."""
+        handle = self.add_event_handler(event, handler)
+        *others, added = self._attached[event]
+        self._attached[event] = (added, *others)
+        return handle
+
     def on(self, event_name: EventSpec, *args: Any, **kwargs: Any) -> Callable[[F], F]:
         """`add_event_handler` as a decorator."""
 

@@ -60,6 +60,8 @@ class Engine(Dispatcher):
         self.stateful: dict[str, Any] = {}
         # Called before STARTED, once the data is known: the moment to resume.
         self.before_start: list[Callable[[], None]] = []
+        # Whether a checkpoint may make this run repeat iterations that were logged before.
+        self.resumable = False
         # Open during a run; what handlers push here is undone however the run ends.
         self.resources = ExitStack()
         self._stop = Stop.NO

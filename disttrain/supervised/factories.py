@@ -12,7 +12,7 @@ from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.metrics import as_metric
 from disttrain.supervised.evaluator import Evaluator
-from disttrain.supervised.options import Options, check_scheduler
+from disttrain.supervised.options import Options, check_scheduler, makes_scheduler
 from disttrain.supervised.recipe import Recipe
 from disttrain.supervised.trainer import Trainer
 
@@ -80,7 +80,7 @@ def create_supervised_trainer(
     recipe = Recipe(prepare_batch, model_fn, model_transform)
     if seed is not None:
         require_count("seed", seed, 0)
-    if lr_scheduler is not None and (hasattr(lr_scheduler, "step") or not callable(lr_scheduler)):
+    if lr_scheduler is not None and not makes_scheduler(lr_scheduler):
         check_scheduler(lr_scheduler, optimizer)
     accelerator = backends.join(accelerator)
     options.merge(backends.settings_of(accelerator))

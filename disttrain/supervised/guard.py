@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 class Guard:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        # Each is shown every finite update, and returns a description if it is a spike.
-        self.spike_checks: list[Callable[[State], str | None]] = []
+        # Is shown every finite update, and returns a description if it is a spike.
+        self.spike_check: Callable[[State], str | None] | None = None
         self._log = IncidentLog(trainer)
         self._in_a_row = 0
         self._spike = ""
@@ -39,10 +39,9 @@ class Guard:
         if not math.isfinite(state.grad_norm):
             # With a finite loss under fp16, this is the search for a scale, until no scale is left to try.
             return "overflow" if self._trainer.backend.can_lower_loss_scale() else "nonfinite"
-        for check in self.spike_checks:
-            if found := check(state):
-                self._spike = found
-                return "spike"
+        if self.spike_check is not None and (found := self.spike_check(state)):
+            self._spike = found
+            return "spike"
         self._in_a_row = 0
         return None
 

@@ -79,10 +79,14 @@ class Options:
         return steps
 
 
+def makes_scheduler(value: Any) -> bool:
+    return callable(value) and (isinstance(value, type) or not hasattr(value, "step"))
+
+
 def check_scheduler(scheduler: Any, optimizer: Any) -> None:
     if type(scheduler).__name__ == "ReduceLROnPlateau":
         raise ConfigurationError("ReduceLROnPlateau needs a metric. Step it from a handler on the evaluator instead.")
-    if not hasattr(scheduler, "step") or isinstance(scheduler, type):
+    if not hasattr(scheduler, "step"):
         raise ConfigurationError(
             f"lr_scheduler must be a scheduler or (optimizer, total_updates) -> scheduler, but gave {scheduler!r}."
         )

@@ -17,7 +17,7 @@ from disttrain.events import Events
 from disttrain.metrics.averages import TrainingPair
 from disttrain.stats.views import Gradients, Weights
 from disttrain.supervised.guard import Guard
-from disttrain.supervised.options import Options, check_scheduler
+from disttrain.supervised.options import Options, check_scheduler, makes_scheduler
 from disttrain.supervised.recipe import Recipe
 from disttrain.supervised.totals import Tally, Totals, loss_terms
 
@@ -40,7 +40,7 @@ class Trainer(Engine):
         self.backend, self.recipe, self.options = backend, recipe, options
         self.model, self.optimizer, self.loss_fn = backend.model, backend.optimizer, loss_fn
         self.gradients, self.weights = Gradients(backend), Weights(backend)
-        is_factory = lr_scheduler is not None and not hasattr(lr_scheduler, "step")
+        is_factory = makes_scheduler(lr_scheduler)
         self._make_scheduler = lr_scheduler if is_factory else None
         self.lr_scheduler: Any = None if is_factory else lr_scheduler
         # Where incident records go. A TensorboardLogger sets it to its folder.
@@ -154,7 +154,7 @@ class Trainer(Engine):
                 micro.weight = micro.count / window.global_count if micro.count else 0.0
 
     def _settings(self) -> dict[str, Any]:
-        return vars(self.options)
+        return vars(self.options) | {"having a SpikeGuard": self.guard.spike_check is not None}
 
     def _plan_run(self, feed: Feed) -> None:
         if self.backend.optimizer is not self.optimizer:

@@ -1,0 +1,68 @@
+"""Skips updates that are finite, but far outside the recent range."""
+
+import statistics
+from collections import deque
+from typing import Any
+
+from disttrain.engine import State
+from disttrain.errors import ConfigurationError, require_count, require_positive
+from disttrain.supervised import Trainer
+
+_WATCHED = {"loss": "loss", "grad_norm": "gradient norm"}
+# Below this share of the mean, a spread is too small to judge by: a flat curve would make any step a spike.
+_LEAST_SPREAD = 0.05
+
+
+class SpikeGuard:
+    """Skips an update whose loss or gradient norm is over `sigmas` standard deviations above its recent mean.
+
+    "Recent" is the last `window` updates that were applied; nothing is skipped before `warmup` of them.
+    After `accept_after` spikes in a row, the new level is taken as normal and the warm-up begins again.
+
+        SpikeGuard(sigmas=8).attach(trainer)
+    """
+
+    def __init__(self, sigmas: float = 8.0, window: int = 100, warmup: int = 20, accept_after: int = 5) -> None:
+        self._sigmas = require_positive("sigmas", sigmas)
+        self._warmup = require_count("warmup", warmup, 2)
+        self._accept_after = require_count("accept_after", accept_after)
+        length = require_count("window", window, self._warmup)
+        self._recent: dict[str, deque[float]] = {field: deque(maxlen=length) for field in _WATCHED}
+        self._in_a_row = 0
+
+    def attach(self, trainer: Trainer) -> None:
+        if not isinstance(trainer, Trainer):
+            raise ConfigurationError("SpikeGuard needs a trainer from create_supervised_trainer.")
+        trainer.guard.spike_check = self._check
+        trainer.stateful["spike guard"] = self
+
+    def _check(self, state: State) -> str | None:
+        if self._in_a_row >= self._accept_after and self._find_spike(state):
+            for values in self._recent.values():
+                values.clear()
+        if spike := self._find_spike(state):
+            self._in_a_row += 1
+            return spike
+        self._in_a_row = 0
+        for field, values in self._recent.items():
+            values.append(getattr(state, field))
+        return None
+
+    def _find_spike(self, state: State) -> str | None:
+        for field, values in self._recent.items():
+            if len(values) >= self._warmup:
+                mean = statistics.fmean(values)
+                deviation = statistics.fmean([(value - mean) ** 2 for value in values]) ** 0.5
+                limit = mean + self._sigmas * max(deviation, _LEAST_SPREAD * abs(mean))
+                if (value := getattr(state, field)) > limit:
+                    return f"the {_WATCHED[field]} spiked to {value:.6g}, from a recent mean of {mean:.6g}"
+        return None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"in_a_row": self._in_a_row} | {field: list(values) for field, values in self._recent.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._in_a_row = state["in_a_row"]
+        for field, values in self._recent.items():
+            values.clear()
+            values.extend(state[field])
