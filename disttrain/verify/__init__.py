@@ -1,1 +1,1 @@
-"""."""
+"""`disttrain verify`: record a script's first updates on two layouts, and compare them."""

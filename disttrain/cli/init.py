@@ -1,0 +1,46 @@
+"""`disttrain init`: write the shipped configs and a starter script."""
+
+import argparse
+import shlex
+from pathlib import Path
+
+from disttrain.errors import ConfigurationError
+
+_PACKAGE = Path(__file__).parent.parent
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, nargs="?", default=Path(), help="where to write (default: here)")
+    parser.add_argument("--force", action="store_true", help="overwrite files that differ from the shipped ones")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder: Path = arguments.folder
+    files = {folder / "configs" / config.name: config.read_bytes() for config in _shipped_configs()}
+    files[folder / "train.py"] = (_PACKAGE / "cli" / "starter.py.txt").read_bytes()
+    # Checked first, so that a refusal leaves the folder as it was.
+    for path in files:
+        if blocker := next((parent for parent in path.parents if parent.exists() and not parent.is_dir()), None):
+            raise ConfigurationError(f"{blocker} is a file, but must be a folder. Name another folder.")
+        if path.is_dir():
+            raise ConfigurationError(f"{path} is a folder, but must be a file. Name another folder.")
+    changed = [str(path) for path, content in files.items() if path.exists() and path.read_bytes() != content]
+    if changed and not arguments.force:
+        raise ConfigurationError(f"This would overwrite {', '.join(changed)}. Name another folder, or pass --force.")
+    for path, content in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    print(f"Wrote {folder / 'train.py'} and {len(files) - 1} configs in {folder / 'configs'}. Try:\n")
+    if folder != Path():
+        print(f"  cd {shlex.quote(str(folder))}")
+    print("  accelerate launch --config_file configs/ddp.yaml train.py")
+    print("  disttrain verify --config_file configs/fsdp.yaml train.py")
+    return 0
+
+
+def _shipped_configs() -> list[Path]:
+    # A wheel holds them inside the package; a checkout has them beside it.
+    for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs"):
+        if found := sorted(path for path in folder.glob("*") if path.is_file()):
+            return found
+    raise ConfigurationError("This installation lacks the shipped configs. Install disttrain again.")

@@ -1,0 +1,114 @@
+"""Running a script under the recorder, on this machine, with `accelerate launch`."""
+
+import os
+import pickle
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from disttrain.errors import ConfigurationError, DisttrainError
+from disttrain.verify.record import Record, Request
+
+# Left by a surrounding launcher, these would make a process wait for ranks that do not exist.
+_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_SHOWN_LINES = 40
+
+
+def read_config(path: Path, num_processes: int | None, flag: str) -> dict[str, Any]:
+    """Check a config file before anything is launched. `flag` is the option that sets `num_processes`."""
+    try:
+        config = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigurationError(f"Cannot read the config {path}: {error}") from None
+    if not isinstance(config, dict) or "distributed_type" not in config:
+        raise ConfigurationError(
+            f"{path} is no Accelerate config: it has no distributed_type. `disttrain init` writes some to start from."
+        )
+    if config.get("num_machines", 1) != 1 and num_processes is None:
+        raise ConfigurationError(f"{path} is for several machines, but verify runs on this one. Pass {flag}.")
+    # YAML reads an unquoted `no` as False, which the launcher cannot take.
+    for key in ("mixed_precision", "distributed_type"):
+        if config.get(key) is False:
+            config[key] = "no" if key == "mixed_precision" else "NO"
+    return config
+
+
+def one_process_config(like: Record, config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "compute_environment": "LOCAL_MACHINE",
+        "distributed_type": "NO",
+        "num_processes": 1,
+        "use_cpu": like.device == "cpu",
+        "mixed_precision": like.mixed_precision,
+        "gpu_ids": config.get("gpu_ids"),
+    }
+
+
+def record_run(
+    title: str, config: dict[str, Any], flags: Sequence[Any], script: Sequence[str], request: Request, timeout: float
+) -> Record:
+    """Launch `script` with a config and the launcher's `flags`. Its output is shown only if it fails."""
+    with tempfile.TemporaryDirectory(prefix="disttrain-verify-") as name:
+        folder = Path(name)
+        (folder / "request").write_bytes(pickle.dumps(request))
+        (folder / "config.yaml").write_text(yaml.safe_dump(config))
+        command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", folder / "config.yaml", *flags]
+        command += ["--num_machines", 1, "--machine_rank", 0]
+        command += ["--rdzv_backend", "static", "--main_process_ip", "127.0.0.1", "--main_process_port", _free_port()]
+        command += ["--max_restarts", 0, "-m", "disttrain.verify.rank", folder, *script]
+        status = _run([str(part) for part in command], folder / "output", timeout)
+        if status == 0 and (folder / "record").exists():
+            record: Record = pickle.loads((folder / "record").read_bytes())
+            return record
+        if status is None:
+            problem = f"did not finish within {timeout:g} s. It hangs, or needs a higher --timeout"
+        elif status:
+            problem = f"failed with status {status}"
+        else:
+            problem = "ended without an update. The script must run a trainer from create_supervised_trainer"
+        output = _relevant((folder / "output").read_text(errors="replace"))
+        raise DisttrainError(f"The {title} {problem}." + (f" Its output ended with:\n{output}" if output else ""))
+
+
+def _run(command: list[str], log: Path, timeout: float) -> int | None:
+    """The exit status, or None after a timeout. No process is left behind, however this ends."""
+    environment = {name: value for name, value in os.environ.items() if name not in _INHERITED}
+    environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # TF32 rounds like fp16, and cuDNN uses it unasked.
+    environment |= {"PYTHONUNBUFFERED": "1", "NVIDIA_TF32_OVERRIDE": "0"}
+    with log.open("wb") as output:
+        launcher = psutil.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    try:
+        return int(launcher.wait(timeout))
+    except psutil.TimeoutExpired:
+        return None
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            processes = [launcher, *launcher.children(recursive=True)]
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            launcher.wait()
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _relevant(output: str) -> str:
+    """The last lines before the launcher's own traceback, which only says that a rank failed."""
+    own = re.search(r"^Traceback.*\n(?:  File \"<frozen runpy>.*\n)*  File .*commands.launch\.py", output, re.MULTILINE)
+    from_ranks = output[: own.start()].strip() if own else ""
+    launcher_failed = own and not re.search("ChildFailedError|CalledProcessError", output[own.start() :])
+    return "\n".join((output if launcher_failed or not from_ranks else from_ranks).splitlines()[-_SHOWN_LINES:])
