@@ -1,1 +1,1 @@
-"""."""
+"""What the gradients of a run did, read from its folder."""

@@ -1,0 +1,289 @@
+"""Rules that turn a run's numbers into findings. docs/report.md lists their thresholds."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from disttrain.report.event_files import Series
+from disttrain.report.run import Layer, Run, finite, later_half, typical
+
+# Fewer logged values than this prove nothing about a layer.
+MIN_LOGS = 3
+# A layer's gradient norm as a share of the largest layer's.
+VANISHING_SHARE = 1e-4
+EXPLODING_GROWTH = 100
+EXPLODING_NORM = 1e6
+# Update ratios. The first is about the rounding step of a float32 weight.
+STUCK_RATIO = 1e-7
+SLOW_RATIO = 1e-5
+FAST_RATIO = 0.1
+OVERWRITING_RATIO = 0.5
+CLIPPED_SHARE = 0.9
+MIN_CLIPPED_UPDATES = 10
+SKIPPED_SHARE = 0.2
+
+
+@dataclass
+class Finding:
+    kind: str
+    title: str
+    # What was seen, with its numbers.
+    message: str
+    advice: str
+    layers: list[str] = field(default_factory=list)
+
+
+def find_problems(run: Run) -> list[Finding]:
+    """Causes come before their symptoms, and a layer without a gradient is not also called stuck."""
+    findings = [*_incidents(run), *_nonfinite_weights(run), *_exploding(run), *_absent(run), *_vanishing(run)]
+    starved = {name for finding in findings if finding.kind in ("absent", "vanishing") for name in finding.layers}
+    return [*findings, *_not_moving(run, starved), *_too_fast(run), *_clipping(run), *_skipping(run)]
+
+
+def unchecked(run: Run) -> list[str]:
+    """What the rules could not judge, so that silence is not taken for health."""
+    notes = []
+    logs = max((len(finite(layer.grad_norm)) for layer in run.layers), default=0)
+    if not any(layer.grad_norm for layer in run.layers):
+        notes.append("No per-layer gradient 2-norms were logged. Add `logger.watch(trainer)` to the script.")
+    elif logs < MIN_LOGS:
+        notes.append(
+            f"Finite gradient norms were logged {logs} time{'s' * (logs != 1)}, and judging a layer takes {MIN_LOGS}."
+        )
+    elif not any(layer.update_ratio for layer in run.layers):
+        notes.append("No update ratios were logged, so how fast layers move was not checked.")
+    if _is_warming_up(run):
+        notes.append("The learning rate is still rising, so slow layers are not reported.")
+    return notes
+
+
+def _incidents(run: Run) -> Iterator[Finding]:
+    if not run.incidents:
+        return
+    first, count = run.incidents[0], len(run.incidents)
+    message = str(first.get("message") or f"Update {first['iteration']} was skipped.")
+    if count > 1:
+        message += f" Also recorded: updates {', '.join(str(other['iteration']) for other in run.incidents[1:])}."
+        batches = [set(map(str, incident.get("indices") or [])) for incident in run.incidents]
+        if len(common := set.intersection(*batches)) == 1:
+            message += f" The sample at dataset index {common.pop()} is in all of these batches."
+    saved = f"; the first one's batch is {first['batch_file']}" if first.get("batch_file") else ""
+    modules = [str(incident["module"]) for incident in run.incidents if incident.get("module")]
+    advice = f"The records are in the run's incidents folder{saved}."
+    yield Finding("incidents", f"{count} incident{'s' * (count > 1)}", message, advice, list(dict.fromkeys(modules)))
+
+
+def _nonfinite_weights(run: Run) -> Iterator[Finding]:
+    first_seen = {}
+    for layer in [*run.layers, *run.frozen]:
+        steps = [step for step, norm in layer.weight_norm.items() if not math.isfinite(norm)]
+        steps += [step for p in layer.parameters for step, count in p.weights_nonfinite.items() if count]
+        if steps:
+            first_seen[layer.name] = min(steps)
+    if first_seen:
+        yield Finding(
+            "nonfinite_weights",
+            "NaN or infinite weights",
+            f"The weights of {_names(list(first_seen))} were not finite, first at update {min(first_seen.values())}.",
+            "Check their initial values, the optimizer's eps, and handlers that edit weights.",
+            list(first_seen),
+        )
+
+
+def _exploding(run: Run) -> Iterator[Finding]:
+    norms, losses = finite(run.curve("train/grad_norm") or run.curve("grads_norm_total")), run.curve("train/loss")
+    if not norms:
+        return
+    start, peak = min(norms), max(norms, key=norms.__getitem__)
+    first_loss = next(iter(finite(losses).values()), 0.0)
+    # Gradients also grow in health, when layers leave a start at zero. Then the loss falls.
+    loss_rose = not losses.get(peak, math.inf) <= first_loss + abs(first_loss)
+    if loss_rose and norms[peak] > EXPLODING_GROWTH * norms[start] > 0:
+        message = f"The gradient norm rose from {norms[start]:.3g} to {norms[peak]:.3g} at update {peak}."
+        if peak < (last := max(norms)):
+            message += f" At update {last} it was {norms[last]:.3g}."
+        advice = "Lower the learning rate, warm it up, or set max_grad_norm."
+    elif typical(norms) > EXPLODING_NORM:
+        message = f"The gradient norm stays around {typical(norms):.3g}."
+        advice = "Check the scale of the initial weights, the inputs and the targets."
+    else:
+        return
+    largest = {layer.name: max(finite(layer.grad_norm).values(), default=0.0) for layer in run.layers}
+    top = max(largest.values(), default=0.0)
+    # Layers are logged less often than the total, and may have missed the rise.
+    culprits = [name for name, norm in largest.items() if norm > top / 2] if top > norms[peak] / 100 else []
+    message += f" The largest gradients were in {_names(culprits)}." if culprits else ""
+    yield Finding("exploding", "Exploding gradients", message, advice, culprits)
+
+
+def _absent(run: Run) -> Iterator[Finding]:
+    if typical(run.curve("train/loss")) == 0:  # A hinge loss with nothing left to learn.
+        return
+    layers, names, since = [], [], 0
+    for layer in run.layers:
+        ends = {parameter.name: _zero_since(parameter.grads_norm) for parameter in layer.parameters}
+        if silent := {name: step for name, step in ends.items() if step is not None}:
+            layers.append(layer.name)
+            names += [layer.name] if len(silent) == len(ends) else list(silent)
+            since = max(since, *silent.values())
+    if layers:
+        yield Finding(
+            "absent",
+            "Absent gradients",
+            f"The gradient of {_names(names)} was exactly zero in every log from update {since} on.",
+            "Look for a module that forward() leaves out, a detach() or no_grad() after it, or dead ReLUs. "
+            "Freeze what should not train.",
+            layers,
+        )
+
+
+def _zero_since(norms: Series) -> int | None:
+    """The start of the closing run of zeros, if it is long. LoRA's A matrices begin with a short one."""
+    values = finite(norms)
+    last_alive = max((step for step, norm in values.items() if norm), default=-1)
+    zeros = [step for step in values if step > last_alive]
+    return zeros[0] if len(zeros) >= MIN_LOGS and not any(later_half(values).values()) else None
+
+
+def _vanishing(run: Run) -> Iterator[Finding]:
+    norms = {layer: typical(layer.grad_norm) for layer in run.layers if len(finite(layer.grad_norm)) >= MIN_LOGS}
+    norms = {layer: norm for layer, norm in norms.items() if norm > 0}
+    if not norms:
+        return
+    top = max(norms, key=norms.__getitem__)
+    small = [layer for layer, norm in norms.items() if norm < VANISHING_SHARE * norms[top]]
+    # Adam trains an odd layer with a tiny gradient, such as a young LoRA matrix, as well as any other.
+    if not _fades_with_depth(list(norms.values())):
+        small = [layer for layer in small if _fastest(layer) < STUCK_RATIO and not _is_warming_up(run)]
+    if small:
+        least = min(small, key=norms.__getitem__)
+        yield Finding(
+            "vanishing",
+            "Vanishing gradients",
+            f"Almost no gradient reaches {_names([layer.name for layer in small])}: its norm is "
+            f"{norms[least]:.2g} in `{least.name}`, against {norms[top]:.2g} in `{top.name}`.",
+            "Look for saturating activations or small initial weights. Residual connections and normalisation help.",
+            [layer.name for layer in small],
+        )
+
+
+def _fades_with_depth(norms: list[float]) -> bool:
+    """Whether the norms, in the model's order, fall steadily towards one end."""
+    if len(norms) < 4:
+        return False
+    ranks = np.argsort(np.argsort(norms))
+    return abs(statistics.correlation(ranks.tolist(), range(len(norms)))) > 0.85
+
+
+def _fastest(layer: Layer) -> float:
+    """The largest update ratio of the whole run, since rates decay. NaN with too few logs."""
+    ratios = finite(layer.update_ratio)
+    return max(ratios.values()) if len(ratios) >= MIN_LOGS else math.nan
+
+
+def _is_warming_up(run: Run) -> bool:
+    rates = [list(series.values()) for tag, series in run.curves.items() if tag.startswith("lr/")]
+    return any(len(values) > 1 and values[-1] > max(values[:-1]) for values in rates)
+
+
+def _not_moving(run: Run, starved: set[str]) -> Iterator[Finding]:
+    speeds = {layer.name: _fastest(layer) for layer in run.layers if layer.name not in starved}
+    speeds = {name: speed for name, speed in speeds.items() if not math.isnan(speed)}
+    advice = "Check that the optimizer holds these parameters, and their group's learning rate."
+    if _is_warming_up(run):
+        stuck = [name for name, speed in speeds.items() if speed == 0 and any(speeds.values())]
+    elif speeds and max(speeds.values()) < SLOW_RATIO:
+        stuck, advice = list(speeds), "Raise the learning rate, and check its schedule."
+    else:
+        stuck = [name for name, speed in speeds.items() if speed < STUCK_RATIO]
+    if stuck:
+        most = max(speeds[name] for name in stuck)
+        change = f" by more than {most:.2g} of their size" if most else ""
+        message = f"No logged update changed the weights of {_names(stuck)}{change}."
+        yield Finding("not_moving", "Layers that do not move", message, advice, stuck)
+
+
+def _too_fast(run: Run) -> Iterator[Finding]:
+    fast = {layer.name: typical(layer.update_ratio) for layer in run.layers if _keeps_racing(layer.update_ratio)}
+    when = "A typical late update"
+    if not fast:
+        fast, when = _overwritten(run.layers), "A single update"
+    if fast:
+        yield Finding(
+            "too_fast",
+            "Layers that move too fast",
+            f"{when} changed the weights of {_names(list(fast))} by up to {max(fast.values()):.3g} times their size.",
+            "Lower their learning rate, or warm it up.",
+            list(fast),
+        )
+
+
+def _overwritten(layers: list[Layer]) -> dict[str, float]:
+    """Under Adam a far too high rate inflates the weights at once, and later ratios look harmless."""
+    judged = [layer for layer in layers if not _starts_at_zero(layer)]
+    hit = [layer for layer in judged if _fastest(layer) > OVERWRITING_RATIO]
+    if len(hit) <= len(judged) / 2:
+        # A layer that began tiny is overwritten too, but does not outgrow the rest.
+        sizes = {layer: next(iter(finite(layer.weight_norm).values()), 0.0) for layer in judged}
+        largest = max((size for layer, size in sizes.items() if layer not in hit), default=0.0)
+        hit = [layer for layer in hit if sizes[layer] > largest]
+    return {layer.name: _fastest(layer) for layer in hit}
+
+
+def _keeps_racing(ratios: Series) -> bool:
+    # A layer that grows from zero has a ratio of 1/n at update n, and up to 3/n under a warm-up.
+    start = min(ratios, default=1) - 1
+    verdicts = [ratio > max(FAST_RATIO, 4 / (step - start)) for step, ratio in later_half(ratios).items()]
+    return len(finite(ratios)) >= MIN_LOGS and sum(verdicts) > len(verdicts) / 2
+
+
+def _starts_at_zero(layer: Layer) -> bool:
+    """Weights of zero log no ratio. A bias does not count."""
+    first = layer.parameters[0]
+    return bool(first.weights_norm) and min(first.weights_norm) not in first.update_ratio
+
+
+def _clipping(run: Run) -> Iterator[Finding]:
+    shares = run.curve("train/clipped_share")
+    # Each share covers the updates since the log before it.
+    spans = {step: step - before for before, step in itertools.pairwise([0, *shares])}
+    late = later_half(shares)
+    weights = [spans[step] for step in late]
+    if sum(weights) >= MIN_CLIPPED_UPDATES and (share := statistics.fmean(late.values(), weights)) > CLIPPED_SHARE:
+        before, after = (typical(run.curve(f"train/{tag}")) for tag in ("grad_norm", "grad_norm_clipped"))
+        norms = f", typically from a norm of {before:.3g} to {after:.3g}" if before > after else ""
+        yield Finding(
+            "clipping",
+            "Clipping on nearly every update",
+            f"{share:.0%} of the updates in the later half of the run were clipped{norms}.",
+            "The limit then sets the size of every gradient. If it should only catch outliers, raise max_grad_norm.",
+        )
+
+
+def _skipping(run: Run) -> Iterator[Finding]:
+    counts, scales = run.curve("train/skipped_updates"), finite(run.curve("train/loss_scale"))
+    if scales and (scale := scales[max(scales)]) < 1:
+        message = f"The fp16 loss scale fell to {scale:.3g}: gradients overflow even without scaling."
+        yield Finding("skipping", "Many skipped updates", message, "Use bf16, or find what makes them so large.")
+    elif skipped := max(counts.values(), default=0):
+        # The search for an fp16 scale skips one update per halving, and DeepSpeed one before the first.
+        searching = 2 + math.log2(max(scales.values()) / scales[max(scales)]) if scales else 0
+        if skipped - searching > max(SKIPPED_SHARE * max(counts), len(run.incidents)):
+            yield Finding(
+                "skipping",
+                "Many skipped updates",
+                f"{skipped:.0f} of {max(counts)} updates were skipped.",
+                "Incidents name the cause. Without any, it is fp16 overflow, or updates whose targets are all ignored.",
+            )
+
+
+def _names(names: list[str]) -> str:
+    """Quoted, since a layer may be called `2` or `norm`."""
+    names = [f"`{name}`" for name in names]
+    if len(names) > 4:
+        return f"{', '.join(names[:3])} and {len(names) - 3} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
