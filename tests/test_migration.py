@@ -35,7 +35,10 @@ def test_the_four_versions_give_the_same_weights(library):
     start = {name: p.detach().clone() for name, p in model.named_parameters()}
     expected = reference_run(model, sgd, loss_fn, windows_of(x, y, 8), max_grad_norm=1.0)
     assert expected[0].grad_norm > 1
-    exec(code, dict(nn=nn, model=model, optimizer=sgd(model), loss_fn=loss_fn, train_loader=loader_of(x, y, 4)))
+    exec(
+        code,
+        {"nn": nn, "model": model, "optimizer": sgd(model), "loss_fn": loss_fn, "train_loader": loader_of(x, y, 4)},
+    )
     assert update_error(start, model.cpu().state_dict(), expected[-1].weights) < 1e-5
 
 

@@ -205,7 +205,7 @@ def test_a_huge_rate_under_adam_moves_everything_too_fast(tmp_path):
 @pytest.mark.parametrize(("decay", "seen_in"), [(0, "A single update"), (1.5, "A typical late update")])
 def test_one_group_with_a_high_rate_moves_too_fast(tmp_path, decay, seen_in):
     model = mlp(activation=nn.Tanh)
-    hasty = {"params": model[2].parameters(), "lr": 0.3, "weight_decay": decay, "betas": (0.0, 0.9)}
+    hasty = {"params": model[2].parameters(), "lr": 0.3, "weight_decay": decay, "betas": (0.0 if decay else 0.9, 0.999)}
     train(tmp_path, model, AdamW([hasty, {"params": model[::4].parameters()}], lr=0.001))
     (finding,) = report_json(tmp_path)["findings"]
     assert (finding["kind"], finding["layers"]) == ("too_fast", ["2"]) and finding["message"].startswith(seen_in)

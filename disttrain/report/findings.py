@@ -98,8 +98,10 @@ def _exploding(run: Run) -> Iterator[Finding]:
     norms, losses = finite(run.curve("train/grad_norm") or run.curve("grads_norm_total")), run.curve("train/loss")
     if not norms:
         return
-    start, peak = min(norms), max(norms, key=norms.__getitem__)
-    first_loss = next(iter(finite(losses).values()), 0.0)
+    # Several updates, since a pretrained model's first batch may be an easy one.
+    opening = list(norms)[: min(10, 1 + len(norms) // 5)]
+    start, peak = max(opening, key=norms.__getitem__), max(norms, key=norms.__getitem__)
+    first_loss = max(losses.get(step, 0.0) for step in opening)
     # Gradients also grow in health, when layers leave a start at zero. Then the loss falls.
     loss_rose = not losses.get(peak, math.inf) <= first_loss + abs(first_loss)
     if loss_rose and norms[peak] > EXPLODING_GROWTH * norms[start] > 0:
