@@ -12,7 +12,7 @@ from disttrain.checkpoint.folder import Folder, Position
 from disttrain.checkpoint.reading import find, list_checkpoints, newest_sound, open_checkpoint
 from disttrain.checkpoint.run_state import RunState
 from disttrain.checkpoint.saving import Saver
-from disttrain.engine import Engine
+from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError, require_count
 from disttrain.events import Events, EventSpec, expand
 from disttrain.supervised.evaluator import Evaluator
@@ -79,6 +79,7 @@ class Checkpoint:
         self._saver = Saver(self._folder, keep_last, require_count("keep_best", keep_best, 0))
         self._resume, self._score_function, self._background = resume, score_function, background
         self._trainer: Engine | None = None
+        self._handles: list[RemovableEventHandle] = []
         self._saved: Position | None = None
 
     @property
@@ -105,16 +106,35 @@ class Checkpoint:
                 raise ConfigurationError(
                     f"A run cannot resume from {when.event.name}. Save at ITERATION_COMPLETED or EPOCH_COMPLETED."
                 )
+        earlier = self._detach_earlier(trainer)
         self._register_objects(trainer)
-        self._trainer, self._run = trainer, RunState(trainer)
+        self._trainer = trainer
+        self._run: RunState = RunState(trainer) if earlier is None else earlier._run
+        self._saved = None if earlier is None else earlier._saved
         if rehearsal.observer is None:
             trainer.resumable = True
-            trainer.before_start.append(lambda: self._start(trainer))
-            trainer.add_event_handler(event, self)
-            trainer.add_event_handler(Events.INTERRUPT, lambda: trainer.defer(self._save_before_exit))
-            trainer.add_event_handler(Events.TERMINATE, self._saver.wait)
-            trainer.add_event_handler(Events.COMPLETED, self._at_the_end)
+            trainer.before_start.append(self._start)
+            self._handles = [
+                trainer.add_event_handler(event, self),
+                trainer.add_event_handler(Events.INTERRUPT, lambda: trainer.defer(self._save_before_exit)),
+                trainer.add_event_handler(Events.TERMINATE, self._saver.wait),
+                trainer.add_event_handler(Events.COMPLETED, self._at_the_end),
+            ]
         return self
+
+    def _detach_earlier(self, trainer: Engine) -> "Checkpoint | None":
+        """A notebook cell that runs again attaches a second Checkpoint for the same folder."""
+        for action in trainer.before_start:
+            earlier = getattr(action, "__self__", None)
+            if isinstance(earlier, Checkpoint) and earlier._folder.path.resolve() == self._folder.path.resolve():
+                comm.announce(f"this Checkpoint replaces the trainer's earlier one for {self._folder.path}")
+                trainer.before_start.remove(action)
+                for handle in earlier._handles:
+                    handle.remove()
+                for name in earlier._to_save:
+                    trainer.stateful.pop(name, None)
+                return earlier
+        return None
 
     def _register_objects(self, trainer: Engine) -> None:
         included = [trainer, *(getattr(trainer, name, None) for name in ("model", "optimizer", "lr_scheduler"))]
@@ -166,8 +186,9 @@ class Checkpoint:
                 "to keep it, add `| Events.COMPLETED` to the event"
             )
 
-    def _start(self, trainer: Engine) -> None:
-        folder = self._folder
+    def _start(self) -> None:
+        trainer, folder = self._trainer, self._folder
+        assert trainer is not None
         paths = comm.gather_objects("compare the checkpoint folders", str(folder.path))
         if len(set(paths)) > 1:
             raise RankMismatchError(
