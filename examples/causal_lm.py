@@ -1,0 +1,131 @@
+"""Fine-tune a Hugging Face language model on the lines of a text file. Run it again to resume.
+
+accelerate launch --config_file configs/fsdp.yaml examples/causal_lm.py --text book.txt [--lora 8]
+"""
+
+import argparse
+import codecs
+import math
+from pathlib import Path
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+
+from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
+from disttrain.handlers import Checkpoint, ProgressBar, TensorboardLogger
+from disttrain.metrics import Loss
+
+# UTF-32 first, since its mark begins like that of UTF-16.
+MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
+
+
+def read_lines(path: Path) -> list[str]:
+    """The lines that are not blank, from UTF-8 or from any encoding that a byte order mark names."""
+    try:
+        raw = path.read_bytes()
+        text = raw.decode(next((name for name, marks in MARKS.items() if raw.startswith(marks)), "utf-8"))
+    except OSError as error:
+        raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise SystemExit(f"Line {line} of {path} is not {error.encoding}. Save the file as UTF-8.") from None
+    if "\0" in text:
+        raise SystemExit(f"{path} holds null bytes, so it is not plain text. Save it as UTF-8.")
+    # Files that were joined have a mark in the middle too.
+    return [line.strip() for line in text.replace("\ufeff", "").splitlines() if line.strip()]
+
+
+def tokenize(lines: list[str], tokenizer, max_length: int) -> list[torch.Tensor]:
+    """A long line becomes several sequences. They overlap by one token, so that each token is a target once."""
+    rows = [[*tokenizer.encode(line, verbose=False), tokenizer.eos_token_id] for line in lines]
+    return [torch.tensor(row[i : i + max_length + 1]) for row in rows for i in range(0, len(row) - 1, max_length)]
+
+
+def collate(sequences: list[torch.Tensor]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+    """Each position predicts the next token. The trainer counts the labels that are not -100."""
+    input_ids = pad_sequence([tokens[:-1] for tokens in sequences], batch_first=True)
+    labels = pad_sequence([tokens[1:] for tokens in sequences], batch_first=True, padding_value=-100)
+    return {"input_ids": input_ids, "attention_mask": (labels != -100).long()}, labels
+
+
+def logits_of(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
+    return model(**inputs, use_cache=False).logits
+
+
+def loss_fn(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--text", type=Path, required=True, help="one sample per line; every tenth is held out")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
+    parser.add_argument("--out", type=Path, default=Path("runs/causal_lm"))
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train only low-rank adapters")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--lr", type=float, help="default: 5e-5, or 1e-3 with --lora")
+    parser.add_argument("--max-length", type=int, default=128)
+    parser.add_argument("--batch-size", type=int, default=4, help="per rank and forward pass")
+    parser.add_argument("--global-batch-size", type=int, default=16)
+    parser.add_argument("--save-every", type=int, default=200, metavar="UPDATES")
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> float:
+    args = parse(argv)
+    lines = read_lines(args.text)
+    if len(lines) < 2:
+        raise SystemExit(f"{args.text} needs at least two lines of text: one to train on, and one to hold out.")
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    train_set = tokenize([line for i, line in enumerate(lines) if i % 10], tokenizer, args.max_length)
+    train_loader = DataLoader(train_set, args.batch_size, shuffle=True, collate_fn=collate)
+    validation_loader = DataLoader(
+        tokenize(lines[::10], tokenizer, args.max_length), args.batch_size, collate_fn=collate
+    )
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    if args.max_length > getattr(model.config, "max_position_embeddings", math.inf):
+        raise SystemExit(f"{args.model} takes a --max-length of at most {model.config.max_position_embeddings}.")
+    if args.lora:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(r=args.lora, target_modules="all-linear", task_type="CAUSAL_LM"))
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trainer = create_supervised_trainer(
+        model,
+        torch.optim.AdamW(trainable, lr=args.lr or (1e-3 if args.lora else 5e-5)),
+        loss_fn,
+        model_fn=logits_of,
+        global_batch_size=args.global_batch_size,
+        max_grad_norm=1.0,
+        lr_scheduler=lambda optimizer, total: get_linear_schedule_with_warmup(optimizer, total // 10, total),
+    )
+    evaluator = create_supervised_evaluator(model, metrics={"loss": Loss(loss_fn)}, model_fn=logits_of)
+
+    def evaluate() -> float:
+        perplexity = math.exp(evaluator.run(validation_loader).metrics["loss"])
+        trainer.accelerator.print(f"update {trainer.state.iteration}: perplexity {perplexity:.2f}")
+        return perplexity
+
+    trainer.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, evaluate)
+    ProgressBar().attach(trainer)
+    saves = Events.ITERATION_COMPLETED(every=args.save_every) | Events.COMPLETED
+    Checkpoint(args.out / "checkpoints").attach(trainer, saves)
+    with TensorboardLogger(args.out) as logger:
+        logger.watch(trainer)
+        logger.attach_output_handler(evaluator, Events.COMPLETED, tag="validation", metric_names="all")
+        trainer.run(train_loader, max_epochs=args.epochs)
+
+    # All ranks gather the weights, and one writes them.
+    weights = trainer.full_state_dict()
+    if trainer.accelerator.is_main_process:
+        model.save_pretrained(args.out / "model", state_dict=weights)
+        tokenizer.save_pretrained(args.out / "model")
+    return math.exp(evaluator.state.metrics["loss"])
+
+
+if __name__ == "__main__":
+    main()
