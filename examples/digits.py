@@ -39,7 +39,7 @@ trainer = create_supervised_trainer(
     loss_fn,
     global_batch_size=64,
     max_grad_norm=1.0,
-    lr_scheduler=lambda optimizer, updates: torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates),
+    lr_scheduler=torch.optim.lr_scheduler.CosineAnnealingLR,
 )
 evaluator = create_supervised_evaluator(model, metrics={"accuracy": Accuracy(), "loss": Loss(loss_fn)})
 trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda engine: evaluator.run(validation_loader))

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from disttrain import comm, nested
 from disttrain.backends.inventory import plain_name
@@ -16,11 +16,9 @@ from disttrain.events import Events
 from disttrain.handlers.capture import Probe
 from disttrain.handlers.selection import Whitelist, choose, path_in, require_module, tag_for
 from disttrain.loggers.record import Record
-from disttrain.stats.moments import pieces
+from disttrain.stats.moments import Moments, Scanner, merge_moments, whole_shard
 from disttrain.stats.norms import stored_values
 from disttrain.supervised import Trainer
-
-_COLUMNS = ("size", "finite", "zeros", "total", "squares", "largest")
 
 
 class ActivationStatsHandler(Probe):
@@ -45,7 +43,9 @@ class ActivationStatsHandler(Probe):
         if whitelist is None:
             modules = {name: module for name, module in modules.items() if _does_its_own_work(module)}
         self._modules = {name: modules[name] for name in choose(whitelist, modules, "module")}
-        self._rows: dict[str, Tensor] = {}
+        self._scanner = Scanner()
+        self._moments: dict[str, Moments] = {}
+        self._zeros: dict[str, int] = {}
 
     def bind(self, trainer: Trainer) -> None:
         if path_in(trainer.backend, self._model) is None:
@@ -55,49 +55,39 @@ class ActivationStatsHandler(Probe):
             )
 
     def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
-        rows: dict[str, Tensor] = {}
-        self._rows = rows
+        self._moments = {name: Moments() for name in self._modules}
+        self._zeros = dict.fromkeys(self._modules, 0)
         if "torch._dynamo" in sys.modules:
             cleanup.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip new hooks.
         for name, module in self._modules.items():
-            cleanup.enter_context(module.register_forward_hook(functools.partial(_observe, trainer, rows, name)))
+            cleanup.enter_context(module.register_forward_hook(functools.partial(self._observe, trainer, name)))
+
+    def _observe(self, trainer: Trainer, name: str, module: nn.Module, args: Any, output: Any) -> None:
+        micro = trainer.state.micro_batch
+        # Once there is a prediction, a forward pass is activation checkpointing's replay, or an evaluation.
+        if micro is None or micro.is_filler or micro.y_pred is not None:
+            return
+        tensor = next((found for found in nested.tensors(output) if found.is_floating_point()), None)
+        if tensor is None:
+            return
+        tensor = tensor.detach()
+        for part in tensor.unbind() if tensor.is_nested else (tensor,):
+            self._scanner.scan([whole_shard(part)], into=self._moments[name])
+            self._zeros[name] += part.numel() - int(stored_values(part).count_nonzero())
 
     def measure(self, trainer: Trainer) -> Record:
-        table = torch.zeros(len(self._modules), len(_COLUMNS), dtype=torch.float64)
-        seen = {index: self._rows[name] for index, name in enumerate(self._modules) if name in self._rows}
-        if seen:
-            table[list(seen)] = torch.stack(list(seen.values())).cpu()
-        comm.meet(f"merge the activations of {len(table)} modules")
-        sums = comm.reduce_(table[:, :-1].contiguous()).tolist()
-        maxima = comm.reduce_(table[:, -1].contiguous(), "MAX").tolist()
+        merged = merge_moments(list(self._moments.values()))
+        all_zeros = comm.reduce_(torch.tensor(list(self._zeros.values()))).tolist()
         record = Record()
-        for name, (size, finite, zeros, total, squares), largest in zip(self._modules, sums, maxima, strict=True):
-            stats = {"nonfinite": size - finite} if size > finite else {}
-            if finite:
-                mean = total / finite
-                std = math.sqrt(max(0.0, squares / finite - mean * mean))
-                stats |= {"mean": mean, "std": std, "max_abs": largest, "zero_share": zeros / size}
+        for name, moments, zeros in zip(self._modules, merged, all_zeros, strict=True):
+            stats: dict[str, float] = {"nonfinite": moments.nonfinite} if moments.nonfinite else {}
+            if moments.count:
+                stats["mean"], stats["std"] = moments.mean, math.sqrt(moments.variance(correction=0))
+                stats["max_abs"] = max(-moments.minimum, moments.maximum)
+                stats["zero_share"] = zeros / (moments.count + moments.nonfinite)
             record.scalars |= {tag_for(self.tag, f"activations_{stat}", name): value for stat, value in stats.items()}
         return record
 
 
 def _does_its_own_work(module: nn.Module) -> bool:
     return bool(list(module.parameters(recurse=False))) or not list(module.children())
-
-
-@torch.no_grad()
-def _observe(trainer: Trainer, rows: dict[str, Tensor], name: str, module: nn.Module, args: Any, output: Any) -> None:
-    micro = trainer.state.micro_batch
-    # Once there is a prediction, a forward pass is activation checkpointing's replay, or an evaluation.
-    if micro is None or micro.is_filler or micro.y_pred is not None:
-        return
-    tensor = next((found for found in nested.tensors(output) if found.is_floating_point()), None)
-    for piece in () if tensor is None else pieces(stored_values(tensor.detach())):
-        finite = piece.isfinite()
-        values = (piece.cpu() if piece.is_mps else piece).double().nan_to_num(0.0, 0.0, 0.0)
-        counts = (torch.full_like(values[0], piece.numel()), finite.sum(), (piece == 0).sum())
-        row = torch.stack([*(n.to(values.device) for n in counts), values.sum(), values @ values, values.abs().max()])
-        if name in rows:
-            row[:-1] += rows[name][:-1]
-            row[-1] = row[-1].maximum(rows[name][-1])
-        rows[name] = row

@@ -31,8 +31,17 @@ class Probe:
     # By default a probe measures after the other handlers of `ends_at`, and sees what they edited.
     measures_first: ClassVar[bool] = False
 
+    def __call__(self, *_: Any) -> None:
+        raise ConfigurationError(
+            f"{type(self).__name__} measures inside the update, so it cannot be called. Attach it with "
+            "logger.attach(trainer, handler, event)."
+        )
+
     def bind(self, trainer: Trainer) -> None:
         """Refuse a trainer that cannot be measured."""
+
+    def check_run(self, trainer: Trainer) -> None:
+        """At STARTED, refuse a run that cannot be measured."""
 
     def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
         """`cleanup` is closed after `measure`, or when the update ends without it."""
@@ -93,7 +102,7 @@ class Capture:
         def on(event: EventSpec, action: Callable[[], None]) -> None:
             undo.enter_context(trainer.add_event_handler(event, Collective(name, action)))
 
-        on(Events.STARTED, lambda: self._close_with(trainer.resources))
+        on(Events.STARTED, self._start_run)
         if probe.begins_at is not None:
             on(probe.begins_at, lambda: trainer.defer(self._begin) if self._due() else None)
             on(Events.STEP_SKIPPED, self._close)
@@ -119,8 +128,9 @@ class Capture:
     def _is_wanted(self) -> bool:
         return self._due() if self._probe.begins_at is None else self._cleanup is not None
 
-    def _close_with(self, resources: ExitStack) -> None:
-        resources.callback(self._close)
+    def _start_run(self) -> None:
+        self._probe.check_run(self._trainer)
+        self._trainer.resources.callback(self._close)
         if self._measured != self._trainer.state.iteration:
             self._record, self._measured = None, -1
 

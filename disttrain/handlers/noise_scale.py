@@ -16,7 +16,7 @@ from disttrain.events import Events
 from disttrain.handlers.capture import Probe
 from disttrain.handlers.selection import tag_for
 from disttrain.loggers.record import Record
-from disttrain.shards import Place, Shard
+from disttrain.stats.moments import whole_shard
 from disttrain.stats.norms import LocalNorms, read_scalars
 from disttrain.supervised import Trainer
 
@@ -48,20 +48,22 @@ class NoiseScaleHandler(Probe):
         self._batches: dict[int, tuple[float, list[Tensor]]] = {}
         self._arrives_in_parts = False
 
-    def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
+    def check_run(self, trainer: Trainer) -> None:
         assert trainer.feed is not None
         if comm.world.size * trainer.feed.batches_per_rank < 2:
             raise ConfigurationError(
                 "NoiseScaleHandler compares the batches of an update, but there is only one. Use more ranks, or "
                 "halve the loader's batch size and pass gradient_accumulation_steps=2."
             )
+
+    def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
         backend, self._batches, self._arrives_in_parts = trainer.backend, {}, False
 
         def observe(gradient: Tensor) -> None:
             micro = trainer.state.micro_batch
             if micro is not None and micro.weight and micro.count:
-                whole = Shard(Place("", tuple(gradient.shape), 0, gradient.numel(), owned=True), gradient)
-                self._batches.setdefault(micro.position, (micro.count, []))[1].extend(LocalNorms([whole], 2).tensors)
+                _, norms = self._batches.setdefault(micro.position, (micro.count, []))
+                norms += LocalNorms([whole_shard(gradient)], 2).tensors
 
         def check_parts() -> None:
             self._arrives_in_parts |= len(set(backend.usage.visited)) < len(backend.usage.visited)

@@ -13,7 +13,8 @@ from disttrain.backends import Backend
 from disttrain.backends.inventory import plain_name, refuse_wrapped
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
-from disttrain.shards import Place, Shard
+from disttrain.shards import Shard
+from disttrain.stats.moments import whole_shard
 from disttrain.stats.views import Weights
 from disttrain.supervised import Trainer
 
@@ -21,7 +22,8 @@ Whitelist = str | Sequence[str] | Callable[[str, Any], bool] | None
 
 
 def tag_for(prefix: str | None, kind: str, name: str = "") -> str:
-    return "/".join(part for part in (prefix, kind, name.replace(".", "/")) if part)
+    tag = f"{prefix}/{kind}" if prefix else kind
+    return f"{tag}/{name.replace('.', '/')}" if name else tag
 
 
 def require_module(model: Any) -> nn.Module:
@@ -139,8 +141,8 @@ class Selection:
     def weights(self) -> list[Shard]:
         if self._backend is not None:
             return self._backend.weights(self._names)
-        found = ((name, self._model.get_parameter(name).detach()) for name in self._names)
-        return [Shard(Place(name, tuple(p.shape), 0, p.numel(), comm.world.rank == 0), p) for name, p in found]
+        owned = comm.world.rank == 0
+        return [whole_shard(self._model.get_parameter(name).detach(), name, owned) for name in self._names]
 
     def whole_weight(self, name: str) -> Tensor:
         if self._backend is not None:

@@ -176,11 +176,11 @@ class TensorboardLogger:
         self._log.open()
         self._engines.append(engine)
         self._undo.callback(self._engines.remove, engine)
-        if self._accelerator is None or isinstance(engine, Trainer):
+        if len(self._engines) == 1 or isinstance(engine, Trainer):
             self._accelerator = engine.accelerator
+            self._log.follow(engine)
         if isinstance(engine, Evaluator):
             return
-        self._log.follow(engine)
         expect_start = functools.partial(self._log.expect_start, engine)
         engine.before_start.append(expect_start)
         self._undo.callback(engine.before_start.remove, expect_start)

@@ -18,7 +18,7 @@ from disttrain.handlers.selection import Selection, Whitelist, tag_for
 from disttrain.loggers.record import Record
 from disttrain.shards import Shard
 from disttrain.stats.histograms import global_histograms
-from disttrain.stats.moments import LocalValues, Moments, global_moments
+from disttrain.stats.moments import Moments, global_moments
 from disttrain.stats.norms import combine, global_norms, parse_norm_type
 from disttrain.supervised import Trainer
 
@@ -106,11 +106,13 @@ class _Scalars(_TensorHandler):
         values: dict[str, float] = {}
         if self._reduction is torch.norm:
             norms = global_norms(shards, self._norm_type) if shards else []
-            values = {name: combine((norms[i] for i in members), self._norm_type) for name, members in groups.items()}
+            for name, members in groups.items():
+                parts = [norms[index] for index in members]
+                values[name] = parts[0] if len(parts) == 1 else combine(parts, self._norm_type)
             if complete:  # Of a part, a total under the same tag would mislead.
                 record.scalars[tag_for(self.tag, f"{self._label}_total")] = combine(norms, self._norm_type)
         elif self._reduction in _FROM_MOMENTS:
-            local = [LocalValues([shards[i] for i in members]) for members in groups.values()]
+            local = [[shards[i] for i in members] for members in groups.values()]
             for name, moments in zip(groups, global_moments(local), strict=True):
                 self._count_nonfinite(record, name, moments)
                 if moments.count or moments.nonfinite:

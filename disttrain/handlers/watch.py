@@ -63,12 +63,12 @@ class TrainingSignals:
         self._reset_speed()
         self._applied = self._clipped = 0
         handlers: list[tuple[Any, Callable[[], None]]] = [
-            (Events.ITERATION_STARTED, self._start_clock),
             (Events.STEP_COMPLETED | Events.STEP_SKIPPED, self._tally),
             (Events.ITERATION_COMPLETED, Collective("TensorboardLogger.watch", self._log)),
         ]
         if trainer.options.max_grad_value is not None:
             handlers.append((Events.GRADIENTS_CLIPPED, self._measure_clamped))
+        undo.enter_context(trainer.prepend_event_handler(Events.ITERATION_STARTED, self._start_clock))
         for event, handler in handlers:
             undo.enter_context(trainer.add_event_handler(event, handler))
         keep_in_checkpoints(trainer, "watch", self, undo)

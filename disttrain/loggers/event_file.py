@@ -8,6 +8,7 @@ import re
 import struct
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import google_crc32c
@@ -25,7 +26,13 @@ class EventFile:
         self.size = 0
         self._file = self.path.open("xb")
         # From version 2 on, readers take a session's start as the order to forget later steps.
-        self.write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        try:
+            self.write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        except OSError:  # On a full disk, each further attempt would leave an empty file.
+            with suppress(OSError):
+                self._file.close()
+            self.path.unlink()
+            raise
 
     def write(self, event: Event) -> None:
         data = event.SerializeToString()

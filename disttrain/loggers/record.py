@@ -6,10 +6,14 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import HistogramProto
 
 from disttrain.stats.histograms import Histogram
 from disttrain.stats.moments import Moments
+
+_LIMITS, _COUNTS = HistogramProto.BUCKET_LIMIT_FIELD_NUMBER, HistogramProto.BUCKET_FIELD_NUMBER
 
 
 @dataclass(slots=True)
@@ -26,15 +30,27 @@ class Record:
             moments, written = histogram.moments, add(tag=tag).histo
             written.num, written.min, written.max = moments.count, moments.minimum, moments.maximum
             written.sum, written.sum_squares = moments.total, moments.squares
-            written.bucket_limit.extend(histogram.limits)
-            written.bucket.extend(histogram.counts)
+            written.MergeFromString(_packed(_LIMITS, histogram.limits) + _packed(_COUNTS, histogram.counts))
         return event
 
     def to_plain(self) -> dict[str, Any]:
-        histograms = {tag: [dataclasses.asdict(h.moments), h.limits, h.counts] for tag, h in self.histograms.items()}
+        histograms = {
+            tag: [dataclasses.asdict(found.moments), found.limits.tolist(), found.counts.tolist()]
+            for tag, found in self.histograms.items()
+        }
         return {"scalars": self.scalars, "histograms": histograms}
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Record:
-        histograms = {tag: Histogram(Moments(**found[0]), *found[1:]) for tag, found in plain["histograms"].items()}
+        histograms = {
+            tag: Histogram(Moments(**moments), np.array(limits), np.array(counts))
+            for tag, (moments, limits, counts) in plain["histograms"].items()
+        }
         return cls(plain["scalars"], histograms)
+
+
+def _packed(field_number: int, values: np.ndarray) -> bytes:
+    """A repeated double in protobuf's wire format. Adding the numbers one by one takes ten times as long."""
+    size = 8 * len(values)
+    # Wire type 2, then the size as a varint of two bytes, which holds up to 2,047 numbers.
+    return bytes([field_number << 3 | 2, size & 0x7F | 0x80, size >> 7]) + values.astype("<f8").tobytes()

@@ -22,9 +22,11 @@ class RunLog:
         self.folder = folder
         self._file: EventFile | None = None
         self._failing = False
-        # The trainer that is to run next or is running, and whether the log has caught up with its start.
+        # The trainer that is to run next or is running, and whether the log has yet to catch up with its start.
         self._trainer: Engine | None = None
-        self._starting = self._has_run = False
+        self._starting = False
+        # Whether a trainer that can resume has started.
+        self._has_run = False
         # Events from before the first run of a trainer that may turn out to resume.
         self._held: list[Event] = []
         # The trainer's latest iteration, where its events lie as [file, start, stop], and a hash of each value.
@@ -48,30 +50,38 @@ class RunLog:
         self._trainer = trainer
 
     def expect_start(self, trainer: Engine) -> None:
-        self._trainer, self._starting = trainer, True
+        if Engine.running[0] is trainer:
+            self._trainer, self._starting = trainer, True
 
     def catch_up(self) -> None:
         """Called at STARTED, or earlier by a handler that logs there first."""
         if not self._starting or self._trainer is None:
             return
         step, restored, first = self._trainer.state.iteration, self._restored, not self._has_run
-        self._starting, self._has_run, self._restored = False, True, None
-        if self.writes and self._trainer.resumable and (first or restored is not None):
-            # A fresh start counts too: an earlier attempt may have died before its first checkpoint.
-            known = restored or {"step": self._step, "spans": self._spans}
-            self._restart(step, known["spans"] if known["step"] == step else [])
+        self._starting, self._restored = False, None
+        if not self._trainer.resumable:
+            return
+        self._has_run = True
+        if restored is not None:
+            self._restart(step, restored["spans"] if restored["step"] == step else [])
+        elif first and step:
+            self._restart(step + 1, [])  # The checkpoint does not say what its step has, so all of that stays.
+        elif first:
+            # An earlier attempt may have died before its first checkpoint.
+            self._restart(0, [] if self._step else self._spans)
         if step:
             # The first attempt logged these. Again, they would make TensorBoard drop the curves that follow them.
             self._held.clear()
         self.flush()
 
     def _restart(self, step: int, spans: list[list[Any]]) -> None:
+        if not self.writes:
+            return
         earlier: list[Event] = []
         for name, start, stop in spans:
             with suppress(OSError):  # The logs went to another folder, or were deleted.
                 earlier += read_events(self.folder / Path(name).name, start, stop)
-        first_to_forget = step if earlier or not step else step + 1
-        self._append(Event(step=first_to_forget, session_log=SessionLog(status=SessionLog.START)))
+        self._append(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
         self._step, self._spans, self._written = step, [], set()
         for event in earlier:
             self._write_once(event)

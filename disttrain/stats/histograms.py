@@ -4,22 +4,23 @@ Floats of one sign sort as their bits do, so a shift finds a value's bin with no
 The edges follow from the global range alone, so the ranks' counts merge by a sum.
 """
 
+import functools
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from disttrain import comm
 from disttrain.shards import Shard
-from disttrain.stats.moments import LocalValues, Moments, global_moments
+from disttrain.stats.moments import Moments, Piece, Scanner, merge_moments
 
 # Keeps the sign, the exponent and four bits of the mantissa: 16 bins per doubling.
 _COARSEST_SHIFT = 19
 _KEYS_PER_SIGN = 2 ** (31 - _COARSEST_SHIFT)
 # 32 doublings at the coarsest shift. Smaller magnitudes share the bin around zero.
-_BINS_PER_SIGN = 512
+_BINS_PER_SIGN = _ZERO_BIN = 512
 _BINS = 2 * _BINS_PER_SIGN + 1
 # A narrow range gets between half this many bins and this many.
 _NARROW_BINS = 256
@@ -30,104 +31,133 @@ _LARGEST = float(np.finfo(np.float32).max)
 class Histogram:
     moments: Moments
     # Each bin's upper edge. The first bin starts at the minimum; a run of empty bins is one bin.
-    limits: list[float]
-    counts: list[float]
+    limits: np.ndarray
+    counts: np.ndarray
 
 
 def global_histograms(groups: Sequence[Sequence[Shard]]) -> list[Histogram]:
     """One histogram per group of shards, in four collectives however many there are."""
-    local = [LocalValues(group) for group in groups]
-    moments = global_moments(local)
-    bins = [_choose_bins(found) for found in moments]
-    counts = comm.reduce_(_count(local, bins, max((found.count for found in moments), default=0))).numpy()
-    return [_compact(*found) for found in zip(moments, bins, counts, strict=True)]
+    most = max((sum(shard.place.numel for shard in group) for group in groups), default=0)
+    counts = np.zeros((len(groups), _BINS), np.int32 if most < 2**31 else np.int64)
+    scanner, local, own_bins = Scanner(), [], []
+    # Wide bins need no range, so they are counted in the pass that finds it. Few tensors need a second.
+    for group, row in zip(groups, counts, strict=True):
+        keys = _KeyCounter(scanner, _COARSEST_SHIFT, 0, 2 * _KEYS_PER_SIGN)
+        local.append(scanner.scan(group, keys.add))
+        own_bins.append(_WideBins(local[-1]))
+        if keys.counts is not None:
+            own_bins[-1].fill(row, keys.counts)
+    moments, limits = merge_moments(local), []
+    for group, own, found, wide, row in zip(groups, local, moments, own_bins, counts, strict=True):
+        if narrow := _NarrowBins.fitting(found):
+            narrow.recount(row, group, scanner)
+        elif found is not own:
+            wide = wide.widened(row, found)
+        limits.append((narrow or wide).limits())
+    # What no bin has taken is zero, or too small for one.
+    counts[:, _ZERO_BIN] += np.array([own.count for own in local], counts.dtype) - counts.sum(1, counts.dtype)
+    comm.reduce_(torch.from_numpy(counts))
+    keep = counts > 0
+    # An empty bin stays if its upper edge is the lower edge of a filled one.
+    keep[:, :-1] |= keep[:, 1:]
+    return [_compact(*found) for found in zip(moments, limits, counts, keep, strict=True)]
+
+
+class _KeyCounter:
+    """How many values have each of `size` keys from `first` on, a key being the unsigned bits above `shift`."""
+
+    def __init__(self, scanner: Scanner, shift: int, first: int, size: int) -> None:
+        self._scratch, self._shift, self._first, self._size = scanner.scratch.view(np.int64), shift, first, size
+        self.counts: np.ndarray | None = None
+
+    def add(self, piece: Piece) -> None:
+        if isinstance(piece, np.ndarray):
+            single = piece if piece.itemsize == 4 else piece.clip(-_LARGEST, _LARGEST).astype(np.float32)
+            keys = np.right_shift(single.view(np.uint32), self._shift, out=self._scratch[: len(piece)])
+            found = np.bincount(keys - self._first if self._first else keys, minlength=self._size)
+        else:
+            bits = piece.clamp(-_LARGEST, _LARGEST).float().view(torch.int32).long().bitwise_and_(0xFFFFFFFF)
+            bits.bitwise_right_shift_(self._shift).sub_(self._first)
+            found = torch.bincount(bits, minlength=self._size).cpu().numpy()
+        self.counts = found if self.counts is None else np.add(self.counts, found, out=found)
 
 
 class _WideBins:
     """Equally many bins per doubling on both sides of zero, up to the largest magnitude."""
 
-    def __init__(self, largest_bits: int) -> None:
-        self._stop = max((largest_bits >> _COARSEST_SHIFT) + 1, _BINS_PER_SIGN + 1)
+    def __init__(self, moments: Moments) -> None:
+        largest = _bits(max(-moments.minimum, moments.maximum))
+        self._stop = max((largest >> _COARSEST_SHIFT) + 1, _BINS_PER_SIGN + 1)
         self._start = self._stop - _BINS_PER_SIGN
 
-    def count_keys(self, bits: Tensor) -> Tensor:
-        # Negative values come first, by magnitude; then the positive ones.
-        return torch.bincount((bits >> _COARSEST_SHIFT).add_(_KEYS_PER_SIGN), minlength=2 * _KEYS_PER_SIGN)
+    def fill(self, row: np.ndarray, by_key: np.ndarray) -> None:
+        row[:_ZERO_BIN] = by_key[_KEYS_PER_SIGN + self._stop - 1 : _KEYS_PER_SIGN + self._start - 1 : -1]
+        row[_ZERO_BIN + 1 :] = by_key[self._start : self._stop]
 
-    def fill(self, row: Tensor, keys: Tensor) -> None:
-        by_sign = keys.view(2, _KEYS_PER_SIGN)
-        row[:_BINS_PER_SIGN] = by_sign[0, self._start : self._stop].flip(0)
-        row[_BINS_PER_SIGN] = by_sign[:, : self._start].sum()
-        row[_BINS_PER_SIGN + 1 :] = by_sign[1, self._start : self._stop]
+    def widened(self, row: np.ndarray, moments: Moments) -> "_WideBins":
+        """Return the bins of the global range, and move this rank's counts into them."""
+        wider = _WideBins(moments)
+        if wider._stop != self._stop:
+            by_sign = np.zeros((2, _KEYS_PER_SIGN), row.dtype)
+            by_sign[:, self._start : self._stop] = row[_ZERO_BIN + 1 :], row[_ZERO_BIN - 1 :: -1]
+            wider.fill(row, by_sign.ravel())
+        return wider
 
     def limits(self) -> np.ndarray:
-        edges = _edges(self._start, self._stop, _COARSEST_SHIFT)
-        return np.concatenate([-edges[-2::-1], edges])
+        return _wide_limits(self._start, self._stop)
 
 
 class _NarrowBins:
     """Finer bins, for values of one sign that lie close together, such as a norm layer's weights."""
 
-    def __init__(self, smallest_bits: int, largest_bits: int, shift: int, negative: bool) -> None:
-        self._start, self._stop = smallest_bits >> shift, (largest_bits >> shift) + 1
+    def __init__(self, smallest: int, largest: int, shift: int, negative: bool) -> None:
+        self._start, self._stop = smallest >> shift, (largest >> shift) + 1
         self._shift, self._negative = shift, negative
 
-    def count_keys(self, bits: Tensor) -> Tensor:
-        keys = (bits & 0x7FFFFFFF).bitwise_right_shift_(self._shift).sub_(self._start)
-        return torch.bincount(keys, minlength=self._stop - self._start)
+    @classmethod
+    def fitting(cls, moments: Moments) -> "_NarrowBins | None":
+        if not moments.count or moments.minimum <= 0 <= moments.maximum:
+            return None
+        smallest, largest = sorted((_bits(moments.minimum), _bits(moments.maximum)))
+        shift = ((largest - smallest) // _NARROW_BINS).bit_length()
+        return cls(smallest, largest, shift, moments.maximum < 0) if shift < _COARSEST_SHIFT else None
 
-    def fill(self, row: Tensor, keys: Tensor) -> None:
-        row[: len(keys)] = keys.flip(0) if self._negative else keys
+    def recount(self, row: np.ndarray, group: Sequence[Shard], scanner: Scanner) -> None:
+        size, sign = self._stop - self._start, self._negative << (31 - self._shift)
+        keys = _KeyCounter(scanner, self._shift, sign + self._start, size)
+        scanner.scan(group, keys.add)
+        row[:] = 0
+        if keys.counts is not None:
+            row[:size] = keys.counts[::-1] if self._negative else keys.counts
 
     def limits(self) -> np.ndarray:
         edges = _edges(self._start, self._stop, self._shift)
         return -edges[-2::-1] if self._negative else edges[1:]
 
 
-_Bins = _WideBins | _NarrowBins
+def _bits(value: float) -> int:
+    """The bits of the value's magnitude as a float32."""
+    return int.from_bytes(struct.pack(">f", min(abs(value), _LARGEST)))
 
 
 def _edges(start: int, stop: int, shift: int) -> np.ndarray:
     return (np.arange(start, stop + 1, dtype=np.int32) << shift).view(np.float32).astype(np.float64)
 
 
-def _choose_bins(moments: Moments) -> _Bins:
-    ends = (moments.minimum, moments.maximum)
-    smallest, largest = sorted(int(np.float32(min(abs(end), _LARGEST)).view(np.int32)) for end in ends)
-    if moments.count and (moments.minimum > 0 or moments.maximum < 0):
-        shift = ((largest - smallest) // _NARROW_BINS).bit_length()
-        if shift < _COARSEST_SHIFT:
-            return _NarrowBins(smallest, largest, shift, negative=moments.maximum < 0)
-    return _WideBins(largest)
+@functools.lru_cache(maxsize=256)
+def _wide_limits(start: int, stop: int) -> np.ndarray:
+    edges = _edges(start, stop, _COARSEST_SHIFT)
+    return np.concatenate([-edges[-2::-1], edges])
 
 
-def _count(groups: Sequence[LocalValues], bins: Sequence[_Bins], most: int) -> Tensor:
-    shape, dtype = (len(groups), _BINS), torch.int32 if most < 2**31 else torch.int64
-    table = None
-    for index, (group, scheme) in enumerate(zip(groups, bins, strict=True)):
-        keys = None
-        for piece in group:
-            if piece.dtype != torch.float32:
-                piece = piece.clamp(-_LARGEST, _LARGEST).float()
-            found = scheme.count_keys(piece.view(torch.int32))
-            keys = found if keys is None else keys.add_(found)
-        if keys is not None:
-            table = torch.zeros(shape, dtype=dtype, device=keys.device) if table is None else table
-            scheme.fill(table[index], keys)
-    table = torch.zeros(shape, dtype=dtype) if table is None else table.cpu()
-    # A group that holds a zero has wide bins.
-    table[:, _BINS_PER_SIGN] += torch.tensor([group.implied_zeros for group in groups], dtype=dtype)
-    return table
-
-
-def _compact(moments: Moments, bins: _Bins, counts: np.ndarray) -> Histogram:
+def _compact(moments: Moments, limits: np.ndarray, counts: np.ndarray, keep: np.ndarray) -> Histogram:
     if not moments.count:
-        return Histogram(moments, [], [])
-    keep = counts > 0
-    first = keep.argmax()
-    # An empty bin stays if its upper edge is the lower edge of a filled one.
-    keep[first:-1] |= counts[first + 1 :] > 0
-    kept = keep.nonzero()[0]
-    limits = np.minimum(np.maximum(bins.limits()[kept], moments.minimum), moments.maximum)
+        return Histogram(moments, np.empty(0), np.empty(0))
+    (kept,) = keep.nonzero()
+    kept = kept if counts[kept[0]] else kept[1:]
+    limits = limits[kept]
+    # Only float64 values, which are binned as float32, can lie beyond their bin.
+    if limits[0] < moments.minimum or (len(limits) > 1 and limits[-2] > moments.maximum):
+        limits = limits.clip(moments.minimum, moments.maximum)
     limits[-1] = moments.maximum
-    return Histogram(moments, limits.tolist(), counts[kept].astype(np.float64).tolist())
+    return Histogram(moments, limits, counts[kept])
