@@ -1,5 +1,6 @@
 """One run with everything in it that a resume can get wrong."""
 
+import os
 import random
 from dataclasses import dataclass
 
@@ -94,9 +95,11 @@ class Run:
     """`seed` sets the first weights and the run's seed; a resume must overrule both."""
 
     def __init__(self, folder=None, event=Events.ITERATION_COMPLETED, *, seed=0, dropout=0.2, workers=0,
-                 make_optimizer=adamw, model=None, batch_size=2, trainer_options=None, **options):  # fmt: skip
+                 make_optimizer=adamw, model=None, batch_size=None, trainer_options=None, **options):  # fmt: skip
         self.model = model or Tied(dropout, seed)
         self.data = Augmented(noise=0.1)
+        # By default, two batches per rank and update.
+        batch_size = batch_size or GLOBAL_BATCH // 2 // int(os.environ.get("WORLD_SIZE", 1))
         self.loader = DataLoader(self.data, batch_size, shuffle=True, num_workers=workers)
         settings = {"global_batch_size": GLOBAL_BATCH, "max_grad_norm": 0.5, "lr_scheduler": one_cycle, "seed": seed}
         self.trainer = create_supervised_trainer(
