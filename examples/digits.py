@@ -7,6 +7,7 @@ accelerate launch --config_file configs/fsdp.yaml examples/digits.py
 import argparse
 import shlex
 import time
+from collections import OrderedDict
 
 import torch
 from sklearn.datasets import load_digits
@@ -28,7 +29,9 @@ train_set, validation_set = random_split(digits, [0.8, 0.2])
 train_loader = DataLoader(train_set, batch_size=16, shuffle=True)
 validation_loader = DataLoader(validation_set, batch_size=128)
 
-model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
+model = nn.Sequential(
+    OrderedDict(fc1=nn.Linear(64, 128), act1=nn.ReLU(), fc2=nn.Linear(128, 64), act2=nn.ReLU(), head=nn.Linear(64, 10))
+)
 optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
 loss_fn = nn.CrossEntropyLoss()
 
@@ -51,4 +54,4 @@ with TensorboardLogger(out) as logger:
     trainer.run(train_loader, max_epochs=10)
 
 trainer.accelerator.print(f"Held-out accuracy: {evaluator.state.metrics['accuracy']:.1%}")
-trainer.accelerator.print(f"See the curves with: tensorboard --logdir {shlex.quote(out)}")
+trainer.accelerator.print(f"See the curves in the Custom Scalars tab of: tensorboard --logdir {shlex.quote(out)}")

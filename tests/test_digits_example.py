@@ -39,7 +39,7 @@ def test_digits_reaches_95_percent_and_logs_the_one_process_curves(train, config
     log, plain = Log(out), Log(train("python")[0])
     assert log.scalars["validation/accuracy"][230] >= 0.95
     assert log.scalars.keys() == plain.scalars.keys() >= {"train/loss", "train/grad_norm_clipped", "lr/group_0"}
-    assert log.histograms.keys() == plain.histograms.keys() >= {"grads/0/weight", "weights/4/bias"}
+    assert log.histograms.keys() == plain.histograms.keys() >= {"grads/fc1/weight", "weights/head/bias"}
     # Adam lets rounding differences grow, so the first epoch is compared.
     for tag in (tag for tag in log.scalars if not tag.startswith(("speed", "memory"))):
         first, expected = ({n: value for n, value in found.scalars[tag].items() if n <= 23} for found in (log, plain))

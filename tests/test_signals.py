@@ -50,7 +50,7 @@ def test_watch_logs_the_one_process_numbers_at_its_intervals(ranks):
         logger.attach_opt_params_handler(trainer, Events.ITERATION_COMPLETED, trainer.optimizer, tag="after")
         logger.attach_opt_params_handler(trainer, Events.ITERATION_STARTED, trainer.optimizer, tag="before")
 
-    start, limit = Net().state_dict(), 0.5
+    start, limit = Net().state_dict(), 0.2
     options = {"make_optimizer": adamw, "loss_fn": loss_fn, "lr_scheduler": decay, "max_grad_norm": limit}
     log, updates = logged_run(ranks, attach, epochs=2, **options)
     clipped = {step: update.grad_norm > limit for step, update in updates.items()}
@@ -145,7 +145,10 @@ def test_speed_waiting_and_memory_follow_the_slowest_and_largest_rank(ranks):
 def test_a_sampled_update_ratio_is_the_same_on_any_layout_and_near_the_exact_one(ranks):
     def attach(logger, trainer, model):
         for tag, options in {"part": {"max_elements": 2000}, "modules": {"depth": 1}}.items():
-            logger.attach(trainer, UpdateRatioHandler(model, tag, **options), Events.EPOCH_COMPLETED)
+            handler = UpdateRatioHandler(model, tag, **options)
+            # Two attachments of one handler must not share its copy of the weights.
+            logger.attach(trainer, handler, Events.EPOCH_COMPLETED)
+            logger.attach(trainer, handler, Events.STEP_COMPLETED)
 
     before = Net(width=40).state_dict()
     log, updates = logged_run(ranks, attach, Net(width=40), samples=24)

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 import torch
@@ -147,6 +148,26 @@ def test_a_resume_survives_a_torn_or_missing_event_file(ranks):
         assert list(Log(ranks.tmp / name).scalars["train/loss"]) == list(range(1 if name == "torn" else 11, 21))
 
 
+@on_ranks([CPU])
+def test_a_logger_that_only_the_evaluator_writes_to_gives_each_step_once(ranks):
+    def crash():
+        raise Crash
+
+    for crashes in (True, False):
+        trainer = toy_trainer()
+        evaluator = create_supervised_evaluator(trainer.model)
+        Checkpoint(ranks.tmp / "checkpoints").attach(trainer, Events.ITERATION_COMPLETED(once=1))
+        trainer.add_event_handler(
+            Events.ITERATION_COMPLETED, lambda engine, inner: inner.run(toy_batches([1])), evaluator
+        )
+        if crashes:
+            trainer.add_event_handler(Events.ITERATION_STARTED(once=4), crash)
+        with TensorboardLogger(ranks.tmp) as logger, suppress(Crash):
+            logger.attach_output_handler(evaluator, Events.COMPLETED, "w", output_transform=lambda pair: pair[0][0])
+            trainer.run(toy_batches([1]), max_epochs=4)
+    assert read_log(ranks).scalars["w/output"] == {1: -1, 2: -2, 3: -3, 4: -4}
+
+
 def test_a_new_event_file_sorts_after_one_from_a_faster_clock(tmp_path):
     (tmp_path / "events.out.tfevents.9000000000.host.1.0").touch()
     files = [EventFile(tmp_path) for _ in range(3)]
@@ -211,9 +232,8 @@ def test_watch_lays_out_charts_that_match_its_tags_and_the_writer_shares_its_fil
     assert reader.Tensors("note/text_summary")[0].tensor_proto.string_val == [b"text"]
     layout = layout_pb2.Layout.FromString(reader.Tensors(metadata.CONFIG_SUMMARY_TAG)[0].tensor_proto.string_val[0])
     charts, tags = [chart for category in layout.category for chart in category.chart], Log(ranks.tmp).scalars
-    assert len(charts) == 9
-    for chart in charts:
-        assert any(re.match(pattern, tag) for pattern in chart.multiline.tag for tag in tags), chart.title
+    empty = [c.title for c in charts if not any(re.match(pattern, tag) for pattern in c.multiline.tag for tag in tags)]
+    assert len(charts) == 11 and empty == ["Share of updates clipped", "Loss scale (fp16)"]
 
 
 def test_scalars_reach_mlflow_through_accelerate(tmp_path):
@@ -315,6 +335,7 @@ def test_mistakes_are_refused_early(ranks):
         "must be a torch.nn.Module": lambda: WeightsScalarHandler(model.w),
         "whitelist must be": lambda: WeightsScalarHandler(model, whitelist=[1]),
         "cannot read a parameter's values": lambda: WeightsHistHandler(model, whitelist=lambda n, p: p.sum() > 0),
+        "matches no parameter": lambda: WeightsHistHandler(Net(), whitelist=lambda n, p: p.ndim > 2),
         "reduction must be": lambda: WeightsScalarHandler(model, "mean"),
         "must return one number": lambda: WeightsScalarHandler(model, torch.abs),
         "either reduction or norm_type": lambda: WeightsScalarHandler(model, torch.mean, norm_type=1),

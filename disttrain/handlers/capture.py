@@ -6,6 +6,7 @@ exist, in those updates after which the event may fire, and the result waits for
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -90,6 +91,7 @@ class Capture:
     ) -> None:
         self._name = name = type(probe).__name__
         self._trainer = trainer = _require_trainer(trainer, name)
+        probe = copy.copy(probe)  # It keeps state during an update, and may be attached more than once.
         self._probe, self._write, self._events = probe, write, expand(events)
         for when in self._events:
             _require_late_enough(probe, when.event)

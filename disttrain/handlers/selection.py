@@ -73,9 +73,12 @@ class Selection:
         self._names: dict[str, str] = {}
         if self._backend is not None:
             self._select()
-        elif not callable(whitelist):
-            names = (plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False))
-            choose(whitelist, dict.fromkeys(names), "parameter")
+            return
+        # Checked now, for an early error. But flat or empty parameters may be shards, whose shapes mislead.
+        found = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+        look_whole = any(p.ndim > 1 for p in found.values()) and all(p.numel() for p in found.values())
+        if look_whole or not callable(whitelist):
+            self._choose({name: _stand_in(p.shape, p.dtype, p.requires_grad) for name, p in found.items()})
 
     def locate(self, engine: Engine) -> Backend | None:
         """Find the backend that holds the model. None means that no trainer has prepared it."""
@@ -107,9 +110,16 @@ class Selection:
             everything = {name: name for name in backend.parameters} | backend.inventory.aliases
             stored = {path.removeprefix(prefix): name for path, name in everything.items() if path.startswith(prefix)}
         asks = callable(self._whitelist)
-        candidates = {shown: self._stand_in(name) if asks else None for shown, name in stored.items()}
+        candidates = {shown: self._stand_in_for(name) if asks else None for shown, name in stored.items()}
+        chosen = {stored[shown] for shown in self._choose(candidates)}
+        self._names = {}
+        for shown, name in stored.items():
+            if name in chosen:
+                self._names.setdefault(name, shown)
+
+    def _choose(self, candidates: Mapping[str, Any]) -> list[str]:
         try:
-            chosen = {stored[shown] for shown in choose(self._whitelist, candidates, "parameter")}
+            return choose(self._whitelist, candidates, "parameter")
         except RuntimeError as error:
             if "meta" not in str(error).lower() or isinstance(error, ConfigurationError):
                 raise
@@ -117,19 +127,13 @@ class Selection:
                 "A whitelist function cannot read a parameter's values, since no rank need hold them all. "
                 "Choose by name, shape or requires_grad."
             ) from error
-        self._names = {}
-        for shown, name in stored.items():
-            if name in chosen:
-                self._names.setdefault(name, shown)
 
-    def _stand_in(self, name: str) -> nn.Parameter:
-        """A parameter without values, of the true shape: a rank's own may be a flat piece, or empty."""
-        if self._backend is None:
+    def _stand_in_for(self, name: str) -> nn.Parameter:
+        if (backend := self._backend) is None:
             real = self._model.get_parameter(name)
-            return nn.Parameter(torch.empty_like(real, device="meta"), real.requires_grad)
-        backend = self._backend
-        empty = torch.empty(backend.inventory.shapes[name], dtype=backend.master_dtype(name), device="meta")
-        return nn.Parameter(empty, backend.parameters[name].requires_grad)
+            return _stand_in(real.shape, real.dtype, real.requires_grad)
+        shape, dtype = backend.inventory.shapes[name], backend.master_dtype(name)
+        return _stand_in(shape, dtype, backend.parameters[name].requires_grad)
 
     def names(self) -> list[str]:
         return list(self._names)
@@ -158,3 +162,8 @@ class Selection:
                 shown = ".".join(shown.split(".")[:-1][: self._depth]) or shown
             groups.setdefault(shown, []).append(index)
         return groups
+
+
+def _stand_in(shape: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    """A parameter without values, of the true shape: a rank's own may be a flat piece, or empty."""
+    return nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device="meta"), requires_grad)

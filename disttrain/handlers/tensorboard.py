@@ -20,7 +20,7 @@ from disttrain.handlers.outputs import OptimizerParamsHandler, OutputHandler
 from disttrain.handlers.selection import Whitelist
 from disttrain.handlers.tensors import GradsHistHandler, GradsScalarHandler, WeightsHistHandler, WeightsScalarHandler
 from disttrain.handlers.update_ratio import UpdateRatioHandler
-from disttrain.handlers.watch import CHARTS, TrainingSignals, interval
+from disttrain.handlers.watch import CHARTS, CLOSED_SECTIONS, TrainingSignals, interval
 from disttrain.loggers.charts import layout_event
 from disttrain.loggers.record import Record
 from disttrain.loggers.run_log import RunLog
@@ -166,7 +166,7 @@ class TensorboardLogger:
         self.write(record, engine.global_step)
 
     def _lay_out(self, trainer: Engine) -> None:
-        self._log.write(layout_event(CHARTS, trainer.global_step))
+        self._log.write(layout_event(CHARTS, CLOSED_SECTIONS, trainer.global_step))
 
     def _join(self, engine: Engine) -> None:
         if not isinstance(engine, Engine):

@@ -22,17 +22,21 @@ CHARTS = {
         "Gradient norm, before and after clipping": ["train/grad_norm(_clipped)?"],
         "Learning rate": ["lr/.*"],
     },
+    "Health and speed": {
+        "Skipped updates": ["train/skipped_updates"],
+        "Share of updates clipped": ["train/clipped_share"],
+        "Loss scale (fp16)": ["train/loss_scale"],
+        "Samples per second": ["speed/samples_per_second"],
+        "Seconds waiting for data": ["speed/data_wait_seconds"],
+    },
     "Layers": {
         "Gradient norm": ["grads_norm/.*"],
         "Update over weight": ["update_ratio/.*"],
         "Weight norm": ["weights_norm/.*"],
     },
-    "Health and speed": {
-        "Skipped updates": ["train/skipped_updates"],
-        "Samples per second": ["speed/samples_per_second"],
-        "Seconds waiting for data": ["speed/data_wait_seconds"],
-    },
 }
+# Open, it would fetch hundreds of curves for a large model.
+CLOSED_SECTIONS = ("Layers",)
 
 
 def interval(trainer: Trainer, every: int | None) -> Callable[..., bool]:

@@ -92,6 +92,10 @@ class RunLog:
         self.catch_up()
         event.wall_time = event.wall_time or time.time()
         trainer = self._trainer
+        if not self._has_run and Engine.running and Engine.running[0].resumable and Engine.running[0] is not trainer:
+            # Only an inner engine logs here, so the checkpoint holds no note: all from its first event on is repeated.
+            self._has_run = True
+            self._restart(Engine.running[0].state.iteration, [])
         if trainer is not None and trainer.resumable and not self._has_run and trainer not in Engine.running:
             self._held.append(event)
         else:
