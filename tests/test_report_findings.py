@@ -4,6 +4,7 @@ import copy
 import itertools
 import runpy
 import sys
+from statistics import median
 
 import pytest
 import torch
@@ -282,7 +283,8 @@ def test_every_layout_gives_the_report_of_plain_pytorch(ranks):
         ratios = [norm(step, layer) / norm(old, layer) for step, old in zip(steps, before, strict=False)]
         assert row["first_grad_norm"] == pytest.approx(gradients[0], rel=1e-4)
         assert row["max_grad_norm"] == pytest.approx(max(gradients), rel=1e-4)
-        # Updates 4 to 7 are the later half of those applied.
-        assert row["grad_norm"] == pytest.approx(sum(sorted(gradients[3:])[1:3]) / 2, rel=1e-4)
-        assert row["update_ratio"] == pytest.approx(sum(sorted(ratios[3:])[1:3]) / 2, rel=2e-2)
-        assert row["weight_norm"] == pytest.approx(norm(before[6], layer), rel=2e-2)
+        # Updates 4 to 7 are the later half of those applied. Weights are logged at the skipped one too.
+        assert row["grad_norm"] == pytest.approx(median(gradients[3:]), rel=1e-4)
+        assert row["weight_norm"] == pytest.approx(median(norm(before[n], layer) for n in (5, 6, 7, 7)), rel=1e-5)
+        # The weight's and the bias's ratios are joined through norms from after the update.
+        assert row["update_ratio"] == pytest.approx(median(ratios[3:]), rel=1e-2)
