@@ -211,7 +211,7 @@ def test_streams_resume(ranks, kind, own_share):
         weights, stream = train(name, resume=ranks.tmp / "all" / name)
         assert_same_tensors(weights, expected)
         if kind is StatefulStream and name == "update-00000005-epoch-0002":
-            # Three samples are left, and one batch is read again. Ranks also compare the first batches of a stream that they may share.
+            # Three samples are left, and one batch is read again. Ranks also compare a stream's first batches.
             assert stream.made <= 5 + (16 if ranks.size > 1 and not own_share else 0)
 
 
