@@ -134,7 +134,7 @@ def _all_gather(values: Sequence[float]) -> list[list[float]]:
     local = torch.tensor(values, dtype=torch.float64)
     gathered = torch.empty(world.size, len(values), dtype=torch.float64)
     dist.all_gather(list(gathered), local, group=world.group)
-    return gathered.numpy().tolist()  # type: ignore[no-any-return]
+    return gathered.numpy().tolist()
 
 
 def _gather_objects(value: T) -> list[T]:

@@ -10,6 +10,7 @@ pytest reports each combination as its own result. All the selected ones of a la
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import io
 import itertools
@@ -135,6 +136,7 @@ def _run_cases(folder):
         ranks = Ranks(layout, accelerator.process_index, accelerator.num_processes, folder / key, io.StringIO())
         ranks.tmp.mkdir(exist_ok=True)
         result = folder / f"{key}.{ranks.rank}.result"
+        gc.freeze()  # DeepSpeed collects garbage many times per engine, which would take most of the time.
         faulthandler.dump_traceback_later(CASE_TIMEOUT, exit=True)
         try:
             with warnings.catch_warnings(), contextlib.redirect_stdout(ranks.stdout):

@@ -136,7 +136,8 @@ def reference_run(model, make_optimizer, loss_fn, windows, max_grad_norm=None, n
             gradients = {n: p.grad.to_dense().clone() for n, p in model.named_parameters() if p.grad is not None}
             flat = torch.cat([gradient.flatten() for gradient in gradients.values()])
             norm = torch.linalg.vector_norm(flat, float(norm_type)).item()
-            for gradient in (p.grad for p in model.parameters() if p.grad is not None):
+            for name, gradient in gradients.items():
+                gradient = model.get_parameter(name).grad = gradient.clone()
                 if max_grad_norm:
                     gradient.mul_(min(1.0, max_grad_norm / (norm + 1e-6)))
                 if max_grad_value:

@@ -43,14 +43,14 @@ def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) ->
     kind = _backend_class(accelerator)
     if earlier is None:
         refuse_wrapped(model)
-    elif earlier.sharded and earlier.optimizer is optimizer:
-        return earlier
-    check_optimizer(model, optimizer, sharded=kind.sharded)
-    if earlier is not None and earlier.sharded:
-        earlier.replace_optimizer(optimizer)
+    if earlier is None or earlier.optimizer is not optimizer:
+        check_optimizer(model, optimizer, sharded=kind.sharded)
+    # A replicated model can be distributed anew, which follows any change of its layers or wrapper.
+    if earlier is not None and (earlier.sharded or (earlier.model is model and earlier.holds_the_model())):
+        earlier.take_over(optimizer)
         return earlier
     if earlier is not None:
-        earlier.usage.stop()
+        earlier.retire()
     backend = kind(accelerator, Inventory(model), optimizer)
     vars(uncompiled(model))["_disttrain"] = _Link(backend)
     return backend

@@ -16,6 +16,7 @@ from disttrain import comm
 from disttrain.backends.inventory import Inventory, copy_from_first_rank
 from disttrain.backends.precision import LOW_PRECISION, LossScaler, run_in
 from disttrain.backends.usage import Usage
+from disttrain.errors import ConfigurationError
 from disttrain.shards import Place, Shard, locate
 
 ModelFn = Callable[[Any, Any], Any]
@@ -63,6 +64,7 @@ class Backend:
         self.scaler: LossScaler | None = None
         # The iteration of the trainer that drives this model; evaluators log against it.
         self.iteration = 0
+        self._retired = False
         self._buffers_before: dict[str, Tensor] = {}
         self._norms_are_accurate = self.device.type != "cpu" or inventory.largest() <= ACCURATE_CPU_NORM_SIZE
         inventory.require_same_on_all_ranks()
@@ -75,9 +77,27 @@ class Backend:
         """Set `module`, and leave the optimizer holding the parameters that it will step."""
         raise NotImplementedError
 
-    def replace_optimizer(self, optimizer: Optimizer) -> None:
-        """Go on with another optimizer, built on the model as it is now."""
+    def holds_the_model(self) -> bool:
+        self.settle()
+        return list(map(id, self.inventory.parameters().values())) == list(map(id, self.parameters.values()))
+
+    def take_over(self, optimizer: Optimizer) -> None:
+        """Step `optimizer` from now on. Several trainers may take turns on one model."""
+        if self._retired or not self.holds_the_model():
+            raise ConfigurationError(
+                "The model's layers or wrapper changed after its trainer was created. "
+                + ("Build the model anew, change it, and then" if self.sharded else "Now")
+                + " create a new optimizer and trainer."
+            )
+        if optimizer is not self.optimizer:
+            self._replace_optimizer(optimizer)
+
+    def _replace_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+
+    def retire(self) -> None:
+        self._retired = True
+        self.usage.stop()
 
     def _take_stock(self) -> None:
         self.parameters = self.inventory.parameters()
@@ -123,6 +143,9 @@ class Backend:
             self.model.train()
         self.usage.used.clear()
         self._buffers_before = self.inventory.copy_buffers()
+        if self.scaler is not None:
+            # accelerator.backward applies whichever it finds, and trainers may share an accelerator.
+            self.accelerator.scaler = self.scaler.scaler
         # A short window must still end on a synchronising micro-batch.
         self.accelerator.step = 0
         self.accelerator.gradient_state.plugin_kwargs.update(
@@ -175,7 +198,7 @@ class Backend:
             copy_from_first_rank(list(self.inventory.buffers().values()), self.device)
 
     def _step_optimizer(self, usage_agrees: bool) -> None:
-        if comm.world.size > 1:
+        if self.sharded or comm.world.size > 1:
             used = self.usage.used_on_any_rank(usage_agrees)
             for name in self.parameters.keys() - used:
                 self.parameters[name].grad = None

@@ -125,11 +125,11 @@ class Fsdp2(_Fsdp):
         super()._configure(plugin)
 
     def _find_units(self) -> dict[str, nn.Module]:
-        units = {plain_name(n): m for n, m in self.module.named_modules() if isinstance(m, FSDPModule)}
+        units: dict[str, Any] = {plain_name(n): m for n, m in self.module.named_modules() if isinstance(m, FSDPModule)}
         for unit in units.values():
             # Else ranks that take different branches reduce different parameters into each other.
             unit.set_reduce_scatter_unused_params(True, recurse=False)
-        return dict(units)
+        return units
 
     def settle(self) -> None:
         for unit in self._units.values():

@@ -27,8 +27,8 @@ class LossScaler:
 
     def __init__(self, accelerator: Accelerator) -> None:
         settings = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
-        # Accelerate builds none on CPU. accelerator.backward applies whichever it finds here.
-        self.scaler = accelerator.scaler = torch.amp.GradScaler(accelerator.device.type, **settings)
+        # Accelerate builds none on CPU.
+        self.scaler = torch.amp.GradScaler(accelerator.device.type, **settings)
         self._one = torch.ones((), device=accelerator.device)
         self._witness = torch.zeros((), device=accelerator.device)
         self._witness_optimizer = torch.optim.SGD([self._witness])

@@ -45,6 +45,8 @@ def join(accelerator: Accelerator | None) -> Accelerator:
         _refuse_fallback(accelerator)
         _refuse_unsupported(accelerator)
         _settings[accelerator] = _read_settings(accelerator)
+        if accelerator.distributed_type == DistributedType.DEEPSPEED:
+            zero_config.honour_init_flag(accelerator.deepspeed_plugin)
         comm.connect()
         watchdog.start()
     return accelerator
@@ -72,6 +74,7 @@ def _separate_restarts() -> None:
 
 def _start_cpu_ranks(kwargs: dict[str, Any]) -> None:
     """Without this, Accelerate runs the ranks as unrelated processes or swaps the backend for DDP."""
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Not "cpu:0", which FSDP1 refuses.
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or kwargs.get("deepspeed_plugin") is not None:
         import deepspeed.ops
 
@@ -82,7 +85,6 @@ def _start_cpu_ranks(kwargs: dict[str, Any]) -> None:
         own = next((h for h in handlers if isinstance(h, InitProcessGroupKwargs)), None)
         gloo = InitProcessGroupKwargs(backend="gloo", timeout=own.timeout if own else None)
         kwargs["kwargs_handlers"] = [h for h in handlers if h is not own] + [gloo]
-        os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
         PartialState(**gloo.to_kwargs() | {"backend": "gloo"})
         return
     state = PartialState(cpu=True)

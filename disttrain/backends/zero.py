@@ -6,9 +6,11 @@ parameter; the local pieces are reached through its private attributes, pinned b
 """
 
 import functools
+import math
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from torch.optim import Optimizer
 from disttrain import comm
 from disttrain.backends import zero_config
 from disttrain.backends.base import Backend, ModelFn
+from disttrain.backends.inventory import uncompiled
 from disttrain.backends.precision import run_in
 from disttrain.errors import ConfigurationError, NonFiniteError, RankMismatchError
 from disttrain.nested import map_tensors
@@ -43,7 +46,7 @@ class _Zero(Backend):
                 self._exact_weights = {name: self.parameters[name].data for name in self._stepped}
         self._start_engine()
         self._order = 0
-        if self.low_dtype is not None and not hasattr(self, "_own_forward"):
+        if self.low_dtype is not None:
             self._cast_at_the_edges()
 
     def _check_model(self) -> None:
@@ -67,7 +70,8 @@ class _Zero(Backend):
     def _start_engine(self) -> None:
         plugin = self.accelerator.deepspeed_plugin
         shared = plugin.deepspeed_config
-        plugin.deepspeed_config = plugin.hf_ds_config.config = zero_config.for_engine(shared, self.model)
+        padded_size = sum(math.prod(shape) + 2 * comm.world.size for shape in self.inventory.shapes.values())
+        plugin.deepspeed_config = plugin.hf_ds_config.config = zero_config.for_engine(shared, self.model, padded_size)
         groups = zip(self.optimizer.param_groups, self._groups, strict=True)
         self._live_groups = [index for index, (_, names) in enumerate(groups) if self._stepped.intersection(names)]
         try:
@@ -91,16 +95,16 @@ class _Zero(Backend):
 
     def _cast_at_the_edges(self) -> None:
         """DeepSpeed casts the weights, but neither the inputs nor BatchNorm's statistics."""
-        self._own_forward = self.model.forward
-        dtype = self.low_dtype
+        dtype, device = self.low_dtype, self.device
         assert dtype is not None
 
-        @functools.wraps(self._own_forward)
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             args, kwargs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
-            return run_in(dtype, self.device, self._own_forward, *args, **kwargs)
+            return run_in(dtype, device, type(model).forward, model, *args, **kwargs)
 
-        self.model.forward = forward
+        # A bound method, so that a copy of the model runs its own weights.
+        model = uncompiled(self.model)
+        model.forward = MethodType(functools.wraps(type(model).forward)(forward), model)
         for module in self.model.modules():
             if getattr(module, "track_running_stats", False) and module.weight is not None:
                 module.running_mean, module.running_var = module.running_mean.to(dtype), module.running_var.to(dtype)
@@ -117,7 +121,13 @@ class _Zero(Backend):
         self._earlier_state, self._exact_weights = {}, {}
         self.usage.watch({name: self.parameters[name] for name in self._stepped})
 
-    def replace_optimizer(self, optimizer: Optimizer) -> None:
+    def _replace_optimizer(self, optimizer: Optimizer) -> None:
+        known = set(map(id, self.parameters.values()))
+        if not all(group["params"] and id(group["params"][0]) in known for group in optimizer.param_groups):
+            raise ConfigurationError(
+                "ZeRO has rebuilt this model for a newer trainer, and cannot go back to an older one. "
+                "Create each trainer when its turn comes."
+            )
         masters = {s.place.name: (s.place, s.data.clone()) for s in self.weights(self._stepped) if s.data is not None}
         self.settle()
         self.module.destroy()
@@ -284,7 +294,7 @@ class PartitionedWeights(_Zero):
         return int(max(0, min(size, parameter.ds_numel - comm.world.rank * size)))
 
     def _position(self, name: str) -> tuple[int, int, int]:
-        return self.zero.grad_position[self.zero.get_param_id(self.parameters[name])]  # type: ignore[no-any-return]
+        return self.zero.grad_position[self.zero.get_param_id(self.parameters[name])]
 
     def _holder(self, name: str) -> Tensor | None:
         return self.zero.fp32_partitioned_groups_flat[self._position(name)[0]] if name in self._stepped else None
@@ -293,11 +303,11 @@ class PartitionedWeights(_Zero):
         return tensor.narrow(0, self._position(name)[1], self._real_length(name))
 
     def _frozen_weight(self, name: str) -> Tensor:
-        return self.parameters[name].ds_tensor[: self._real_length(name)]  # type: ignore[attr-defined, no-any-return]
+        return self.parameters[name].ds_tensor[: self._real_length(name)]  # type: ignore[attr-defined]
 
     def _gradient(self, name: str) -> Tensor:
         padded, _ = self.zero._get_fp32_grad_state_partition(self.parameters[name], release_swap_buffers=False)
-        return padded[: self._real_length(name)]  # type: ignore[no-any-return]
+        return padded[: self._real_length(name)]
 
     def settle(self) -> None:
         self.zero._partition_all_parameters()

@@ -42,7 +42,15 @@ def read_settings(plugin: Any) -> FileSettings:
     )
 
 
-def for_engine(config: dict[str, Any], model: Any) -> dict[str, Any]:
+def honour_init_flag(plugin: Any) -> None:
+    """Accelerate ignores `zero3_init_flag: false`, which makes each later `from_pretrained` a collective."""
+    if not plugin.zero3_init_flag:
+        from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+        unset_hf_deepspeed_config()
+
+
+def for_engine(config: dict[str, Any], model: Any, padded_size: int) -> dict[str, Any]:
     config = copy.deepcopy(config)
     zero = config["zero_optimization"]
     if zero.get("stage", 0) == 0:
@@ -50,6 +58,8 @@ def for_engine(config: dict[str, Any], model: Any) -> dict[str, Any]:
         zero["stage"] = 1
     sized = hasattr(getattr(model, "config", None), "hidden_size")
     _drop_auto(config, keep=_NEED_HIDDEN_SIZE if sized else ())
+    # DeepSpeed would reserve its default of 2 GB for any model.
+    zero.setdefault("reduce_bucket_size", min(padded_size, 500_000_000))
     config.pop("train_batch_size", None)
     return config | {
         # The trainer marks each window's end and weights each loss, so these two only pick code paths:

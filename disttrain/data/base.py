@@ -1,7 +1,6 @@
 """What the feed asks of a source of batches."""
 
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from disttrain.data.window import MicroBatch
@@ -33,21 +32,8 @@ class Source:
         raise NotImplementedError
 
     def state(self) -> Any:
-        """The data's own state after the latest batch that `open` gave, if it keeps one."""
+        """The data's own state at the latest batch that `open` gave, if it keeps one."""
         return None
 
     def restore(self, state: Any) -> None:
         """Make the next `open` go on from `state`."""
-
-
-class WorkerStart:
-    """Takes a loader's worker out of its rank's process group, so that a stop signal does not kill it."""
-
-    def __init__(self, users_own: Callable[[int], None] | None) -> None:
-        self.users_own = users_own
-
-    def __call__(self, worker: int) -> None:
-        if hasattr(os, "setpgid"):
-            os.setpgid(0, 0)
-        if self.users_own is not None:
-            self.users_own(worker)

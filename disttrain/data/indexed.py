@@ -12,8 +12,9 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset, TensorDataset, default_collate
 
 from disttrain import comm, rng
-from disttrain.data.base import Source, WorkerStart
+from disttrain.data.base import Source
 from disttrain.data.window import MicroBatch
+from disttrain.data.workers import WorkerStart
 
 # A sampler may draw lazily, so it is read in runs of this many batches, each under its own seed.
 _RUN_LENGTH = 256
@@ -26,7 +27,7 @@ class IndexedSource(Source):
         batched = loader.batch_sampler is not None
         self.sampler: Any = _without_distribution(loader.batch_sampler if batched else loader.sampler)
         self.batch_size = getattr(self.sampler, "batch_size", None)
-        self._layers = [self.sampler, getattr(self.sampler, "sampler", None)]
+        self._layers: list[Any] = [self.sampler, getattr(self.sampler, "sampler", None)]
         shards_itself = any(getattr(layer, "num_replicas", 1) > 1 for layer in self._layers)
         self.shared = not shards_itself and (not declared_sharded or self.sampler is not _sampler_of(loader))
         if shards_itself and not declared_sharded:
@@ -74,8 +75,8 @@ class IndexedSource(Source):
     def _plan(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
         rank, size = comm.world.rank, comm.world.size
         if not self.shared:
-            for turn, indices in enumerate(self._index_batches(data_pass, start // size)):
-                yield MicroBatch(None, start + turn * size + rank, indices)
+            for number, indices in enumerate(self._index_batches(data_pass, start // size)):
+                yield MicroBatch(None, start + number * size + rank, indices)
             return
         batches = self._index_batches(data_pass, start)
         for first in count(start, size):

@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from disttrain import comm, nested, rng
-from disttrain.data.base import Source, WorkerStart
+from disttrain.data.base import Source
 from disttrain.data.window import MicroBatch
+from disttrain.data.workers import WorkerStart
 
 # How many batches the ranks compare to learn whether a stream shards itself.
 _PROBE_LENGTH = 8
@@ -20,7 +21,7 @@ _PROBE_LENGTH = 8
 @dataclass(slots=True)
 class _Item:
     batch: Any
-    # The stream's own state just after this batch.
+    # The stream's own state just before this batch. After its last batch, it may have reset itself already.
     state: Any
 
 
@@ -94,7 +95,7 @@ class StreamSource(Source):
             self._restored = False
             self._stateful.load_state_dict(self._state)
             if skip:
-                return self._read(data_pass, skip)
+                return islice(self._read(data_pass, skip - 1), 1, None)
             # The state is that of the last batch of the pass before; let the stream finish that pass.
             for _ in self._read(max(data_pass - 1, 0), 0):
                 pass
@@ -112,8 +113,9 @@ class StreamSource(Source):
         batches = iter(self.data)
         for position in count(first):
             rng.seed_all(rng.derive(self.seed, "load", data_pass, position))
+            before = None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
             try:
                 batch = next(batches)
             except StopIteration:
                 return
-            yield _Item(batch, None if self._stateful is None else copy.deepcopy(self._stateful.state_dict()))
+            yield _Item(batch, before)

@@ -46,7 +46,7 @@ def replay(trainer: Trainer, window: Window) -> Finding | None:
         backend.begin_window(len(window.local_batches), trainer.options.sync_each_batch)
         trainer.seed_iteration()
         for index, micro in enumerate(window.local_batches):
-            with trainer.accelerator.accumulate(backend.module):
+            with backend.accelerator.accumulate(backend.module):
                 trainer.seed_batch(micro, window)
                 verdict = _Probe().run(trainer, micro)
             if verdict is not None and micro.weight:

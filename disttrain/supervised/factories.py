@@ -87,7 +87,7 @@ def create_supervised_trainer(
     backend = backends.prepare(accelerator, model, optimizer)
     if isinstance(loss_fn, nn.Module):
         loss_fn.to(accelerator.device)
-    trainer = Trainer(backend, recipe, loss_fn, counter, options, lr_scheduler, output_transform, seed)
+    trainer = Trainer(accelerator, backend, recipe, loss_fn, counter, options, lr_scheduler, output_transform, seed)
     if rehearsal.observer is not None:
         rehearsal.observer.attach(trainer)
     return trainer

@@ -60,7 +60,7 @@ class Tally:
 
     def finish(self, backend: Backend, norm_type: float, known_norm: Tensor | None) -> Totals:
         local_norms = LocalNorms(backend.gradients(), norm_type) if known_norm is None else None
-        read = read_scalars([*self._values, *(local_norms.tensors if local_norms else [known_norm])])  # type: ignore[list-item]
+        read = read_scalars([*self._values, *(local_norms.tensors if local_norms else [known_norm])])
         losses, norms = read[: len(self._values)], read[len(self._values) :]
         norm = local_norms.total(norms) if local_norms else norms[0] * (comm.world.rank == 0)
         sums: dict[str, list[float]] = {}

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
 
 from disttrain import comm, graphs, nested, rehearsal, rng
@@ -27,6 +28,7 @@ class Trainer(Engine):
 
     def __init__(
         self,
+        accelerator: Accelerator,
         backend: Backend,
         recipe: Recipe,
         loss_fn: Callable[[Any, Any], Any],
@@ -36,7 +38,7 @@ class Trainer(Engine):
         output_transform: Callable[..., Any] | None,
         seed: int | None,
     ) -> None:
-        super().__init__(lambda engine, batch: None, seed=seed, accelerator=backend.accelerator)
+        super().__init__(lambda engine, batch: None, seed=seed, accelerator=accelerator)
         self.backend, self.recipe, self.options = backend, recipe, options
         self.model, self.optimizer, self.loss_fn = backend.model, backend.optimizer, loss_fn
         self.gradients, self.weights = Gradients(backend), Weights(backend)
@@ -55,7 +57,7 @@ class Trainer(Engine):
         backend, state = self.backend, self.state
         backend.begin_window(len(window.local_batches), self.options.sync_each_batch)
         for index, micro in enumerate(window.local_batches):
-            with self.accelerator.accumulate(backend.module):
+            with backend.accelerator.accumulate(backend.module):
                 self._train_on(index, micro, window)
         backend.end_window()
 
@@ -157,8 +159,7 @@ class Trainer(Engine):
         return vars(self.options) | {"having a SpikeGuard": self.guard.spike_check is not None}
 
     def _plan_run(self, feed: Feed) -> None:
-        if self.backend.optimizer is not self.optimizer:
-            raise ConfigurationError("A newer trainer has taken over this model. Run that one.")
+        self.backend.take_over(self.optimizer)
         batch_size = feed.source.batch_size
         forced = rehearsal.observer.accumulation_steps(batch_size) if rehearsal.observer else None
         feed.batches_per_rank = steps = forced or self.options.accumulation_for(batch_size)

@@ -1,0 +1,89 @@
+"""Pins what backends/ takes from other packages' private parts, so that an upgrade shows what changed."""
+
+import re
+
+import pytest
+import torch
+from torch import nn
+
+from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
+from disttrain.backends.inventory import plain_name, uncompiled
+from disttrain.backends.kernels import fused_multiply_, fused_norms
+from tests.launching import ROOT
+from tests.layouts import DDP, FSDP1, OFFLOAD2, OFFLOAD3, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
+from tests.ranks import on_ranks
+from tests.support import Net, loader_of, ragged_data, sgd
+
+
+@on_ranks([ZERO1, ZERO2, ZERO3, ZERO3_TIGHT, OFFLOAD2, OFFLOAD3])
+def test_zero_s_local_pieces_are_those_of_its_public_getters(ranks):
+    from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_get_full_optimizer_state
+
+    model, checked = Net(), []
+    trainer = create_supervised_trainer(model, torch.optim.Adam(model.parameters()), nn.CrossEntropyLoss())
+
+    @trainer.on(Events.GRADIENTS_COMPUTED(once=2))
+    def compare():
+        for name, parameter in model.named_parameters():
+            assert torch.equal(trainer.gradients.full(name), safe_get_full_grad(parameter))
+            assert torch.equal(trainer.weights.full(name), safe_get_full_fp32_param(parameter))
+            moment = safe_get_full_optimizer_state(parameter, "exp_avg").flatten()
+            if shard := trainer.backend.optimizer_state(name).get("exp_avg"):
+                assert torch.equal(shard.data, moment[shard.place.start :][: shard.place.length])
+            checked.append(name)
+
+    trainer.run(loader_of(*ragged_data(12)))
+    assert len(checked) == 10 and trainer.backend.zero.optimizer is trainer.optimizer
+
+
+@on_ranks([ZERO2])
+def test_deepspeed_compiles_no_op_on_cpu(ranks):
+    import deepspeed.comm.comm
+
+    assert deepspeed.comm.comm.cdb.shm_comm_op is None
+
+
+@on_ranks([FSDP1])
+def test_fsdp1_frees_the_root_s_weights_after_an_evaluation(ranks):
+    model = Net()
+    trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
+    create_supervised_evaluator(model).run(loader_of(*ragged_data(4)))
+    assert trainer.backend.module._handle.needs_unshard()
+
+
+@on_ranks([DDP])
+def test_ignite_reduces_again_once_we_are_done(ranks):
+    import ignite.distributed
+
+    from disttrain.backends.ignite_metrics import ignite_as_one_process
+
+    with ignite_as_one_process():
+        assert ignite.distributed.get_world_size() == 1
+    assert ignite.distributed.get_world_size() == 2
+
+
+def test_the_names_that_wrappers_add():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    inner = nn.Sequential(checkpoint_wrapper(nn.Linear(1, 1)))
+    model = torch.compile(inner, backend="eager")
+    assert [plain_name(name) for name, _ in model.named_parameters()] == ["0.weight", "0.bias"]
+    assert uncompiled(model) is inner and plain_name("my_orig_mod.weight") == "my_orig_mod.weight"
+
+
+def test_the_key_of_the_scaler_s_counter():
+    assert torch.amp.GradScaler("cpu").state_dict()["_growth_tracker"] == 0
+
+
+def test_fused_kernels():
+    tensors = [torch.tensor([3.0, 4.0]).half(), torch.tensor([60000.0, 0.0, 0.0]).half()]
+    assert [norm.item() for norm in fused_norms(tensors, 2, torch.float32)] == pytest.approx([5, 60000])
+    fused_multiply_(tensors, 0.5)
+    assert tensors[0].tolist() == [1.5, 2]
+
+
+def test_only_backends_know_the_backends():
+    """import-linter cannot see below a package's top level, so torch's and Accelerate's parts are checked here."""
+    knows = re.compile(r"^\s*(from|import) .*(deepspeed|fsdp|DTensor|distributed\.tensor|DistributedType)", re.M)
+    sources = [path for path in (ROOT / "disttrain").rglob("*.py") if "backends" not in path.parts]
+    assert len(sources) > 20 and [path.name for path in sources if knows.search(path.read_text())] == []

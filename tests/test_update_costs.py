@@ -1,0 +1,133 @@
+"""What decides speed on a cluster, counted on real ranks. The collectives are observed, not replaced."""
+
+import collections
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from disttrain import Events, create_supervised_trainer
+from tests.layouts import CPU, DDP, FSDP, FSDP1, SHIPPED, ZERO1, ZERO2
+from tests.ranks import on_ranks
+from tests.support import Net, loader_of, ragged_data, sgd
+
+READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "cpu"}
+
+
+def plain_update(ranks, watch, steps=4, **options):
+    """Run `watch` from the end of update 2 to the end of update 3."""
+    model = Net()
+    trainer = create_supervised_trainer(
+        model, sgd(model), nn.CrossEntropyLoss(), gradient_accumulation_steps=steps, **options
+    )
+    found = []
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: found.append(watch.__enter__()))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: watch.__exit__(None, None, None))
+    trainer.run(loader_of(*ragged_data(8 * steps * ranks.size)))
+    return found[0]
+
+
+def called_by_us(depth):
+    return sys._getframe(depth + 1).f_globals["__name__"].startswith("disttrain")
+
+
+@contextmanager
+def our_collectives():
+    calls, distributed = [], torch.distributed
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("all_gather", "all_reduce", "broadcast", "barrier", "all_gather_object", "broadcast_object_list"):
+
+            def spy(*args, real=getattr(distributed, name), **kwargs):
+                if called_by_us(1):
+                    calls.append(args[-1].numel())
+                return real(*args, **kwargs)
+
+            patch.setattr(distributed, name, spy)
+        yield calls
+
+
+@on_ranks(
+    SHIPPED, options=[{}, {"max_grad_norm": 0.01}, {"max_grad_norm": 0.01, "norm_type": 3}, {"max_grad_value": 0.01}]
+)
+def test_two_small_collectives_of_our_own_per_update(ranks, options):
+    assert plain_update(ranks, our_collectives(), **options) == ([32, 32] if ranks.size > 1 else [])
+
+
+class OurReads(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.reads = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in READS and called_by_us(1):
+            self.reads.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+
+@on_ranks(SHIPPED, options=[{}, {"max_grad_norm": 0.01}, {"max_grad_value": 0.01}])
+def test_one_read_of_device_values_per_update(ranks, options):
+    assert plain_update(ranks, OurReads(), **options).reads == ["tolist"]
+
+
+def backend_collectives(ranks, **options):
+    profile = plain_update(ranks, torch.profiler.profile(), **options)
+    names = (event.name for event in profile.events() if event.name.startswith("c10d::"))
+    return sum(count for name, count in collections.Counter(names).items() if "reduce" in name)
+
+
+@on_ranks([DDP, FSDP, FSDP1, ZERO1, ZERO2])
+def test_one_gradient_synchronisation_per_window_where_the_backend_allows(ranks):
+    once, accumulated = backend_collectives(ranks, steps=1), backend_collectives(ranks, steps=4)
+    assert once > 0 and (accumulated > once if ranks.layout == ZERO2 else accumulated == once)
+
+
+@on_ranks([DDP, FSDP, FSDP1])
+def test_sync_each_batch_reduces_every_micro_batch_and_gives_the_same_update(ranks):
+    from accelerate.utils import GradientAccumulationPlugin
+
+    from disttrain import create_accelerator
+    from tests.exactness import check_against_reference
+
+    once = backend_collectives(ranks)
+    assert backend_collectives(ranks, sync_each_batch=True) == 4 * once
+    own = create_accelerator(gradient_accumulation_plugin=GradientAccumulationPlugin(4, sync_each_batch=True))
+    assert backend_collectives(ranks, accelerator=own) == 4 * once
+    check_against_reference(Net(), extra={"sync_each_batch": True})
+
+
+@on_ranks([CPU, DDP, FSDP, FSDP1])
+def test_the_step_goes_through_accelerate(ranks):
+    model, calls = Net(), collections.Counter()
+    trainer = create_supervised_trainer(
+        model, sgd(model), nn.CrossEntropyLoss(), global_batch_size=8, max_grad_norm=1.0
+    )
+    for name in ("accumulate", "backward", "clip_grad_norm_"):
+        real = getattr(trainer.accelerator, name)
+        setattr(trainer.accelerator, name, lambda *args, name=name, real=real: calls.update([name]) or real(*args))
+    trainer.run(loader_of(*ragged_data(8)))
+    assert calls == {"accumulate": 4 // ranks.size, "backward": 4 // ranks.size, "clip_grad_norm_": 1}
+
+
+def test_copies_to_a_device_do_not_block_and_the_window_stays_on_the_host():
+    from disttrain.data import MicroBatch
+    from disttrain.supervised.recipe import Recipe
+
+    class Copies(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            copies.extend([kwargs] * (function.__name__ == "to"))
+            return function(*args, **(kwargs or {}))
+
+    class OnAnotherDevice:
+        device = torch.device("meta")
+
+        def forward(self, model_fn, x):
+            return x
+
+    copies, waiting, recipe = [], MicroBatch(ragged_data(2), 0), Recipe(None, None, None)
+    recipe.split(waiting, seed=0, data_pass=0)
+    with Copies():
+        moved = recipe.predict(OnAnotherDevice(), waiting)
+    assert copies == [{"non_blocking": True}] * 2 and moved.x.is_meta and waiting.x.is_cpu and waiting.y.is_cpu
