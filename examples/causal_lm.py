@@ -6,6 +6,7 @@ accelerate launch --config_file configs/fsdp.yaml examples/causal_lm.py --text b
 import argparse
 import codecs
 import math
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -33,8 +34,9 @@ def read_lines(path: Path) -> list[str]:
         raise SystemExit(f"Line {line} of {path} is not {error.encoding}. Save the file as UTF-8.") from None
     if "\0" in text:
         raise SystemExit(f"{path} holds null bytes, so it is not plain text. Save it as UTF-8.")
-    # Files that were joined have a mark in the middle too.
-    return [line.strip() for line in text.replace("\ufeff", "").splitlines() if line.strip()]
+    # Text that looks alike should give the same tokens. Files that were joined have a mark in the middle too.
+    text = unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\xa0", " "))
+    return [line.strip() for line in text.splitlines() if line.strip()]
 
 
 def tokenize(lines: list[str], tokenizer, max_length: int) -> list[torch.Tensor]:

@@ -138,6 +138,7 @@ TEXT = "naïve café\nsecond line\n"
         TEXT.replace("\n", "\r").encode(),
         ("\n \t\n" + TEXT.replace("\n", " \n\n")).encode(),
         TEXT.rstrip().encode(),
+        TEXT.replace("é", "e\u0301").replace(" ", "\xa0").encode(),
         b"".join(line.encode("utf-8-sig") for line in TEXT.splitlines(keepends=True)),
     ],
 )

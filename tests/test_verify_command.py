@@ -53,7 +53,7 @@ finally:
 
 
 def test_a_fault_between_two_layouts_as_json(verify):
-    script = "from tests.verify_scripts import *\nrate_scaled_by_the_ranks()"
+    script = "import disttrain\nfrom tests.verify_scripts import *\ndisttrain.create_accelerator()\nrate_scaled_by_the_ranks()"
     reference = ["--reference_config_file", CONFIGS / "ddp.yaml"]
     status, out, err = verify(CONFIGS / "fsdp.yaml", script, "--json", "--num_processes", 3, *reference)
     assert status == 1, out + err
@@ -77,15 +77,23 @@ def test_the_reference_takes_the_configs_precision(verify, tmp_path):
         assert ("check was not made" in out) == bool(options)
 
 
-def test_a_script_that_fails_shows_its_error(verify):
-    status, out, err = verify(CONFIGS / "cpu.yaml", "raise KeyError('the real cause')", "--json")
+def test_the_error_of_the_rank_that_failed_first_is_shown(verify):
+    script = """
+import disttrain
+
+accelerator = disttrain.create_accelerator()
+if accelerator.is_main_process:
+    accelerator.wait_for_everyone()
+raise KeyError("the real cause")
+"""
+    status, out, err = verify(CONFIGS / "ddp.yaml", script, "--json")
     assert status == 2 and json.loads(out)["verdict"] == "error"
     assert err.strip().endswith("KeyError: 'the real cause'")
 
 
 def test_a_script_without_a_trainer_proves_nothing(verify):
     status, _, err = verify(CONFIGS / "cpu.yaml", "print('hello')")
-    assert status == 2 and "ended without an update" in err and "hello" in err
+    assert status == 2 and "must run a trainer" in err and "hello" in err
 
 
 HANGS = "import os, time\nopen(f'pid-{os.getpid()}', 'w')\ntime.sleep(600)"

@@ -19,7 +19,7 @@ from disttrain.verify.compare import compare
 from disttrain.verify.record import Request
 from disttrain.verify.table import as_json, as_text
 from tests.support import Net, loader_of, ragged_data, sgd, windows_of
-from tests.verify_scripts import Attention, pad, sequences, train
+from tests.verify_scripts import Attention, adamw, pad, sequences, train
 from tests.verifying import against_one_process, record, verify_here
 
 
@@ -169,6 +169,22 @@ def test_a_frozen_weight_that_moves_is_caught():
 
     found = against_one_process(record(lambda: script(1e-4), Request(4)), lambda: script(0)).difference
     assert (found.update, found.quantity, found.parameter) == (1, "change", "gate.weight")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_adams_steps_on_a_gradient_of_pure_rounding_raise_no_alarm(seed):
+    """Softmax ignores a shift, so that gradient is noise, and at times exactly zero in both runs."""
+
+    def script(batch_size):
+        model = Net(seed=seed)
+        model.shift = nn.Parameter(torch.zeros(1))
+        loader = loader_of(*ragged_data(), batch_size=batch_size)
+        train(model, adamw, loader=loader, model_transform=lambda y_pred: y_pred + model.shift)
+
+    config, reference = record(lambda: script(24), Request(9)), record(lambda: script(12), Request(9))
+    assert (config.updates[-1].weights["shift"] - reference.updates[-1].weights["shift"]).norm() > 1e-5
+    verdict = compare(config, reference)
+    assert verdict.difference is None, as_text(verdict)
 
 
 def test_an_overflow_in_one_run_is_put_down_to_precision():

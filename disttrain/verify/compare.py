@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from disttrain.errors import DisttrainError
 from disttrain.verify import causes, measure
 from disttrain.verify.measure import TOLERANCES, Tolerance
-from disttrain.verify.record import Gradient, Record, Sketches
+from disttrain.verify.record import Gradient, Record
 from disttrain.verify.recorder import FP16_LOSS_SCALE
 from disttrain.verify.samples import paired, sample_difference
 
@@ -114,12 +114,11 @@ class _Comparison:
     def _compare_update(self, number: int) -> None:
         records, tolerance = (self._config, self._reference), self.verdict.tolerance.at(number)
         first, second = (record.updates[number - 1] for record in records)
-        before: list[Sketches] = [r.updates[number - 2].weights if number > 1 else r.initial_weights for r in records]
         samples = sample_difference(first.batches, second.batches)
         skipped = first.skip_reason or second.skip_reason
         loss = measure.relative(first.loss, second.loss, measure.loss_scale(second.batches))
         gradients = {} if skipped else measure.gradient_errors(first.gradients, second.gradients, tolerance)
-        changes = measure.change_errors(first, second, before, tolerance)
+        changes = measure.change_errors(*records, number, tolerance)
         self.verdict.updates.append(
             Row(
                 number, sum(len(batch.checksums) for batch in first.batches), None if samples is None else not samples,

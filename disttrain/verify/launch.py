@@ -62,7 +62,7 @@ def record_run(
         (folder / "request").write_bytes(pickle.dumps(request))
         (folder / "config.yaml").write_text(yaml.safe_dump(config))
         command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", folder / "config.yaml", *flags]
-        command += ["--num_machines", 1, "--machine_rank", 0]
+        command += ["--quiet", "--num_machines", 1, "--machine_rank", 0]
         command += ["--rdzv_backend", "static", "--main_process_ip", "127.0.0.1", "--main_process_port", _free_port()]
         command += ["--max_restarts", 0, "-m", "disttrain.verify.rank", folder, *script]
         status = _run([str(part) for part in command], folder / "output", timeout)
@@ -72,11 +72,10 @@ def record_run(
         if status is None:
             problem = f"did not finish within {timeout:g} s. It hangs, or needs a higher --timeout"
         elif status:
-            problem = f"failed with status {status}"
+            problem = "failed"
         else:
-            problem = "ended without an update. The script must run a trainer from create_supervised_trainer"
-        output = _relevant((folder / "output").read_text(errors="replace"))
-        raise DisttrainError(f"The {title} {problem}." + (f" Its output ended with:\n{output}" if output else ""))
+            problem = "ended without a record. The script must run a trainer from create_supervised_trainer"
+        raise DisttrainError(f"The {title} {problem}.{_explanation(folder)}")
 
 
 def _run(command: list[str], log: Path, timeout: float) -> int | None:
@@ -106,9 +105,13 @@ def _free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def _relevant(output: str) -> str:
-    """The last lines before the launcher's own traceback, which only says that a rank failed."""
-    own = re.search(r"^Traceback.*\n(?:  File \"<frozen runpy>.*\n)*  File .*commands.launch\.py", output, re.MULTILINE)
-    from_ranks = output[: own.start()].strip() if own else ""
-    launcher_failed = own and not re.search("ChildFailedError|CalledProcessError", output[own.start() :])
-    return "\n".join((output if launcher_failed or not from_ranks else from_ranks).splitlines()[-_SHOWN_LINES:])
+def _explanation(folder: Path) -> str:
+    """The earliest exception of any rank, since the others' only follow from it. Without one, the end of the output."""
+    if (folder / "error").exists():
+        opening, text = "It raised", (folder / "error").read_text(errors="replace")
+    else:
+        output = (folder / "output").read_text(errors="replace")
+        # The launcher's own summary only says that a rank failed.
+        opening, text = "Its output ended with", re.split(r"={20,}\n.* FAILED\n", output)[0]
+    lines = text.strip().splitlines()[-_SHOWN_LINES:]
+    return "\n".join([f" {opening}:", *lines]) if lines else ""

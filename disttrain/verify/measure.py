@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from disttrain.verify.record import Batch, Sketches, Update
+from disttrain.verify.record import Batch, Record, Sketches, Update
 
 
 @dataclass(frozen=True)
@@ -57,20 +57,29 @@ def gradient_errors(first: Sketches, second: Sketches, tolerance: Tolerance) -> 
     }
 
 
-def change_errors(first: Update, second: Update, before: list[Sketches], tolerance: Tolerance) -> dict[str, float]:
-    """`before` holds each run's weights ahead of the update."""
+def change_errors(config: Record, reference: Record, number: int, tolerance: Tolerance) -> dict[str, float]:
+    first, second = config.updates[number - 1], reference.updates[number - 1]
+    before = [r.updates[number - 2].weights if number > 1 else r.initial_weights for r in (config, reference)]
     floor, errors = _floor(second.gradients, tolerance), {}
     for name, weight in second.weights.items():
-        size = max((_norm(u.gradients[name]) for u in (first, second) if name in u.gradients), default=0.0)
+        size = _largest_gradient([first, second], name)
         if size and name in first.changes and name in second.changes and not second.skip_reason:
             error = _error(first.changes[name], second.changes[name], allowance=second.resolutions[name])
-            # The step of a gradient that is mostly rounding is mostly rounding too.
-            errors[name] = error * min(1.0, _ratio(size, floor))
+            # The changes are weighted by the gradients, and so hold their error too.
+            shared = _error(first.gradients[name], second.gradients[name])
+            error = error if math.isinf(error) else max(0.0, error - shared)
         else:
             # Frozen, unused or skipped; momentum, weight decay or a handler may still move it.
             changes = first.weights[name] - before[0][name], weight - before[1][name]
-            errors[name] = _error(*changes, allowance=1e-7 * _norm(weight))
+            error = _error(*changes, allowance=1e-7 * _norm(weight))
+            size = _largest_gradient(config.updates[:number] + reference.updates[:number], name)
+        # The step of a gradient that is mostly rounding is mostly rounding too.
+        errors[name] = error * min(1.0, _ratio(size, floor)) if size else error
     return errors
+
+
+def _largest_gradient(updates: list[Update], name: str) -> float:
+    return max((_norm(u.gradients[name]) for u in updates if name in u.gradients and not u.skip_reason), default=0.0)
 
 
 def _error(first: Tensor, second: Tensor, floor: float = 0.0, allowance: float = 0.0) -> float:

@@ -4,6 +4,8 @@ import os
 import pickle
 import runpy
 import sys
+import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -27,7 +29,12 @@ def main() -> None:
     # As `python SCRIPT` would set them.
     sys.argv, sys.path[0] = sys.argv[2:], str(Path(script).resolve().parent)
     with recording(pickle.loads((folder / "request").read_bytes()), int(os.environ.get("RANK", 0)), finish):
-        runpy.run_path(script, run_name="__main__")
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except Exception:
+            with suppress(FileExistsError), (folder / "error").open("x", errors="replace") as file:
+                file.write(traceback.format_exc())
+            raise
 
 
 if __name__ == "__main__":
