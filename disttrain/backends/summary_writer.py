@@ -11,6 +11,9 @@ from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 
 class RedirectedWriter(SummaryWriter):
+    file_writer: Any
+    all_writers: Any
+
     def __init__(self, log_dir: str, write: Callable[[Any], None], flush: Callable[[], None]) -> None:
         self._redirected = FileWriter.__new__(FileWriter)
         # Private: the object to which a FileWriter hands its events.

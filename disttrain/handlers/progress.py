@@ -33,7 +33,7 @@ class ProgressBar:
         if not isinstance(line_seconds, (int, float)) or not line_seconds >= 0:
             raise ConfigurationError(f"line_seconds must be a number of at least 0, but is {line_seconds!r}.")
         self._line_seconds = line_seconds
-        self._tqdm_kwargs = {"leave": persist, "dynamic_ncols": True} | tqdm_kwargs
+        self._tqdm_kwargs: dict[str, Any] = {"leave": persist, "dynamic_ncols": True} | tqdm_kwargs
 
     def attach(
         self,
@@ -77,7 +77,8 @@ class _Display:
         self._samples, self._seconds = 0, 0.0
         self._bar, self._pause = None, self._line_seconds
         if self._file.isatty() or "ipykernel" in sys.modules:
-            settings = {"bar_format": _BAR if state.total_iterations else _BAR_WITHOUT_END} | self._tqdm_kwargs
+            settings: dict[str, Any] = {"bar_format": _BAR if state.total_iterations else _BAR_WITHOUT_END}
+            settings |= self._tqdm_kwargs
             settings |= {"total": state.total_iterations, "initial": state.iteration, "file": self._file}
             self._bar, self._pause = tqdm(**settings), settings.get("mininterval", 0.1)
             self._engine.resources.callback(self._bar.close)

@@ -100,7 +100,7 @@ class Scanner:
     def _add(self, moments: Moments, piece: Piece) -> Piece:
         low, high, total, squares = self._on_host(piece) if isinstance(piece, np.ndarray) else _on_device(piece)
         if not (math.isfinite(low) and math.isfinite(high)):
-            finite = piece[abs(piece) < math.inf]  # type: ignore[index]
+            finite = piece[np.isfinite(piece)] if isinstance(piece, np.ndarray) else piece[piece.isfinite()]
             moments.nonfinite += len(piece) - len(finite)
             return self._add(moments, finite) if len(finite) else finite
         moments.count += len(piece)
