@@ -24,6 +24,7 @@ def progress_lines(ranks):
 @on_ranks(MAIN)
 def test_without_a_terminal_rank_0_prints_plain_lines(ranks):
     trainer = toy_trainer()
+    ProgressBar().attach(trainer)  # Replaced by the next.
     ProgressBar(line_seconds=1000).attach(trainer, state_attributes=["samples"])
     trainer.run(toy_batches(*[[2]] * 2 * ranks.size), max_epochs=2)
     lines = [re.sub(r"[\d.]+ samples/s, \d\d:\d\d", "SPEED", line) for line in progress_lines(ranks)]

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -47,10 +48,13 @@ class ProgressBar:
         """Follow the engine's runs. The optional arguments add values, as for `OutputHandler`."""
         extras = OutputHandler("", metric_names or [], output_transform, state_attributes=state_attributes)
         display = _Display(engine, extras, self._line_seconds, self._tqdm_kwargs)
-        engine.add_event_handler(Events.STARTED, display.start)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, display.count)
-        engine.add_event_handler(event_name, display.update)
-        engine.add_event_handler(Events.COMPLETED | Events.INTERRUPT, display.finish)
+        # An engine has one bar: a notebook cell that runs again replaces it.
+        attached = vars(engine).setdefault("_progress_bar", ExitStack())
+        attached.close()
+        attached.enter_context(engine.add_event_handler(Events.STARTED, display.start))
+        attached.enter_context(engine.add_event_handler(Events.ITERATION_COMPLETED, display.count))
+        attached.enter_context(engine.add_event_handler(event_name, display.update))
+        attached.enter_context(engine.add_event_handler(Events.COMPLETED | Events.INTERRUPT, display.finish))
 
     def log_message(self, message: str) -> None:
         """Print a line on rank 0, without breaking the bar."""
