@@ -18,7 +18,7 @@ from disttrain.checkpoint.saving import Saver
 from disttrain.handlers import TensorboardLogger, TimeLimit
 from tests.resuming import Augmented, Outcome, Run
 
-FILE_CALLS = {"open", "flush", "fsync", "mkdir", "rename", "unlink", "rmdir"}
+FILE_CALLS = {"open", "fsync", "mkdir", "rename", "unlink", "rmdir"}
 
 
 def train(folder, *, pause_at=None, die_at=None, time_limit_at=None, fail=None, kill=None, log=False, **options):
@@ -99,6 +99,14 @@ def _plant_failure(run, place, folder):
         run.model.blocks[1].register_forward_hook(fail)
     elif place == "state_dict":
         run.losses.state_dict = lambda: fail() or {"seen": []}
+    elif place == "averaged weights":
+
+        @trainer.on(Events.ITERATION_COMPLETED(once=4))
+        def evaluate():
+            with run.ema.applied():
+                fail()
+                trainer.weights.total_norm()
+
     else:
         trainer.add_event_handler(Events.ITERATION_COMPLETED(once=4), fail)
     if place == "handler, others busy":

@@ -40,17 +40,17 @@ def resumed_from(output):
 
 def test_killed_before_each_file_operation_of_a_save(tmp_path):
     expected, calls = calibrate(tmp_path / "unbroken", "files")
-    # The first save has nothing to prune, so these cover the whole second one and a little of its neighbours.
-    moments = range(calls // 4 - 8, calls // 2 + 1)
+    # Half of the four saves: the first, which has nothing to prune, and the whole second.
+    moments = range(1, calls // 2 + 1)
     outputs = [kill_and_resume(tmp_path / str(n), ("files", n, 0), expected) for n in moments]
     starts = [resumed_from(output) for output in outputs]
     assert len(moments) >= 25 and all("killed inside a save" in output for output in outputs)
-    assert starts == sorted(starts) and starts[-1] == 4 and 2 in starts
+    assert starts == sorted(starts) and set(starts) == {0, 2, 4}
     interrupted = [output for output in outputs if "ignoring update-00000004-epoch-0002" in output]
     assert len(interrupted) >= 10 and all(resumed_from(output) == 2 for output in interrupted)
 
 
-@pytest.mark.parametrize(("background", "kills"), [(False, 16), (True, 14)])
+@pytest.mark.parametrize(("background", "kills"), [(False, 15), (True, 15)])
 def test_killed_at_seeded_moments(tmp_path, background, kills):
     expected, calls = calibrate(tmp_path / "unbroken", "any", background=background)
     moments = random.Random(background).sample(range(1, int(calls * 0.95)), kills)

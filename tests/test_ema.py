@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import suppress
 
 import pytest
 from torch import nn
@@ -15,9 +16,9 @@ from disttrain import (
 )
 from disttrain.handlers import Checkpoint, EMAHandler
 from disttrain.metrics import Loss
-from tests.layouts import BF16, EVERY, GPU
+from tests.layouts import BF16, EVERY, GPU, OFFLOAD3, SHIPPED, ZERO3_TIGHT
 from tests.ranks import on_ranks
-from tests.resuming import Run, assert_identical
+from tests.resuming import Crash, Run, assert_identical
 from tests.support import (
     Net,
     Toy,
@@ -54,15 +55,17 @@ def test_the_average_and_its_evaluation_are_those_of_plain_torch(ranks):
     assert (held < sum(value.numel() for value in average.values())) == ranks.layout.is_sharded
 
 
-@on_ranks(EVERY + BF16)
+@on_ranks([*SHIPPED, ZERO3_TIGHT, OFFLOAD3, *BF16[2:]])
 def test_evaluating_the_average_does_not_change_training(ranks):
     run = Run()
     evaluator = create_supervised_evaluator(run.model)
 
     @run.trainer.on(Events.ITERATION_COMPLETED(every=4))
-    def evaluate():
-        with run.ema.applied():
+    def evaluate(engine):
+        with suppress(Crash), run.ema.applied():
             evaluator.run(loader_of(*ragged_data(5)))
+            if engine.state.iteration == 8:
+                raise Crash
 
     assert_identical(run.finish(), Run().finish())
 

@@ -183,6 +183,7 @@ def assert_failed_first_and_soon(folder, output):
         ("fsdp", "model"),
         ("deepspeed_zero3", "model"),
         ("ddp", "handler"),
+        ("deepspeed_zero2", "averaged weights"),
         ("ddp", "handler, others busy"),
         ("fsdp", "state_dict"),
     ],

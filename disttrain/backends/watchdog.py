@@ -28,8 +28,8 @@ def start() -> None:
 
 @functools.cache
 def _start_once() -> None:
-    # Private: torch has no public way to the store of the default group.
-    store = distributed_c10d._get_default_store()
+    # Private: torch has no public way to the store of the default group. Pinned by tests/test_stopping.py.
+    store: Any = distributed_c10d._get_default_store()
     print_traceback = sys.excepthook
 
     def report(*exception: Any) -> None:
@@ -40,6 +40,7 @@ def _start_once() -> None:
                 store.set(_KEY, str(comm.world.rank))
 
     sys.excepthook = report
+    # A connection of its own, so that polling never waits behind the main thread.
     pipe = store.clone()
     stop = threading.Event()
     thread = threading.Thread(target=_watch, args=(pipe, stop), name="disttrain-watchdog", daemon=True)

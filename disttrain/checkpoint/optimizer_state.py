@@ -17,7 +17,8 @@ _NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "dif
 
 def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
     """Call on all ranks."""
-    shards, local = {}, {}
+    shards: dict[str, Shard] = {}
+    local = {}
     members = backend.group_names()
     for name in (name for names in members for name in names):
         state, place = backend.optimizer_state(name), backend.places[name]

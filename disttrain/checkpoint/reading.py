@@ -48,7 +48,7 @@ def list_checkpoints(folder: Folder) -> list[Path]:
 
 
 def newest_sound(checkpoints: list[Path]) -> Path:
-    damages = []
+    damages: list[str] = []
     for path in reversed(checkpoints):
         if (damage := damage_of(path)) is None:
             for skipped in damages:

@@ -7,7 +7,7 @@ one process can read what many wrote.
 import math
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -103,11 +103,12 @@ class TensorReader:
         self._metadata, needed = read_metadata(folder / INDEX)
         if outside := needed.difference(files):
             raise CheckpointError(f"{folder / INDEX} was refused: {min(outside)} is no file of this checkpoint.")
-        self._entries: dict[str, Any] = self._metadata.state_dict_metadata
-        self.shapes = {key: tuple(entry.size) for key, entry in self._entries.items()}
+        self._entries = cast(dict[str, dcp.TensorStorageMetadata], self._metadata.state_dict_metadata)
+        self.shapes = {key: tuple(self._entries[key].size) for key in self._entries}
 
     def read_into(self, shards: Mapping[str, Shard]) -> None:
-        blocks, items = {}, []
+        blocks: dict[MetadataIndex, Tensor] = {}
+        items = []
         for key, shard in shards.items():
             if self.shapes.get(key) != shard.place.shape:
                 raise CheckpointError(f"{self._folder} holds no {key} of the shape {list(shard.place.shape)}.")

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -48,7 +47,7 @@ class EarlyStopping:
             raise ConfigurationError(f"score_function must be a function of the engine, but is {score_function!r}.")
         if not isinstance(trainer, Engine):
             raise ConfigurationError(f"trainer must be the engine to stop, but is a {type(trainer).__name__}.")
-        if not isinstance(threshold, numbers.Real) or not float(threshold) >= 0:
+        if not isinstance(threshold, (int, float)) or not threshold >= 0:
             raise ConfigurationError(f"threshold must be a number of at least 0, but is {threshold!r}.")
         if threshold_mode not in ("abs", "rel"):
             raise ConfigurationError(f'threshold_mode must be "abs" or "rel", but is {threshold_mode!r}.')

@@ -37,7 +37,7 @@ class EMAHandler:
         self._backend: backends.Backend | None = None
         # A weight that never trained is its own average, and takes no memory here.
         self._averages: dict[str, Shard] = {}
-        self._is_applied = False
+        self._is_applied = self._unpublished = False
 
     def attach(self, trainer: Any, name: str = "ema", event: EventSpec = Events.STEP_COMPLETED) -> "EMAHandler":
         """`name` tells several averages apart in a checkpoint."""
@@ -49,6 +49,7 @@ class EMAHandler:
         if name in trainer.stateful:
             raise ConfigurationError(f"The name {name!r} is taken on this trainer. Pass another name=.")
         self._backend, trainer.stateful[name] = backend, self
+        trainer.add_event_handler(Events.STARTED | Events.ITERATION_STARTED, self._publish)
         trainer.add_event_handler(Events.GRADIENTS_CLIPPED, self._before_step)
         trainer.add_event_handler(event, self)
         return self
@@ -94,19 +95,29 @@ class EMAHandler:
         backend.settle()
         # On the host, so that evaluating the average needs no further device memory.
         originals = [weight.to("cpu", copy=True) for _, weight in self._pairs()]
-        self._set_weights([average for average, _ in self._pairs()])
+        self._set_shards([average for average, _ in self._pairs()])
+        self._publish()
         self._is_applied = True
         try:
             yield
         finally:
             self._is_applied = False
-            self._set_weights(originals)
+            self._set_shards(originals)
+            # Not after an error on shards: publishing may communicate, and other ranks may be waiting elsewhere.
+            if comm.world.size == 1 or not backend.sharded:
+                self._publish()
+        self._publish()
 
-    def _set_weights(self, values: list[Tensor]) -> None:
+    def _set_shards(self, values: list[Tensor]) -> None:
         self._attached().settle()
         for (_, weight), value in zip(self._pairs(), values, strict=True):
             weight.copy_(value)
-        self._attached().weights_changed()
+        self._unpublished = True
+
+    def _publish(self) -> None:
+        if self._unpublished:
+            self._attached().weights_changed()
+            self._unpublished = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"names": list(self._averages)}
