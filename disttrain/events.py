@@ -100,9 +100,12 @@ class FilteredEvent:
         return f"{self.event.name}({shown})" if shown else self.event.name
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class EventsList:
     events: tuple[FilteredEvent, ...]
+
+    def __repr__(self) -> str:
+        return " | ".join(map(str, self.events))
 
     def __or__(self, other: EventSpec) -> EventsList:
         return EventsList(self.events + expand(other))

@@ -220,7 +220,7 @@ def test_a_sampler_that_shards_itself_is_not_sharded_again(ranks):
 
 @on_ranks([DDP])
 def test_ranks_that_read_different_data_are_told(ranks):
-    with pytest.raises(RankMismatchError, match="from 20 samples.*from 21 samples"):
+    with pytest.raises(RankMismatchError, match=r"from 20 samples.*from 21 samples"):
         toy_trainer(4).run(DataLoader(Numbers(20 + ranks.rank), 2))
     with pytest.raises(RankMismatchError, match=r"different data.*sharded\(data\)"):
         toy_trainer().run(toy_batches([ranks.rank], [1]))

@@ -41,10 +41,9 @@ def test_events_fire_after_forward_loss_and_backward_and_around_the_step(ranks):
     for event in Events:
         trainer.add_event_handler(event, lambda engine, name: fired.append(name), event.name)
     trainer.run(toy_batches(*[[1]] * 2 * ranks.size))
-    assert fired == [
-        "STARTED", "EPOCH_STARTED", "ITERATION_STARTED", *["FORWARD_COMPLETED", "LOSS_COMPUTED", "BACKWARD_COMPLETED"] * 2,
-        "GRADIENTS_COMPUTED", "GRADIENTS_CLIPPED", "STEP_COMPLETED", "ITERATION_COMPLETED", "EPOCH_COMPLETED", "COMPLETED",
-    ]  # fmt: skip
+    per_batch = ["FORWARD_COMPLETED", "LOSS_COMPUTED", "BACKWARD_COMPLETED"]
+    per_update = ["ITERATION_STARTED", *per_batch * 2, "GRADIENTS_COMPUTED", "GRADIENTS_CLIPPED", "STEP_COMPLETED"]
+    assert fired == ["STARTED", "EPOCH_STARTED", *per_update, "ITERATION_COMPLETED", "EPOCH_COMPLETED", "COMPLETED"]
 
 
 @on_ranks(ALL)

@@ -134,9 +134,10 @@ def test_layers_unfrozen_and_frozen_during_the_run(ranks):
 def test_an_optimizer_group_that_is_all_frozen(ranks):
     model = Net()
     model.embed.requires_grad_(False)
-    decay = lambda optimizer, _: torch.optim.lr_scheduler.LambdaLR(
-        optimizer, [lambda n, k=k: 1 / (1 + k * n) for k in range(4)]
-    )
+
+    def decay(optimizer, _):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, [lambda n, k=k: 1 / (1 + k * n) for k in range(4)])
+
     check_against_reference(model, make_optimizer=momentum_on_all, lr_scheduler=decay)
 
 
@@ -157,19 +158,26 @@ def test_activation_checkpointing(ranks, reentrant):
     check_against_reference(Recomputing(reentrant), make_optimizer=decaying)
 
 
-def whole(model):
-    return torch.compile(model, backend="aot_eager")
+def whole(model, backend):
+    return torch.compile(model, backend=backend)
 
 
-def part(model):
-    model.blocks[1] = torch.compile(model.blocks[1], backend="aot_eager")
+def part(model, backend):
+    model.blocks[1] = torch.compile(model.blocks[1], backend=backend)
     return model
 
 
 @on_ranks([layout for layout in SHIPPED if layout.ranks < 4], compiled=[whole, part])
 def test_compiled_models_keep_plain_names(ranks, compiled):
     torch.compiler.reset()
-    trainer = check_against_reference(Net(), ragged_data(28), trained_model=compiled, make_optimizer=decaying)
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    trainer = check_against_reference(Net(), ragged_data(28), decaying, trained_model=lambda m: compiled(m, backend))
+    assert graphs
     assert list(trainer.full_state_dict()) == (list(Net().state_dict()) if ranks.rank == 0 else [])
 
 

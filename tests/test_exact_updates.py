@@ -114,7 +114,7 @@ def test_terms_that_only_some_ranks_report(ranks):
         return {"loss": y_pred.mean(), **{f"{n}-of-{int(y[0, 0])}": y[0, 0] + n for n in range(10)}}
 
     trainer = create_supervised_trainer(model, sgd(model), loss_fn, global_batch_size=12)
-    x, y = ragged_data(12)
+    x, _ = ragged_data(12)
     state = trainer.run(loader_of(x, (torch.arange(12) % 3).view(12, 1).float(), batch_size=1))
     assert state.loss_terms == pytest.approx({f"{n}-of-{k}": k + n for n in range(10) for k in range(3)})
 

@@ -1,6 +1,7 @@
 """What decides speed on a cluster, counted on real ranks. The collectives are observed, not replaced."""
 
 import collections
+import functools
 import sys
 from contextlib import contextmanager
 
@@ -37,15 +38,15 @@ def called_by_us(depth):
 @contextmanager
 def our_collectives():
     calls, distributed = [], torch.distributed
+
+    def spy(real, *args, **kwargs):
+        if called_by_us(1):
+            calls.append(args[-1].numel())
+        return real(*args, **kwargs)
+
     with pytest.MonkeyPatch.context() as patch:
         for name in ("all_gather", "all_reduce", "broadcast", "barrier", "all_gather_object", "broadcast_object_list"):
-
-            def spy(*args, real=getattr(distributed, name), **kwargs):
-                if called_by_us(1):
-                    calls.append(args[-1].numel())
-                return real(*args, **kwargs)
-
-            patch.setattr(distributed, name, spy)
+            patch.setattr(distributed, name, functools.partial(spy, getattr(distributed, name)))
         yield calls
 
 

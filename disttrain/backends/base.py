@@ -78,7 +78,6 @@ class Backend:
         raise NotImplementedError
 
     def holds_the_model(self) -> bool:
-        self.settle()
         return list(map(id, self.inventory.parameters().values())) == list(map(id, self.parameters.values()))
 
     def take_over(self, optimizer: Optimizer) -> None:

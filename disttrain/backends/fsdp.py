@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from disttrain import comm
 from disttrain.backends.base import Backend
-from disttrain.backends.inventory import plain_name
+from disttrain.backends.inventory import plain_name, uncompiled
 from disttrain.backends.precision import LossScaler
 from disttrain.errors import ConfigurationError
 
@@ -40,7 +40,7 @@ class _Fsdp(Backend):
         self._units = self._find_units()
         self.settle()
         now = self.inventory.parameters()
-        if untied := now.keys() - self.parameters.keys():
+        if untied := self._untied():
             raise ConfigurationError(
                 f"FSDP untied {min(untied)}, because the modules that share it lie in different units. "
                 "Choose an fsdp_auto_wrap_policy that keeps them in one."
@@ -50,6 +50,10 @@ class _Fsdp(Backend):
         if self.precision == "fp16":
             self.scaler = LossScaler(self.accelerator)
         self._watch_usage()
+
+    def holds_the_model(self) -> bool:
+        self.settle()  # After a bare forward pass, the model lists gathered stand-ins.
+        return super().holds_the_model()
 
     def _take_stock(self) -> None:
         super()._take_stock()
@@ -93,12 +97,17 @@ class _Fsdp(Backend):
         """By plain name, the modules that run with their own parameters gathered."""
         raise NotImplementedError
 
+    def _unit_of(self, path: str) -> str:
+        return max((unit for unit in self._units if not unit or path.startswith(f"{unit}.")), key=len)
+
+    def _untied(self) -> set[str]:
+        return self.inventory.parameters().keys() - self.parameters.keys()
+
     def _watch_usage(self) -> None:
         """FSDP computes with gathered stand-ins for the parameters, which exist only inside their unit."""
         inside: dict[str, list[tuple[str, nn.Module, str]]] = {unit: [] for unit in self._units}
         for path, name in ({name: name for name in self.parameters} | self.inventory.aliases).items():
-            unit = max((unit for unit in self._units if not unit or path.startswith(f"{unit}.")), key=len)
-            inside[unit].append((name, *self.inventory.owner(path)))
+            inside[self._unit_of(path)].append((name, *self.inventory.owner(path)))
         for unit, module in self._units.items():
             module.register_forward_pre_hook(torch.compiler.disable(functools.partial(self._watch_unit, inside[unit])))
 
@@ -150,8 +159,17 @@ class Fsdp1(_Fsdp):
             buffer.data = buffer.data.to(self.device)
 
     def _find_units(self) -> dict[str, nn.Module]:
-        found = self.module.named_modules()
-        return {plain_name(n): m.module for n, m in found if isinstance(m, FullyShardedDataParallel)}
+        found = dict(self.module.named_modules(remove_duplicate=False))
+        for module in found.values():
+            if isinstance(uncompiled(module), FullyShardedDataParallel) and uncompiled(module) is not module:
+                # Private: a compiled block would go on calling the bare block, past the unit now around it.
+                module._initialize()
+        return {plain_name(n): m.module for n, m in found.items() if isinstance(m, FullyShardedDataParallel)}
+
+    def _untied(self) -> set[str]:
+        # Each unit flattens a copy of its own, while the names still show one parameter.
+        units, aliases = self._units, self.inventory.aliases
+        return {path for path in aliases if units[self._unit_of(path)] is not units[self._unit_of(aliases[path])]}
 
     def settle(self) -> None:
         for unit in FullyShardedDataParallel.fsdp_modules(self.module):

@@ -28,6 +28,18 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return dict(model.named_children()).get("_orig_mod", model)
 
 
+def compile_in_place(module: Any) -> nn.Module:
+    """Remove torch.compile's wrappers, and keep their settings as `Module.compile` would."""
+    inner: Any = uncompiled(module)
+    if inner is not module:
+        # Private: Module.compile takes only arguments, which the wrapper does not give back.
+        inner._compiled_call_impl = module.dynamo_ctx(inner._call_impl)
+    for name, child in inner.named_children():
+        if (bare := compile_in_place(child)) is not child:
+            inner.add_module(name, bare)
+    return inner
+
+
 class Inventory:
     def __init__(self, model: nn.Module) -> None:
         self.model = model

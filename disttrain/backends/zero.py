@@ -14,13 +14,13 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from disttrain import comm
 from disttrain.backends import zero_config
 from disttrain.backends.base import Backend, ModelFn
-from disttrain.backends.inventory import uncompiled
+from disttrain.backends.inventory import compile_in_place, uncompiled
 from disttrain.backends.precision import run_in
 from disttrain.errors import ConfigurationError, NonFiniteError, RankMismatchError
 from disttrain.nested import map_tensors
@@ -76,12 +76,15 @@ class _Zero(Backend):
         self._live_groups = [index for index, (_, names) in enumerate(groups) if self._stepped.intersection(names)]
         try:
             with self._only_live_groups():
-                self.module, _ = self.accelerator.prepare(self.model, self.optimizer)
+                self.module, _ = self.accelerator.prepare(self._model_for_engine(), self.optimizer)
         finally:
             # The next trainer in this process starts from the user's config again.
             plugin.deepspeed_config = plugin.hf_ds_config.config = shared
         self.zero = self.module.optimizer
         self.name = f"DeepSpeed ZeRO-{self.module.zero_optimization_stage()}"
+
+    def _model_for_engine(self) -> nn.Module:
+        return self.model
 
     @contextmanager
     def _only_live_groups(self) -> Iterator[None]:
@@ -287,6 +290,10 @@ class WholeWeights(_Zero):
 
 class PartitionedWeights(_Zero):
     """Stage 3: each rank owns an equal, padded slice of every parameter."""
+
+    def _model_for_engine(self) -> nn.Module:
+        # Stage 3 swaps each module's table of parameters, which torch.compile's wrapper does not allow.
+        return compile_in_place(self.model)
 
     def _real_length(self, name: str) -> int:
         parameter: Any = self.parameters[name]

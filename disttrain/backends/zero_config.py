@@ -4,7 +4,7 @@ import copy
 import os
 from typing import Any
 
-from accelerate.utils import HfDeepSpeedConfig
+from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
 from disttrain import comm
 from disttrain.backends.base import FileSettings

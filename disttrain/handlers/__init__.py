@@ -1,27 +1,35 @@
 """Handlers to attach to a trainer."""
 
-import importlib
-from typing import Any
+from disttrain.handlers.activations import ActivationStatsHandler
+from disttrain.handlers.checkpoint import Checkpoint
+from disttrain.handlers.early_stopping import EarlyStopping
+from disttrain.handlers.ema import EMAHandler
+from disttrain.handlers.noise_scale import NoiseScaleHandler
+from disttrain.handlers.outputs import OptimizerParamsHandler, OutputHandler
+from disttrain.handlers.profiler import Profiler
+from disttrain.handlers.progress import ProgressBar
+from disttrain.handlers.spike_guard import SpikeGuard
+from disttrain.handlers.tensorboard import TensorboardLogger
+from disttrain.handlers.tensors import GradsHistHandler, GradsScalarHandler, WeightsHistHandler, WeightsScalarHandler
+from disttrain.handlers.time_limit import TimeLimit
+from disttrain.handlers.update_ratio import UpdateRatioHandler
 
-_MODULES = {
-    "checkpoint": ["Checkpoint"],
-    "early_stopping": ["EarlyStopping"],
-    "ema": ["EMAHandler"],
-    "time_limit": ["TimeLimit"],
-    "tensorboard": ["TensorboardLogger"],
-    "progress": ["ProgressBar"],
-    "tensors": ["GradsHistHandler", "GradsScalarHandler", "WeightsHistHandler", "WeightsScalarHandler"],
-    "outputs": ["OptimizerParamsHandler", "OutputHandler"],
-    "update_ratio": ["UpdateRatioHandler"],
-    "activations": ["ActivationStatsHandler"],
-    "noise_scale": ["NoiseScaleHandler"],
-    "spike_guard": ["SpikeGuard"],
-    "profiler": ["Profiler"],
-}
-
-
-def __getattr__(name: str) -> Any:
-    for module, names in _MODULES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"disttrain.handlers.{module}"), name)
-    raise AttributeError(name)
+__all__ = [
+    "ActivationStatsHandler",
+    "Checkpoint",
+    "EMAHandler",
+    "EarlyStopping",
+    "GradsHistHandler",
+    "GradsScalarHandler",
+    "NoiseScaleHandler",
+    "OptimizerParamsHandler",
+    "OutputHandler",
+    "Profiler",
+    "ProgressBar",
+    "SpikeGuard",
+    "TensorboardLogger",
+    "TimeLimit",
+    "UpdateRatioHandler",
+    "WeightsHistHandler",
+    "WeightsScalarHandler",
+]
