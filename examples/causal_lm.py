@@ -68,6 +68,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--lora", type=int, metavar="RANK", help="train only low-rank adapters")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--lr", type=float, help="default: 5e-5, or 1e-3 with --lora")
+    parser.add_argument("--max-grad-norm", type=float, default=30.0, help="above the usual norm, to cut only spikes")
     parser.add_argument("--max-length", type=int, default=128)
     parser.add_argument("--batch-size", type=int, default=4, help="per rank and forward pass")
     parser.add_argument("--global-batch-size", type=int, default=16)
@@ -102,7 +103,7 @@ def main(argv: list[str] | None = None) -> float:
         loss_fn,
         model_fn=logits_of,
         global_batch_size=args.global_batch_size,
-        max_grad_norm=1.0,
+        max_grad_norm=args.max_grad_norm,
         lr_scheduler=lambda optimizer, total: get_linear_schedule_with_warmup(optimizer, total // 10, total),
     )
     evaluator = create_supervised_evaluator(model, metrics={"loss": Loss(loss_fn)}, model_fn=logits_of)

@@ -46,6 +46,22 @@ def test_the_starter_learns(ranks):
     assert ranks.rank or float(ranks.stdout.getvalue().split()[-1]) > 0.85
 
 
+WITHOUT_EXTRAS = """
+import runpy, sys
+
+# None makes a package look absent.
+sys.modules.update(dict.fromkeys(["deepspeed", "transformers", "peft", "sklearn", "ignite", "torchmetrics", "rich"]))
+import disttrain.cli.export, disttrain.cli.report, disttrain.cli.verify
+
+assert disttrain.cli.main(["init"]) == 0
+runpy.run_path("train.py")["main"](["--epochs", "1"])
+"""
+
+
+def test_the_starter_and_the_commands_need_no_extra(tmp_path):
+    assert "validation accuracy" in run([sys.executable, "-c", WITHOUT_EXTRAS], cwd=tmp_path).output
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -56,6 +72,8 @@ def test_a_clean_install_trains_with_and_without_deepspeed(tmp_path, source):
     work.mkdir()
     env = environment(PATH=os.pathsep.join([str(scripts), os.defpath]))
     del env["PYTHONPATH"]
+    # Compile only what is imported, and that only once.
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
     url = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT], cwd=tmp_path, timeout=900)
@@ -78,9 +96,9 @@ def test_a_clean_install_trains_with_and_without_deepspeed(tmp_path, source):
     run([scripts / "disttrain", "init"], env, work)
     assert configs_in(work).keys() == SHIPPED.keys()
     assert accuracy(train("fsdp")) > 0.85
-    refused = train("deepspeed_zero2", check=False)
-    assert refused.returncode and "install" in refused.output
     if source == "wheel":
+        refused = train("deepspeed_zero2", check=False)
+        assert refused.returncode and "DeepSpeed" in refused.output and "install" in refused.output.lower()
         command = [scripts / "disttrain", "verify", "--config_file", "configs/fsdp.yaml", "train.py"]
         assert "AGREE" in run(command, env, work, 600).output
     install("[deepspeed]")
