@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from benchmarks.timing import DEVICE, clock, timed
 from disttrain import create_accelerator, create_supervised_trainer
@@ -101,6 +101,10 @@ def lightning(
         on_train_epoch_end = on_train_epoch_start
 
     ranks = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+    if ranks > 1:  # The sampler that Lightning would add shuffles.
+        loader = DataLoader(
+            loader.dataset, loader.batch_size, sampler=DistributedSampler(loader.dataset, shuffle=False)
+        )
     lightning.Trainer(
         accelerator=DEVICE.type, devices=ranks, strategy="ddp" if ranks > 1 else "auto", max_epochs=1,
         accumulate_grad_batches=accumulation, gradient_clip_val=clip, barebones=True,

@@ -80,7 +80,7 @@ def test_prepared_objects_are_refused():
         (lambda data: trainer_for().run([{"x": 1, "y": 2}]), "prepare_batch"),
         (lambda data: trainer_for().run(TensorDataset(*ragged_data())), "Put a dataset in a DataLoader"),
         (lambda data: trainer_for().run(data, max_epochs=0), "max_epochs"),
-        (lambda data: trainer_for(lr_scheduler=lambda optimizer, total: None).run(iter(data)), "Pass max_iters"),
+        (lambda data: trainer_for(lr_scheduler=lambda optimizer, total: None).run(b for b in data), "Pass max_iters"),
         (lambda data: trainer_for(lr_scheduler=torch.optim.lr_scheduler.StepLR(sgd(Net()), 1)), "another optimizer"),
         (lambda data: Events.ITERATION_COMPLETED(every=0), "every"),
         (lambda data: Events.ITERATION_COMPLETED(10), r"every=\.\.\."),

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from disttrain import comm
 from disttrain.backends.base import Backend
 from disttrain.backends.inventory import plain_name, uncompiled
-from disttrain.backends.precision import LossScaler
+from disttrain.backends.precision import LOW_PRECISION, LossScaler
 from disttrain.errors import ConfigurationError
 
 _TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
@@ -155,6 +155,10 @@ class Fsdp1(_Fsdp):
         # Without it, parameters lose their names and optimizer groups.
         plugin.use_orig_params = True
         super()._configure(plugin)
+        for parameter in self.model.parameters():
+            if self.low_dtype is not None and parameter.dtype in LOW_PRECISION.values():
+                # Accelerate would widen only the flat copy, and leave the named parameters behind.
+                parameter.data = parameter.data.float()
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.device)
 

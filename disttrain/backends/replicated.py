@@ -1,6 +1,5 @@
 """A whole model on every rank: one process, and DDP."""
 
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +11,8 @@ from disttrain.backends.base import Backend, ModelFn
 from disttrain.backends.precision import LossScaler
 from disttrain.errors import ConfigurationError
 from disttrain.nested import to_device
+
+_DECIDED_HERE = ("find_unused_parameters", "static_graph", "broadcast_buffers", "forward_sync_buffers")
 
 
 class Replicated(Backend):
@@ -78,12 +79,12 @@ class DataParallel(Replicated):
 
     def _wrap(self) -> None:
         handler = self.accelerator.ddp_handler or DistributedDataParallelKwargs()
-        settings = dataclasses.replace(handler, find_unused_parameters=False, static_graph=False).to_kwargs()
+        settings = {key: value for key, value in handler.to_kwargs().items() if key not in _DECIDED_HERE}
         self._shell = _Shell(self.model)
         # Built here, as accelerator.prepare would also compile the shell and put it under a second autocast.
         # Buffers are copied once per update, by step().
         self.module = nn.parallel.DistributedDataParallel(
-            self._shell, **settings | {"broadcast_buffers": False, "init_sync": False}
+            self._shell, forward_sync_buffers=False, init_sync=False, **settings
         )
         handler.register_comm_hook(self.module)
         self.parameters = self.inventory.parameters()
