@@ -244,6 +244,20 @@ def test_an_endless_sampler_runs_to_max_iters():
     assert toy_trainer(4).run(DataLoader(Numbers(5), 2, sampler=Endless()), max_iters=7).iteration == 7
 
 
+def test_a_run_goes_on_from_a_batch_that_failed_to_load():
+    class FailsOnce(Numbers):
+        def __getitem__(self, index):
+            self.loaded.append(index)
+            return 1 // (self.loaded != [0, 1, 2]) * index
+
+    seen = []
+    engine, loader = Engine(lambda engine, batch: seen.append(batch.item())), DataLoader(FailsOnce(4))
+    with pytest.raises(ZeroDivisionError):
+        engine.run(loader)
+    engine.run(loader)
+    assert seen == [0, 1, 2, 3]
+
+
 def test_a_generator_cannot_serve_two_epochs():
     with pytest.raises(ConfigurationError, match="read only once"):
         toy_trainer().run(iter(toy_batches([1], [2])), max_epochs=2)

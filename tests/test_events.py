@@ -98,6 +98,19 @@ def test_a_handler_may_replace_the_loss(ranks):
     assert trainer.run(toy_batches([2])).loss == 1 and trainer.weights.full("w").item() == -6
 
 
+@on_ranks(SHIPPED, event=[Events.BACKWARD_COMPLETED, Events.GRADIENTS_COMPUTED])
+def test_an_update_that_an_exception_ended_does_not_leak_into_the_next(ranks, event):
+    trainer, data = toy_trainer(global_batch_size=8), toy_batches(*[[100]] * 8, *[[1]] * 8)
+    with trainer.add_event_handler(event, lambda: 1 / 0), pytest.raises(ZeroDivisionError):
+        trainer.run(data)
+    if ranks.layout.is_sharded and not ranks.layout.is_zero and event is Events.BACKWARD_COMPLETED:
+        with pytest.raises(DisttrainError, match="FSDP still holds its gradients"):
+            trainer.run(data)
+    else:
+        trainer.run(data)
+        assert trainer.weights.full("w").item() == pytest.approx(-1)
+
+
 def test_gradients_are_refused_outside_their_event():
     trainer = toy_trainer()
     trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: trainer.gradients.norms())

@@ -65,6 +65,8 @@ class Backend:
         # The iteration of the trainer that drives this model; evaluators log against it.
         self.iteration = 0
         self._retired = False
+        # "accumulating" or "reduced" while an update is under way, and still after an exception cut it short.
+        self._progress: str | None = None
         self._buffers_before: dict[str, Tensor] = {}
         self._norms_are_accurate = self.device.type != "cpu" or inventory.largest() <= ACCURATE_CPU_NORM_SIZE
         inventory.require_same_on_all_ranks()
@@ -134,6 +136,8 @@ class Backend:
             parameter.grad = None
 
     def begin_window(self, length: int, sync_each_batch: bool) -> None:
+        if self._progress is not None:
+            self._forget_unfinished_update()
         trainable = [parameter.requires_grad for parameter in self.parameters.values()]
         if trainable != self._trainable:
             self._follow_freezing()
@@ -151,6 +155,10 @@ class Backend:
             num_steps=length, sync_with_dataloader=False, sync_each_batch=sync_each_batch
         )
 
+    def _forget_unfinished_update(self) -> None:
+        """Keep the gradients of an update that an exception ended out of the next one."""
+        self._progress = None
+
     def _follow_freezing(self) -> None:
         """Called when parameters were frozen or unfrozen since the last window."""
 
@@ -164,12 +172,16 @@ class Backend:
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add `weight` times this loss's gradient to the global gradient."""
+        self._progress = "accumulating"
         self.usage.visited.clear()
-        # Undoes Accelerate's division by the steps and the backend's by the ranks.
-        factor = weight * comm.world.size * self.accelerator.gradient_accumulation_steps
+        self._backward(loss, weight * comm.world.size)  # The backends divide by the ranks.
+
+    def _backward(self, loss: Tensor, factor: float) -> None:
+        factor *= self.accelerator.gradient_accumulation_steps  # Accelerate divides by them.
         self.accelerator.backward(loss if factor == 1 else loss * factor)
 
     def end_window(self) -> None:
+        self._progress = "reduced"
         if self.scaler is not None:
             self.scaler.unscale([shard.data for shard in self.gradients() if shard.data is not None])
 
@@ -190,6 +202,7 @@ class Backend:
 
     def step(self, usage_agrees: bool) -> None:
         self._step_optimizer(usage_agrees)
+        self._progress = None
         if self.scaler is not None:
             self.scaler.update(overflow=False)
         if self._buffers_before and comm.world.size > 1:
@@ -205,6 +218,7 @@ class Backend:
 
     def discard(self, overflow: bool) -> None:
         """Drop this window's update and what it did to the buffers. `overflow` lowers the loss scale."""
+        self._progress = None
         self.inventory.restore_buffers(self._buffers_before)
         if self.scaler is not None and overflow:
             self.scaler.update(overflow=True)

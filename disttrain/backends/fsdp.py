@@ -15,7 +15,7 @@ from disttrain import comm
 from disttrain.backends.base import Backend
 from disttrain.backends.inventory import plain_name, uncompiled
 from disttrain.backends.precision import LOW_PRECISION, LossScaler
-from disttrain.errors import ConfigurationError
+from disttrain.errors import ConfigurationError, DisttrainError
 
 _TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
@@ -54,6 +54,14 @@ class _Fsdp(Backend):
     def holds_the_model(self) -> bool:
         self.settle()  # After a bare forward pass, the model lists gathered stand-ins.
         return super().holds_the_model()
+
+    def _forget_unfinished_update(self) -> None:
+        if self._progress == "accumulating":
+            raise DisttrainError(
+                "An exception ended the last update halfway, and FSDP still holds its gradients. Build the model "
+                "anew, or start the script again; a Checkpoint then resumes it."
+            )
+        super()._forget_unfinished_update()
 
     def _take_stock(self) -> None:
         super()._take_stock()

@@ -156,10 +156,13 @@ class _Zero(Backend):
     def forward(self, model_fn: ModelFn, x: Any) -> Any:
         return model_fn(self.module, x)
 
-    def backward(self, loss: Tensor, weight: float) -> None:
-        self.usage.visited.clear()
+    def _forget_unfinished_update(self) -> None:
+        self._drop_gradients()
+        super()._forget_unfinished_update()
+
+    def _backward(self, loss: Tensor, factor: float) -> None:
         self.module.set_gradient_accumulation_boundary(self.accelerator.sync_gradients)
-        self.module.backward(loss * (weight * comm.world.size), scale_wrt_gas=False)
+        self.module.backward(loss * factor, scale_wrt_gas=False)
         if self.module.zero_optimization_partition_gradients():
             self._order = zlib.crc32("\n".join(self.usage.visited).encode(), self._order)
 

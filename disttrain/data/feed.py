@@ -101,12 +101,13 @@ class Feed:
 
     def _read(self) -> list[MicroBatch]:
         if self._waiting is None:
-            if self._batches is None:
-                self._batches = self.source.open(self.data_pass, self.position)
-            self._waiting = list(islice(self._batches, self.batches_per_rank))
-            for micro in self._waiting:
+            # Kept only if the reading succeeds: a generator that raised would look like the end of the data.
+            batches, self._batches = self._batches or self.source.open(self.data_pass, self.position), None
+            local = list(islice(batches, self.batches_per_rank))
+            for micro in local:
                 self._measure(micro, self.data_pass)
                 self._spare = micro
+            self._batches, self._waiting = batches, local
         return self._waiting
 
     def state_dict(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ class IndexedSource(Source):
         self.sampler: Any = _without_distribution(loader.batch_sampler if batched else loader.sampler)
         self.batch_size = getattr(self.sampler, "batch_size", None)
         self._layers: list[Any] = [self.sampler, getattr(self.sampler, "sampler", None)]
-        shards_itself = any(getattr(layer, "num_replicas", 1) > 1 for layer in self._layers)
+        shards_itself = any((getattr(layer, "num_replicas", None) or 1) > 1 for layer in self._layers)
         self.shared = not shards_itself and (not declared_sharded or self.sampler is not _sampler_of(loader))
         if shards_itself and not declared_sharded:
             comm.warn(
