@@ -53,7 +53,13 @@ finally:
 
 
 def test_a_fault_between_two_layouts_as_json(verify):
-    script = "import disttrain\nfrom tests.verify_scripts import *\ndisttrain.create_accelerator()\nrate_scaled_by_the_ranks()"
+    script = """
+import disttrain
+from tests.verify_scripts import rate_scaled_by_the_ranks
+
+disttrain.create_accelerator()
+rate_scaled_by_the_ranks()
+"""
     reference = ["--reference_config_file", CONFIGS / "ddp.yaml"]
     status, out, err = verify(CONFIGS / "fsdp.yaml", script, "--json", "--num_processes", 3, *reference)
     assert status == 1, out + err

@@ -112,7 +112,7 @@ def _concatenated(batches: list[MicroBatch], batch_size: int | None) -> tuple[An
     if any(outline(micro) != outline(batches[0]) for micro in batches):
         raise _Impossible("the batches differ in shape, and cannot be collated again as one")
     columns = zip(*(nested.tensors((micro.x, micro.y)) for micro in batches), strict=True)
-    return nested.map_tensors(lambda _: torch.cat(next(columns)), (batches[0].x, batches[0].y))  # type: ignore[no-any-return]
+    return nested.map_tensors(lambda _: torch.cat(next(columns)), (batches[0].x, batches[0].y))
 
 
 @contextmanager
