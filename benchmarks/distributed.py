@@ -32,7 +32,7 @@ seconds = interleave(
         "ours": timed(lambda: trainer.run(loader)),
         "hand": timed(lambda: accelerate_pass(accelerator, by_hand, optimizer, loss_fn, prepared, CLIP)),
     },
-    rounds=15,
+    rounds=9,
 )
 update = statistics.median(seconds["ours"]) / UPDATES
 

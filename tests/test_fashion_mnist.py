@@ -27,7 +27,9 @@ def write_data(folder):
         images[torch.arange(28) // 2 == labels[:, None] + 2] = 255
         for name, values in ((f"{split}-images-idx3-ubyte", images), (f"{split}-labels-idx1-ubyte", labels)):
             zipped = split == "train"
-            (folder / (name + ".gz" * zipped)).write_bytes(gzip.compress(idx(values), 1, mtime=0) if zipped else idx(values))
+            (folder / (name + ".gz" * zipped)).write_bytes(
+                gzip.compress(idx(values), 1, mtime=0) if zipped else idx(values)
+            )
 
 
 @on_ranks([*MAIN, ZERO3])
@@ -51,7 +53,8 @@ def test_the_content_decides_whether_a_file_is_gzipped(tmp_path, name, pack):
 
 
 @pytest.mark.parametrize(
-    "content", [None, b"", idx(VALUES)[:-1], gzip.compress(idx(VALUES), mtime=0)[:-9], idx(VALUES.flatten()), b"<html>" * 9]
+    "content",
+    [None, b"", idx(VALUES)[:-1], gzip.compress(idx(VALUES), mtime=0)[:-9], idx(VALUES.flatten()), b"<html>" * 9],
 )
 def test_a_missing_or_damaged_file_is_named(tmp_path, content):
     if content is not None:

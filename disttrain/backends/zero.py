@@ -289,6 +289,7 @@ class WholeWeights(_Zero):
         finally:
             self.zero.check_grad_overflow = checked
             del self.zero.has_overflow, self.zero._update_scale
+        self.zero.all_grad_tensors.clear()  # The sums of a window that never reached its end.
 
 
 class PartitionedWeights(_Zero):
