@@ -61,3 +61,7 @@ BF16 = [Layout(layout.config, layout.ranks, "bf16") for layout in _KINDS]
 FP16 = [Layout(layout.config, layout.ranks, "fp16") for layout in _KINDS]
 GPU = [Layout(layout.config, layout.ranks, gpu=True) for layout in SHIPPED[1:]]
 GPU_LOW_PRECISION = [Layout(low.config, low.ranks, low.precision, gpu=True) for low in BF16[1:] + FP16[1:]]
+
+# What `make test` launches. The cases of the other CPU layouts are marked slow.
+QUICK = [*SHIPPED, Layout("fsdp", 3), Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16")]
+QUICK += [Layout("deepspeed_zero2", 2, "fp16")]

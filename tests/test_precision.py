@@ -71,6 +71,16 @@ def test_low_precision_takes_effect_and_stays_close(ranks, max_grad_norm):
 
 
 @on_ranks(LOW)
+def test_an_unused_parameter_under_accumulation(ranks):
+    model = Net()
+    model.spare = nn.Parameter(torch.ones(3))
+    optimizer = sgd(model, weight_decay=0.1)
+    trainer = with_scale(create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), global_batch_size=WINDOW))
+    assert trainer.run(loader_of(*ragged_data())).skipped_updates == 0
+    assert trainer.weights.full("spare").tolist() == [1, 1, 1]
+
+
+@on_ranks(LOW)
 def test_batchnorm_trains_and_evaluates(ranks):
     model, loss_fn = nn.Sequential(nn.BatchNorm1d(TOKENS), Net()), nn.CrossEntropyLoss()
     trainer = with_scale(create_supervised_trainer(model, sgd(model, 0.2), loss_fn))

@@ -148,6 +148,21 @@ class Fsdp2(_Fsdp):
             unit.set_reduce_scatter_unused_params(True, recurse=False)
         return units
 
+    def _backward(self, loss: Tensor, factor: float) -> None:
+        super()._backward(loss, factor)
+        if self.low_dtype and not self.accelerator.sync_gradients and self.usage.used != set(self.trainable_names()):
+            self._start_sums_of_unused()
+
+    def _start_sums_of_unused(self) -> None:
+        """Private: FSDP refuses to reduce a low-precision gradient beside the fp32 sums of a unit's others."""
+        units: list[Any] = list(self._units.values())
+        for group in (group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups):
+            sums = [member.unsharded_accumulated_grad for member in group.fsdp_params]
+            begun = next((found for found in sums if found is not None), None)
+            for member, found in zip(group.fsdp_params, sums, strict=True):
+                if begun is not None and found is None and member.sharded_param.requires_grad:
+                    member.unsharded_accumulated_grad = begun.new_zeros(member.sharded_param.shape)
+
     def settle(self) -> None:
         for unit in self._units.values():
             unit.reshard()  # type: ignore[operator]
