@@ -1,6 +1,5 @@
 """A DataLoader over a map-style dataset: all ranks walk the sampler, and each loads only its own batches."""
 
-import copy
 import zlib
 from array import array
 from collections import deque
@@ -9,15 +8,13 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Subset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
 from disttrain import comm, rng
+from disttrain.data import order
 from disttrain.data.base import Source
 from disttrain.data.window import MicroBatch
 from disttrain.data.workers import WorkerStart
-
-# A sampler may draw lazily, so it is read in runs of this many batches, each under its own seed.
-_RUN_LENGTH = 256
 
 
 class IndexedSource(Source):
@@ -25,10 +22,9 @@ class IndexedSource(Source):
         super().__init__(seed)
         self.loader = loader
         batched = loader.batch_sampler is not None
-        self.sampler: Any = _without_distribution(loader.batch_sampler if batched else loader.sampler)
+        self.sampler: Any = order.without_distribution(_sampler_of(loader))
         self.batch_size = getattr(self.sampler, "batch_size", None)
-        self._layers: list[Any] = [self.sampler, getattr(self.sampler, "sampler", None)]
-        shards_itself = any((getattr(layer, "num_replicas", None) or 1) > 1 for layer in self._layers)
+        shards_itself = any((getattr(layer, "num_replicas", None) or 1) > 1 for layer in order.layers(self.sampler))
         self.shared = not shards_itself and (not declared_sharded or self.sampler is not _sampler_of(loader))
         if shards_itself and not declared_sharded:
             comm.warn(
@@ -86,22 +82,9 @@ class IndexedSource(Source):
             yield MicroBatch(None, first + rank, turn[rank], order_checksum=_checksum(turn[0]) if size > 1 else 0)
 
     def _index_batches(self, data_pass: int, skip: int) -> Iterator[Any]:
-        for layer in self._layers:
-            if hasattr(layer, "set_epoch"):
-                layer.set_epoch(data_pass)
-            if isinstance(getattr(layer, "generator", None), torch.Generator):
-                layer.generator.manual_seed(rng.derive(self.seed, "order", data_pass))
         if hasattr(self.loader.dataset, "set_epoch"):
             self.loader.dataset.set_epoch(data_pass)
-        batches = None
-        for run in count():
-            rng.seed_all(rng.derive(self.seed, "order", data_pass, run))
-            batches = batches or iter(self.sampler)
-            # Copied, since a sampler may refill one list.
-            taken = [list(batch) if type(batch) is list else batch for batch in islice(batches, _RUN_LENGTH)]
-            yield from taken[max(0, skip - run * _RUN_LENGTH) :]
-            if len(taken) < _RUN_LENGTH:
-                return
+        return order.index_batches(self.sampler, self.seed, data_pass, skip)
 
     def _worker_loader(self) -> DataLoader[Any]:
         loader = self.loader
@@ -169,16 +152,6 @@ def _unchanged(batch: Any) -> Any:
 
 def _sampler_of(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-
-
-def _without_distribution(sampler: Any) -> Any:
-    """Undo a DistributedSampler. Each window keeps its samples, and the repeated ones drop out."""
-    if type(sampler) is BatchSampler and type(sampler.sampler) is DistributedSampler:
-        sampler = copy.copy(sampler)
-        sampler.sampler = _without_distribution(sampler.sampler)
-    elif type(sampler) is DistributedSampler:
-        sampler = DistributedSampler(sampler.dataset, 1, 0, sampler.shuffle, sampler.seed)
-    return sampler
 
 
 def _checksum(indices: Any) -> int:

@@ -1,0 +1,33 @@
+"""Jumping into an epoch gives what walking its sampler would."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
+
+from disttrain import rng
+from disttrain.data.order import index_batches
+
+SAMPLERS = {
+    "in order": SequentialSampler,
+    "shuffled": RandomSampler,
+    "own generator": lambda data: RandomSampler(data, generator=torch.Generator()),
+    "with replacement": lambda data: RandomSampler(data, replacement=True),
+    "oversampled": lambda data: RandomSampler(data, num_samples=2 * len(data) + 1),
+}
+
+
+@pytest.mark.parametrize("kind", SAMPLERS)
+@given(st.integers(1, 40), st.integers(1, 7), st.booleans(), st.integers(0, 12), st.integers(0, 3))
+def test_a_pass_from_any_batch_on_is_the_samplers_own(kind, samples, batch_size, drop_last, skip, data_pass):
+    sampler = BatchSampler(SAMPLERS[kind](range(samples)), batch_size, drop_last)
+    found = list(index_batches(sampler, 5, data_pass, skip))
+    (getattr(sampler.sampler, "generator", None) or torch).manual_seed(rng.derive(5, "order", data_pass))
+    assert found == list(sampler)[skip:]
+    assert all(type(index) is int for batch in found for index in batch)
+
+
+def test_a_late_start_does_not_walk_the_batches_before_it():
+    sampler = BatchSampler(SequentialSampler(range(10**15)), 2, drop_last=False)
+    assert next(index_batches(sampler, 0, 0, 10**14)) == [2 * 10**14, 2 * 10**14 + 1]
