@@ -46,12 +46,17 @@ def ignites(model: Constant, names: tuple[str, str], folder: str) -> Callable[[]
     return timed(log_once)
 
 
+def read_once(model: Constant) -> Callable[[], float]:
+    """The least that any logger must do."""
+    return timed(lambda: [(weight.detach().sum(), weight.grad.sum()) for weight in model.parameters()])
+
+
 with tempfile.TemporaryDirectory() as folder:
     small, large, rows = Constant(blocks()), Constant(blocks(layers=120)), []
     for kind, names in KINDS.items():
         contenders = {"ours": ours(small, names, folder), "Ignite": ignites(small, names, folder)}
-        seconds = interleave(contenders | {"large": ours(large, names, folder)}, rounds=9)
-        mine, theirs, tenfold = seconds.values()
-        rows.append((kind, milliseconds(mine), milliseconds(theirs), ratio(theirs, mine), ratio(tenfold, mine)))
-header = ("Logged", "disttrain, ms", "Ignite, ms", "Times cheaper", "Time at 10 x the parameters")
+        contenders |= {"reading": read_once(small), "large": ours(large, names, folder)}
+        mine, theirs, reading, tenfold = interleave(contenders, rounds=21).values()
+        rows.append((kind, *map(milliseconds, (mine, theirs, reading)), ratio(theirs, mine), ratio(tenfold, mine)))
+header = ("Logged", "disttrain, ms", "Ignite, ms", "Only reading, ms", "Times cheaper", "Time at 10 x the parameters")
 print_table("Logging 9.5M parameters in 144 tensors", header, rows)

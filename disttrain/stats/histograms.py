@@ -67,18 +67,19 @@ class _KeyCounter:
     """How many values have each of `size` keys from `first` on, a key being the unsigned bits above `shift`."""
 
     def __init__(self, scanner: Scanner, shift: int, first: int, size: int) -> None:
-        self._scratch, self._shift, self._first, self._size = scanner.scratch.view(np.int64), shift, first, size
+        self._scratch, self._shift, self._first, self._size = scanner.scratch.view(np.uint32), shift, first, size
         self.counts: np.ndarray | None = None
 
     def add(self, piece: Piece) -> None:
         if isinstance(piece, np.ndarray):
             single = piece if piece.itemsize == 4 else piece.clip(-_LARGEST, _LARGEST).astype(np.float32)
             keys = np.right_shift(single.view(np.uint32), self._shift, out=self._scratch[: len(piece)])
-            found = np.bincount(keys - self._first if self._first else keys, minlength=self._size)
+            bits = torch.from_numpy((keys - self._first if self._first else keys).view(np.int32))
         else:
             bits = piece.clamp(-_LARGEST, _LARGEST).float().view(torch.int32).long().bitwise_and_(0xFFFFFFFF)
             bits.bitwise_right_shift_(self._shift).sub_(self._first)
-            found = torch.bincount(bits, minlength=self._size).cpu().numpy()
+        # NumPy's would first widen the keys to 64 bits.
+        found = torch.bincount(bits, minlength=self._size).cpu().numpy()
         self.counts = found if self.counts is None else np.add(self.counts, found, out=found)
 
 

@@ -16,11 +16,11 @@ from disttrain.shards import Place, Shard
 from disttrain.stats.norms import chunks, stored_values
 
 # On the host a piece and its float64 copy stay in the cache; on a GPU fewer launches matter more.
-HOST_PIECE, DEVICE_PIECE = 2**18, 2**21
+HOST_PIECE, DEVICE_PIECE = 2**16, 2**21
 # BLAS starts threads of its own for a longer dot product, and they would compete with torch's.
-_DOT_LENGTH = 2**13
-# A dot product with ones is NumPy's fastest sum.
-_ONES = np.ones(_DOT_LENGTH)
+_DOT_LENGTH = 2**11
+# A dot product with ones is NumPy's fastest sum. Unlike NumPy, torch aligns its memory to cache lines.
+_ONES = torch.ones(_DOT_LENGTH, dtype=torch.float64, device="cpu").numpy()
 
 Piece = np.ndarray | Tensor
 
@@ -73,7 +73,7 @@ class Scanner:
 
     def __init__(self) -> None:
         # Reused, since fresh memory for each piece would cost more than the arithmetic. Visitors may overwrite it.
-        self.scratch = np.empty(HOST_PIECE, np.float64)
+        self.scratch = torch.empty(HOST_PIECE, dtype=torch.float64, device="cpu").numpy()
 
     def scan(
         self, shards: Sequence[Shard], visit: Callable[[Piece], None] | None = None, into: Moments | None = None
@@ -116,10 +116,12 @@ class Scanner:
             return low, high, 0.0, 0.0
         wide = self.scratch[:size]
         wide[:] = piece
-        rest = wide[: size % _DOT_LENGTH]
-        total, squares = float(rest.dot(_ONES[: len(rest)])), float(rest.dot(rest))
+        total = squares = 0.0
+        if rest := size % _DOT_LENGTH:
+            wide, tail = wide[:-rest], wide[-rest:]
+            total, squares = float(tail.dot(_ONES[:rest])), float(tail.dot(tail))
         if size >= _DOT_LENGTH:
-            rows = wide[len(rest) :].reshape(-1, _DOT_LENGTH)
+            rows = wide.reshape(-1, _DOT_LENGTH)
             total += sum(np.vecdot(rows, _ONES).tolist())
             squares += sum(np.vecdot(rows, rows).tolist())
         return low, high, total, squares
