@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from disttrain import ConfigurationError, DisttrainWarning, Events, RankMismatchError, create_supervised_trainer
 from tests.exactness import ALL, check_against_reference
-from tests.layouts import CPU, DDP, FSDP, FSDP1, SHIPPED, ZERO1, ZERO3
+from tests.layouts import CPU, DDP, FSDP, FSDP1, GPU, MAIN, SHIPPED, ZERO1, ZERO3
 from tests.ranks import on_ranks
 from tests.support import CLASSES, TOKENS, Net, distance, loader_of, ragged_data, sgd, weights_of
 
@@ -179,6 +179,18 @@ def test_compiled_models_keep_plain_names(ranks, compiled):
     trainer = check_against_reference(Net(), ragged_data(28), decaying, trained_model=lambda m: compiled(m, backend))
     assert graphs
     assert list(trainer.full_state_dict()) == (list(Net().state_dict()) if ranks.rank == 0 else [])
+
+
+@pytest.mark.slow
+@on_ranks([*MAIN, *GPU], compiled=[whole, part])
+def test_the_default_compiler_gives_the_same_update(ranks, compiled):
+    from torch._inductor import metrics
+
+    torch.compiler.reset()
+    metrics.reset()
+    with torch.compiler.config.patch(force_disable_caches=True):
+        check_against_reference(Net(), ragged_data(28), decaying, trained_model=lambda m: compiled(m, "inductor"))
+    assert metrics.generated_kernel_count
 
 
 @on_ranks(ALL)

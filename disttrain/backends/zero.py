@@ -74,12 +74,16 @@ class _Zero(Backend):
         plugin.deepspeed_config = plugin.hf_ds_config.config = zero_config.for_engine(shared, self.model, padded_size)
         groups = zip(self.optimizer.param_groups, self._groups, strict=True)
         self._live_groups = [index for index, (_, names) in enumerate(groups) if self._stepped.intersection(names)]
+        steps = self.accelerator.gradient_accumulation_steps
+        # Else Accelerate tells the user that it replaced their accumulation, which the trainer decides alone.
+        self.accelerator.gradient_accumulation_steps = plugin.deepspeed_config["gradient_accumulation_steps"]
         try:
             with self._only_live_groups():
                 self.module, _ = self.accelerator.prepare(self._model_for_engine(), self.optimizer)
         finally:
             # The next trainer in this process starts from the user's config again.
             plugin.deepspeed_config = plugin.hf_ds_config.config = shared
+            self.accelerator.gradient_accumulation_steps = steps
         self.zero = self.module.optimizer
         self.name = f"DeepSpeed ZeRO-{self.module.zero_optimization_stage()}"
 
