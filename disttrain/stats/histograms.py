@@ -45,8 +45,7 @@ def global_histograms(groups: Sequence[Sequence[Shard]]) -> list[Histogram]:
         keys = _KeyCounter(scanner, _COARSEST_SHIFT, 0, 2 * _KEYS_PER_SIGN)
         local.append(scanner.scan(group, keys.add))
         own_bins.append(_WideBins(local[-1]))
-        if keys.counts is not None:
-            own_bins[-1].fill(row, keys.counts)
+        own_bins[-1].fill(row, keys.counts)
     moments, limits = merge_moments(local), []
     for group, own, found, wide, row in zip(groups, local, moments, own_bins, counts, strict=True):
         if narrow := _NarrowBins.fitting(found):
@@ -67,8 +66,8 @@ class _KeyCounter:
     """How many values have each of `size` keys from `first` on, a key being the unsigned bits above `shift`."""
 
     def __init__(self, scanner: Scanner, shift: int, first: int, size: int) -> None:
-        self._scratch, self._shift, self._first, self._size = scanner.scratch.view(np.uint32), shift, first, size
-        self.counts: np.ndarray | None = None
+        self._scratch, self._shift, self._first = scanner.scratch.view(np.uint32), shift, first
+        self.counts = np.zeros(size, np.int64)
 
     def add(self, piece: Piece) -> None:
         if isinstance(piece, np.ndarray):
@@ -79,8 +78,8 @@ class _KeyCounter:
             bits = piece.clamp(-_LARGEST, _LARGEST).float().view(torch.int32).long().bitwise_and_(0xFFFFFFFF)
             bits.bitwise_right_shift_(self._shift).sub_(self._first)
         # NumPy's would first widen the keys to 64 bits.
-        found = torch.bincount(bits, minlength=self._size).cpu().numpy()
-        self.counts = found if self.counts is None else np.add(self.counts, found, out=found)
+        found = torch.bincount(bits).cpu().numpy()
+        self.counts[: len(found)] += found
 
 
 class _WideBins:
@@ -128,8 +127,7 @@ class _NarrowBins:
         keys = _KeyCounter(scanner, self._shift, sign + self._start, size)
         scanner.scan(group, keys.add)
         row[:] = 0
-        if keys.counts is not None:
-            row[:size] = keys.counts[::-1] if self._negative else keys.counts
+        row[:size] = keys.counts[::-1] if self._negative else keys.counts
 
     def limits(self) -> np.ndarray:
         edges = _edges(self._start, self._stop, self._shift)
