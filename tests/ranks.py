@@ -107,9 +107,12 @@ class Launches:
         config, flags = layout.launch_arguments()
         command = launch_command(config, "-m", "tests.ranks", folder, ranks=layout.ranks, flags=flags)
         output = Job(command, environment(layout.gpu)).wait(800).output
+        reports = []
         for case in cases:
             files = [folder / f"{case.key}.{rank}.result" for rank in range(layout.ranks)]
             texts = [file.read_text() if file.exists() else None for file in files]
+            if reports and None in texts:
+                return  # The failure before it ended the launch.
             reports = [f"Rank {rank}:\n{text}" for rank, text in enumerate(texts) if text]
             self._failures[layout, case.key] = "\n".join(reports)
             if None in texts:
