@@ -74,7 +74,7 @@ def test_a_clean_install_trains_with_and_without_deepspeed(tmp_path, source):
     del env["PYTHONPATH"]
     # Compile only what is imported, and that only once.
     env.pop("PYTHONDONTWRITEBYTECODE", None)
-    url = f"git+{ROOT.as_uri()}"
+    url = f"git+{ROOT.as_uri()}".replace("://", "://localhost")  # Older pips refuse a URL without a host.
     if source == "wheel":
         run([sys.executable, "-m", "build", "--outdir", tmp_path / "dist", ROOT], cwd=tmp_path, timeout=900)
         (wheel,) = (tmp_path / "dist").glob("*.whl")

@@ -33,7 +33,7 @@ def read_config(path: Path, num_processes: int | None, flag: str) -> dict[str, A
         raise ConfigurationError(
             f"{path} is no Accelerate config: it has no distributed_type. `disttrain init` writes some to start from."
         )
-    if config.get("num_machines", 1) != 1 and num_processes is None:
+    if str(config.get("num_machines", 1)) != "1" and num_processes is None:
         raise ConfigurationError(f"{path} is for several machines, but verify runs on this one. Pass {flag}.")
     # YAML reads an unquoted `no` as False, which the launcher cannot take.
     for key in ("mixed_precision", "distributed_type"):
