@@ -205,3 +205,7 @@ def test_the_spike_guard_s_state_carries_over():
     second.load_state_dict(first.state_dict())
     second.attach(trainer := toy_trainer(lr=0.0))
     assert trainer.run(toy_batches([50])).skip_reason == "spike"
+    third = SpikeGuard(warmup=4, accept_after=1)
+    third.load_state_dict(second.state_dict())
+    third.attach(trainer := toy_trainer(lr=0.0))
+    assert trainer.run(toy_batches([50])).skip_reason is None

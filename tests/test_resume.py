@@ -40,6 +40,11 @@ def test_a_resumed_run_ends_on_the_same_bits(ranks):
     assert resumed.model.second.weight is resumed.model.first.weight
 
 
+@on_ranks([DDP])
+def test_a_metric_of_the_epoch_under_way_counts_each_batch_once(ranks):
+    check_resume(ranks.tmp, after=UPDATES - 2)
+
+
 @on_ranks(FP16)
 def test_the_loss_scale_resumes(ranks):
     def overflow_in_update_2(run):

@@ -69,6 +69,19 @@ def test_every_kind_of_dropout_is_switched_off_and_comes_back(build):
     assert nn.functional.dropout(torch.ones(99)).min() == 0
 
 
+class Recurrent(Net):
+    def __init__(self):
+        super().__init__()
+        self.rnn = nn.LSTM(6, 6, num_layers=2, dropout=0.5, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(self.rnn(x)[0])
+
+
+def test_dropout_inside_an_rnn_does_not_prevent_the_plain_check():
+    assert not isinstance(record(lambda: train(Recurrent()), Request(1, plain_check=True)).plain, str)
+
+
 def test_the_plain_gradient_is_that_of_float64_pytorch():
     x, y = ragged_data()
     model = Net().double()
