@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from disttrain import (
     ConfigurationError,
@@ -222,6 +223,29 @@ def test_a_custom_step_gets_its_share_and_is_told_of_fillers(ranks):
     seen = []
     Engine(lambda engine, batch: seen.append((batch, engine.state.micro_batch.is_filler))).run([1, 2, 3])
     assert seen == [[(1, False), (3, False)], [(2, False), (2, True)]][ranks.rank]
+
+
+@on_ranks(MAIN)
+def test_a_custom_step_trains_a_model_that_it_prepared(ranks):
+    losses = []
+
+    def step(engine, batch):
+        optimizer.zero_grad()
+        loss = model(batch[0]).mean()
+        engine.accelerator.backward(loss)
+        optimizer.step()
+        losses.append(loss.item())
+
+    engine, model = Engine(step), nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(model.weight)
+    model, optimizer, _ = engine.accelerator.prepare(model, sgd(model, 1.0), DataLoader(range(2)))
+    # The first update's gradient is 0.5 on any number of ranks, which is below DeepSpeed's own clip limit.
+    engine.run(toy_batches(*([[0.5]] if ranks.size == 1 else [[0.25], [0.75]]), *[[1]] * ranks.size))
+    assert losses == [0, -0.5]
+
+    later = toy_trainer(gradient_accumulation_steps=2)
+    later.run(toy_batches([3, 3]))
+    assert later.weights.full("w").item() == -3, "A later trainer took over the limits that prepare filled in."
 
 
 @on_ranks(MAIN)

@@ -26,8 +26,14 @@ _NEED_HIDDEN_SIZE = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage
 
 
 def read_settings(plugin: Any) -> FileSettings:
-    config = plugin.deepspeed_config
-    _refuse_unsupported(config)
+    """As first seen: a script's own `accelerator.prepare` fills the shared config, with a clip limit of 1.0 too."""
+    _refuse_unsupported(plugin.deepspeed_config)
+    if not hasattr(plugin, "_disttrain_settings"):
+        plugin._disttrain_settings = _settings_in(plugin.deepspeed_config)
+    return copy.copy(plugin._disttrain_settings)
+
+
+def _settings_in(config: dict[str, Any]) -> FileSettings:
     steps = _given(config, "gradient_accumulation_steps")
     # Accelerate writes a 1 where the user said nothing, so a 1 counts only if it stands in their file.
     path = os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE", "none")
