@@ -83,7 +83,8 @@ def fingerprint(value: Any) -> int:
     checksum = 0
     for leaf in leaves(value):
         if isinstance(leaf, Tensor):
-            dense = leaf.detach().to_dense().cpu().reshape(-1).contiguous()
+            # A copy, since one element of a column passes for contiguous, and has no view as bytes.
+            dense = leaf.detach().to_dense().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
             checksum = zlib.crc32(dense.view(torch.uint8).numpy().data, checksum) if len(dense) else checksum
         elif isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype != object:
             checksum = zlib.crc32(leaf.tobytes(), checksum)

@@ -283,3 +283,11 @@ def test_a_prepared_loader_is_refused():
     trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
     with pytest.raises(ConfigurationError, match="repeats samples"):
         trainer.run(trainer.accelerator.prepare(DataLoader(Numbers(4))))
+
+
+@on_ranks([DDP])
+def test_batches_of_one_sample_cut_from_a_table(ranks):
+    rows = torch.tensor([[1.0, 0.0], [3.0, 0.0]]).split(1)
+    trainer = toy_trainer()
+    trainer.run([(row[:, :1], row[:, 1]) for row in rows])
+    assert trainer.weights.full("w").item() == -2
