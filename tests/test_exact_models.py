@@ -165,6 +165,14 @@ def test_activation_checkpointing(ranks, reentrant):
     check_against_reference(Recomputing(reentrant), make_optimizer=decaying)
 
 
+@on_ranks(ALL)
+def test_a_channels_last_model(ranks):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Tanh(), nn.Flatten(), nn.Linear(20, 4))
+    data = torch.randn(51, 3, 4, 4), torch.randint(4, (51,))
+    check_against_reference(model.to(memory_format=torch.channels_last), data, max_grad_norm=0.3)
+
+
 def whole(model, backend):
     return torch.compile(model, backend=backend)
 

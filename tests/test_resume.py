@@ -137,7 +137,7 @@ class Normalized(Net):
 
 @on_ranks([*MAIN, FSDP1, ZERO3])
 def test_buffers_and_extra_state_resume(ranks):
-    order = torch.contiguous_format if ranks.layout.is_sharded else torch.channels_last
+    order = torch.channels_last
     unbroken = Run(model=Normalized(0, order))
     unbroken.finish()
     Run(ranks.tmp, Events.ITERATION_COMPLETED(once=4), model=Normalized(0, order)).crash_after(4)

@@ -70,6 +70,9 @@ class Backend:
         self._buffers_before: dict[str, Tensor] = {}
         self._norms_are_accurate = self.device.type != "cpu" or inventory.largest() <= ACCURATE_CPU_NORM_SIZE
         inventory.require_same_on_all_ranks()
+        for parameter in self.model.parameters() if self.sharded else ():
+            if not parameter.is_contiguous():  # Such as channels_last, which FSDP2 and ZeRO-3 cannot cut.
+                parameter.data = parameter.data.contiguous()
         self._distribute()
         self._take_stock()
         if optimizer is not None:
