@@ -1,5 +1,6 @@
 """Events, handlers, views and stopping."""
 
+import copy
 import json
 
 import pytest
@@ -238,7 +239,10 @@ def test_a_custom_step_trains_a_model_that_it_prepared(ranks):
 
     engine, model = Engine(step), nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
-    model, optimizer, _ = engine.accelerator.prepare(model, sgd(model, 1.0), DataLoader(range(2)))
+    with pytest.MonkeyPatch.context() as patch:
+        if ranks.layout == FSDP:  # prepare settles the wrapping policy, which the launch's other cases share.
+            patch.setattr(engine.accelerator.state, "fsdp_plugin", copy.copy(engine.accelerator.state.fsdp_plugin))
+        model, optimizer, _ = engine.accelerator.prepare(model, sgd(model, 1.0), DataLoader(range(2)))
     # The first update's gradient is 0.5 on any number of ranks, which is below DeepSpeed's own clip limit.
     engine.run(toy_batches(*([[0.5]] if ranks.size == 1 else [[0.25], [0.75]]), *[[1]] * ranks.size))
     assert losses == [0, -0.5]
