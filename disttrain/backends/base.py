@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from disttrain import comm
 from disttrain.backends.inventory import Inventory, copy_from_first_rank
 from disttrain.backends.precision import LOW_PRECISION, LossScaler, run_in
 from disttrain.backends.usage import Usage
+from disttrain.checks import Checks
 from disttrain.errors import ConfigurationError
 from disttrain.shards import Place, Shard, locate
 
@@ -61,6 +63,8 @@ class Backend:
         self.precision = "fp32" if accelerator.mixed_precision == "no" else str(accelerator.mixed_precision)
         self.low_dtype = LOW_PRECISION.get(self.precision)
         self.usage = Usage()
+        # Those of the trainer that is running, or ran last.
+        self.checks = Checks()
         self.scaler: LossScaler | None = None
         # The iteration of the trainer that drives this model; evaluators log against it.
         self.iteration = 0
@@ -95,6 +99,13 @@ class Backend:
             )
         if optimizer is not self.optimizer:
             self._replace_optimizer(optimizer)
+
+    @contextmanager
+    def training(self, optimizer: Optimizer, loss_fn: Callable[[Any, Any], Any], checks: Checks) -> Iterator[None]:
+        """Open during a trainer's `run`, from before any resume."""
+        self.checks = checks
+        self.take_over(optimizer)
+        yield
 
     def _replace_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -172,6 +183,9 @@ class Backend:
 
     def _call(self, model_fn: ModelFn, x: Any) -> Any:
         return model_fn(self.module, x)
+
+    def compute_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
+        return loss_fn(y_pred, y)
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add `weight` times this loss's gradient to the global gradient."""
@@ -291,7 +305,7 @@ class Backend:
         names = {id(parameter): name for name, parameter in self.parameters.items()}
         return [[names[id(parameter)] for parameter in group["params"]] for group in self.optimizer.param_groups]
 
-    def _optimizer_states(self) -> Any:
+    def optimizer_states(self) -> Any:
         return self.optimizer.state
 
     @torch.no_grad()
@@ -299,22 +313,22 @@ class Backend:
         """A parameter's optimizer state here: a `Shard` for what exists per element, else the value."""
         holder = self._holder(name)
         state = {}
-        for key, value in self._optimizer_states().get(holder, {}).items() if holder is not None else ():
+        for key, value in self.optimizer_states().get(holder, {}).items() if holder is not None else ():
             per_element = isinstance(value, Tensor) and value.shape == holder.shape and key not in _SCALAR_STATE  # type: ignore[union-attr]
             state[key] = Shard(self.places[name], self._local(name, value)) if per_element else value
         return state
 
     def clear_optimizer_state(self) -> None:
-        self._optimizer_states().clear()
+        self.optimizer_states().clear()
 
     @torch.no_grad()
-    def allocate_optimizer_state(self, name: str, key: str) -> Shard:
+    def allocate_optimizer_state(self, name: str, key: str, dtype: torch.dtype | None = None) -> Shard:
         holder = self._holder(name)
         if holder is None:
             return Shard(self.places[name], None)
-        state = self._optimizer_states()[holder]
+        state = self.optimizer_states()[holder]
         if key not in state:
-            state[key] = torch.zeros_like(holder)
+            state[key] = torch.zeros_like(holder, dtype=dtype)
         return Shard(self.places[name], self._local(name, state[key]))
 
     def set_optimizer_value(self, name: str, key: str, value: Any) -> None:
@@ -325,7 +339,7 @@ class Backend:
             # As torch does: a step count stays on the host unless the optimizer's kernel reads it.
             in_kernel = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
             value = value.to(holder.device if key != "step" or in_kernel else "cpu", copy=True)
-        state = self._optimizer_states()[holder]
+        state = self.optimizer_states()[holder]
         # Parameters that share a holder share its step count.
         state[key] = max(state[key], value) if key == "step" and key in state else value
 

@@ -205,7 +205,7 @@ class _Zero(Backend):
     def _local_length(self, name: str) -> int:
         return self._weight(name).numel()
 
-    def _optimizer_states(self) -> Any:
+    def optimizer_states(self) -> Any:
         # Not self.optimizer's: DeepSpeed rebuilds an Adagrad.
         return self.zero.optimizer.state
 

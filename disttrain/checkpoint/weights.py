@@ -15,6 +15,7 @@ from disttrain.checkpoint import model_state
 from disttrain.checkpoint.reading import Stored, find, open_checkpoint
 from disttrain.checkpoint.tensors import whole
 from disttrain.errors import CheckpointError, ConfigurationError
+from disttrain.paths import local_path
 
 _HOST = torch.device("cpu")
 
@@ -29,13 +30,14 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
     """
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"load_weights takes the model first, but got a {type(model).__name__}.")
+    path = local_path("checkpoint", checkpoint)
     backend = backends.backend_of(model)
     if backend is None:
         refuse_wrapped(model)
     else:
         backend.settle()
     inventory = Inventory(model) if backend is None else backend.inventory
-    stored = open_checkpoint(find(Path(checkpoint)), _HOST if backend is None else backend.device)
+    stored = open_checkpoint(find(path), _HOST if backend is None else backend.device)
     with comm.failing_together(f"load {stored.path}", CheckpointError):
         model_state.require_same_model(stored, inventory)
         weights = backend.weights() if backend else [whole(name, p) for name, p in inventory.parameters().items()]
@@ -57,11 +59,12 @@ def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str
     """
     if not isinstance(source, (str, os.PathLike)) and not hasattr(source, "full_state_dict"):
         raise ConfigurationError(f"export_weights takes a trainer or a path, but got a {type(source).__name__}.")
+    path = local_path("file", file)
     if rehearsal.observer is not None:
         return
     stored, state = None, {}
     if isinstance(source, (str, os.PathLike)):
-        stored = open_checkpoint(find(Path(source)), _HOST)
+        stored = open_checkpoint(find(local_path("source", source)), _HOST)
     elif (name := _average_named(ema)) is None:
         state = source.full_state_dict()
     elif hasattr(source.stateful.get(name), "applied"):
@@ -71,7 +74,7 @@ def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str
         raise ConfigurationError(f"The trainer has no average named {name!r}. Attach an EMAHandler.")
     with comm.failing_together(f"write {file}", CheckpointError):
         if comm.world.rank == 0:
-            _write(state if stored is None else _state_dict_of(stored, _average_named(ema)), Path(file))
+            _write(state if stored is None else _state_dict_of(stored, _average_named(ema)), path)
     origin = f"update {source.state.iteration}" if stored is None else stored.path
     comm.announce(f"wrote the {'averaged ' * bool(ema)}weights of {origin} to {file}")
 

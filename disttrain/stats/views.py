@@ -102,6 +102,19 @@ class Weights(TensorView):
     def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
         return self._backend.weights(self._resolve(names))
 
+    def state_dict(self) -> dict[str, Tensor]:
+        """The whole model on rank 0's CPU, and {} on the other ranks."""
+        inventory, whole = self._backend.inventory, {}
+        for name in self.names():
+            tensor = self.full(name)
+            if comm.world.rank == 0:
+                whole[name] = tensor.cpu()
+        if comm.world.rank:
+            return {}
+        whole |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in inventory.buffers().items()}
+        whole |= inventory.extra_state()
+        return {key: whole[inventory.aliases.get(key, key)] for key in inventory.state_keys}
+
     def _edit(self, shards: list[Shard], function: Callable[[Tensor], Any]) -> None:
         comm.meet("edit the weights")
         super()._edit(shards, function)

@@ -79,7 +79,7 @@ class _Probe:
                 hooks.callback(module.register_forward_hook(leave).remove)
             micro = trainer.recipe.predict(trainer.backend, waiting)
         self._claim(micro.y_pred, "")
-        micro.loss = loss_terms(trainer.loss_fn(micro.y_pred, micro.y))["loss"]
+        micro.loss = loss_terms(trainer.backend.compute_loss(trainer.loss_fn, micro.y_pred, micro.y))["loss"]
         self._claim(micro.loss, None)
         trainer.backward(micro)
         if _is_finite(micro.loss) and not self._backward:

@@ -1,6 +1,6 @@
 """The two functions that users start from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 from accelerate import Accelerator
@@ -8,12 +8,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from disttrain import backends, rehearsal
+from disttrain.checks import Checks
 from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.metrics import as_metric
 from disttrain.supervised.evaluator import Evaluator
-from disttrain.supervised.options import Options, check_scheduler, makes_scheduler
+from disttrain.supervised.options import Options
 from disttrain.supervised.recipe import Recipe
+from disttrain.supervised.schedule import Schedule
 from disttrain.supervised.trainer import Trainer
 
 _IGNITE_ARGUMENTS = {
@@ -46,6 +48,7 @@ def create_supervised_trainer(
     model_transform: Callable[[Any], Any] | None = None,
     output_transform: Callable[..., Any] | None = None,
     accelerator: Accelerator | None = None,
+    skip_checks: str | Collection[str] = (),
     **unknown: Any,
 ) -> Trainer:
     """Distribute a plain model and optimizer as the launcher's config says, and return their trainer.
@@ -70,6 +73,7 @@ def create_supervised_trainer(
         model_transform: `output -> y_pred`.
         output_transform: `(x, y, y_pred, loss) ->` what metrics see and `state.output` holds.
         accelerator: Your own, from `create_accelerator`.
+        skip_checks: The names of checks to switch off, as their warnings give them, or "all".
     """
     _refuse_unknown(unknown)
     options = Options(
@@ -80,14 +84,14 @@ def create_supervised_trainer(
     recipe = Recipe(prepare_batch, model_fn, model_transform)
     if seed is not None:
         require_count("seed", seed, 0)
-    if lr_scheduler is not None and not makes_scheduler(lr_scheduler):
-        check_scheduler(lr_scheduler, optimizer)
+    checks = Checks(skip_checks)
+    schedule = Schedule(lr_scheduler, optimizer, checks)
     accelerator = backends.join(accelerator)
     options.merge(backends.settings_of(accelerator))
     backend = backends.prepare(accelerator, model, optimizer)
     if isinstance(loss_fn, nn.Module):
         loss_fn.to(accelerator.device)
-    trainer = Trainer(accelerator, backend, recipe, loss_fn, counter, options, lr_scheduler, output_transform, seed)
+    trainer = Trainer(accelerator, backend, recipe, loss_fn, counter, options, schedule, checks, output_transform, seed)
     if rehearsal.observer is not None:
         rehearsal.observer.attach(trainer)
     return trainer

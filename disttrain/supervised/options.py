@@ -1,7 +1,6 @@
 """The trainer's arguments, checked against each other and against the config file."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from disttrain import comm
 from disttrain.backends import FileSettings
@@ -77,18 +76,3 @@ class Options:
                 "one from the launcher's config; remove either."
             )
         return steps
-
-
-def makes_scheduler(value: Any) -> bool:
-    return callable(value) and (isinstance(value, type) or not hasattr(value, "step"))
-
-
-def check_scheduler(scheduler: Any, optimizer: Any) -> None:
-    if type(scheduler).__name__ == "ReduceLROnPlateau":
-        raise ConfigurationError("ReduceLROnPlateau needs a metric. Step it from a handler on the evaluator instead.")
-    if not hasattr(scheduler, "step"):
-        raise ConfigurationError(
-            f"lr_scheduler must be a scheduler or (optimizer, total_updates) -> scheduler, but gave {scheduler!r}."
-        )
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise ConfigurationError("lr_scheduler belongs to another optimizer. Build it on the trainer's.")

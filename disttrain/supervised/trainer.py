@@ -10,6 +10,7 @@ from torch import Tensor
 
 from disttrain import comm, graphs, nested, rehearsal, rng
 from disttrain.backends import Backend
+from disttrain.checks import Checks
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.engine import Engine
@@ -18,8 +19,9 @@ from disttrain.events import Events
 from disttrain.metrics.averages import TrainingPair
 from disttrain.stats.views import Gradients, Weights
 from disttrain.supervised.guard import Guard
-from disttrain.supervised.options import Options, check_scheduler, makes_scheduler
+from disttrain.supervised.options import Options
 from disttrain.supervised.recipe import Recipe
+from disttrain.supervised.schedule import Schedule
 from disttrain.supervised.totals import Tally, Totals, loss_terms
 
 
@@ -34,7 +36,8 @@ class Trainer(Engine):
         loss_fn: Callable[[Any, Any], Any],
         counter: TargetCounter,
         options: Options,
-        lr_scheduler: Any,
+        schedule: Schedule,
+        checks: Checks,
         output_transform: Callable[..., Any] | None,
         seed: int | None,
     ) -> None:
@@ -42,9 +45,7 @@ class Trainer(Engine):
         self.backend, self.recipe, self.options = backend, recipe, options
         self.model, self.optimizer, self.loss_fn = backend.model, backend.optimizer, loss_fn
         self.gradients, self.weights = Gradients(backend), Weights(backend)
-        is_factory = makes_scheduler(lr_scheduler)
-        self._make_scheduler = lr_scheduler if is_factory else None
-        self.lr_scheduler: Any = None if is_factory else lr_scheduler
+        self.schedule, self.checks = schedule, checks
         # Where incident records go. A TensorboardLogger sets it to its folder.
         self.run_dir: Path | None = None
         self.guard = self.stateful["guard"] = Guard(self)
@@ -52,6 +53,14 @@ class Trainer(Engine):
         self.window: Window | None = None
         self._counter, self._output_transform = counter, output_transform
         self._tally = Tally(counter.adds_up)
+
+    @property
+    def lr_scheduler(self) -> Any:
+        return self.schedule.scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Any) -> None:
+        self.schedule.scheduler = scheduler
 
     def _process(self, window: Window) -> None:
         backend, state = self.backend, self.state
@@ -76,8 +85,7 @@ class Trainer(Engine):
         state.learning_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         if state.skip_reason is None:
             backend.step(totals.usage_agrees)
-            if self.lr_scheduler is not None:
-                self.lr_scheduler.step()
+            self.schedule.step(state)
             self.fire_event(Events.STEP_COMPLETED)
         else:
             state.skipped_updates += 1
@@ -91,7 +99,7 @@ class Trainer(Engine):
         self._enter(waiting, window)
         micro = self.state.micro_batch = self.recipe.predict(self.backend, waiting)
         fire(Events.FORWARD_COMPLETED)
-        terms = loss_terms(self.loss_fn(micro.y_pred, micro.y))
+        terms = loss_terms(self.backend.compute_loss(self.loss_fn, micro.y_pred, micro.y))
         micro.loss = terms["loss"]
         fire(Events.LOSS_COMPUTED)
         self.backward(micro)
@@ -156,10 +164,11 @@ class Trainer(Engine):
                 micro.weight = micro.count / window.global_count if micro.count else 0.0
 
     def _settings(self) -> dict[str, Any]:
-        return vars(self.options) | {"having a SpikeGuard": self.guard.spike_check is not None}
+        has_spike_guard = self.guard.spike_check is not None
+        return vars(self.options) | {"having a SpikeGuard": has_spike_guard, "skip_checks": self.checks.skipped}
 
     def _plan_run(self, feed: Feed) -> None:
-        self.backend.take_over(self.optimizer)
+        self.resources.enter_context(self.backend.training(self.optimizer, self.loss_fn, self.checks))
         batch_size = feed.source.batch_size
         forced = rehearsal.observer.accumulation_steps(batch_size) if rehearsal.observer else None
         feed.batches_per_rank = steps = forced or self.options.accumulation_for(batch_size)
@@ -167,8 +176,7 @@ class Trainer(Engine):
         self.resources.enter_context(torch.enable_grad())
         plugin = self.accelerator.gradient_state.plugin_kwargs
         self.resources.callback(plugin.update, {"num_steps": 1, "sync_with_dataloader": True} | plugin)
-        if self._make_scheduler is not None and (self.lr_scheduler is None or self.state.iteration == 0):
-            self._build_scheduler()
+        self.schedule.start_run(self.state)
         ranks = comm.world.size
         size = f"{ranks * steps * batch_size} = {ranks} x {steps} x {batch_size}" if batch_size else None
         comm.announce(
@@ -177,32 +185,13 @@ class Trainer(Engine):
             f"(ranks x accumulation{' x batch size' * bool(size)})"
         )
 
-    def _build_scheduler(self) -> None:
-        assert self._make_scheduler is not None
-        if self.state.total_iterations is None:
-            raise ConfigurationError(
-                "The lr_scheduler function needs the number of updates, but the data has no known length. "
-                "Pass max_iters or epoch_length to run()."
-            )
-        self.lr_scheduler = self._make_scheduler(self.optimizer, self.state.total_iterations)
-        check_scheduler(self.lr_scheduler, self.optimizer)
-
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         super().load_state_dict(stored)
         self.backend.iteration = self.state.iteration
 
     def full_state_dict(self) -> dict[str, Tensor]:
         """Call on all ranks. Rank 0 gets the whole model on the CPU, in master precision; the others get {}."""
-        inventory, whole = self.backend.inventory, {}
-        for name in self.weights.names():
-            tensor = self.weights.full(name)
-            if comm.world.rank == 0:
-                whole[name] = tensor.cpu()
-        if comm.world.rank:
-            return {}
-        whole |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in inventory.buffers().items()}
-        whole |= inventory.extra_state()
-        return {key: whole[inventory.aliases.get(key, key)] for key in inventory.state_keys}
+        return self.weights.state_dict()
 
 
 def _ignore(event: Events) -> None:
