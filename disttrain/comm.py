@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -40,6 +40,14 @@ def connect() -> None:
     """Join the ranks of the default process group, once. Without one, this process is the only rank."""
     if world.group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
         world.rank, world.size, world.group = dist.get_rank(), dist.get_world_size(), new_host_group()
+
+
+def disconnect() -> None:
+    """Free our group, which joins its threads. It waits for no other rank."""
+    group, world.group = world.group, None
+    if group is not None and dist.is_initialized():
+        with suppress(ValueError):  # The script destroyed all groups, and started a new default one.
+            dist.destroy_process_group(group)
 
 
 def new_host_group() -> Any:

@@ -11,7 +11,7 @@ from accelerate.state import is_initialized
 from accelerate.utils import DistributedType, InitProcessGroupKwargs, parse_flag_from_env
 
 from disttrain import comm
-from disttrain.backends import watchdog, zero_config
+from disttrain.backends import shutdown, watchdog, zero_config
 from disttrain.backends.base import FileSettings
 from disttrain.errors import ConfigurationError, require_count
 
@@ -49,6 +49,7 @@ def join(accelerator: Accelerator | None) -> Accelerator:
             zero_config.honour_init_flag(accelerator.deepspeed_plugin)
         comm.connect()
         watchdog.start()
+        shutdown.register()
     return accelerator
 
 

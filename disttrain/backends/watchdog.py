@@ -3,8 +3,6 @@
 A rank inside an NCCL collective or a slow handler would otherwise wait for the launcher's SIGKILL.
 """
 
-import atexit
-import functools
 import os
 import sys
 import threading
@@ -19,15 +17,17 @@ _KEY = "disttrain/failed-rank"
 _POLL_SECONDS = 1.0
 # Ranks that raise the same error by themselves get this long to do so.
 _GRACE_SECONDS = 3.0
+# How long an ending rank waits for a store that is slow to answer.
+_JOIN_SECONDS = 30.0
+
+_stopping = threading.Event()
+_thread: threading.Thread | None = None
 
 
 def start() -> None:
-    if comm.world.size > 1:
-        _start_once()
-
-
-@functools.cache
-def _start_once() -> None:
+    global _thread
+    if comm.world.size == 1 or _thread is not None:
+        return
     # Private: torch has no public way to the store of the default group. Pinned by tests/test_stopping.py.
     store: Any = distributed_c10d._get_default_store()
     print_traceback = sys.excepthook
@@ -41,21 +41,23 @@ def _start_once() -> None:
 
     sys.excepthook = report
     # A connection of its own, so that polling never waits behind the main thread.
-    pipe = store.clone()
-    stop = threading.Event()
-    thread = threading.Thread(target=_watch, args=(pipe, stop), name="disttrain-watchdog", daemon=True)
-    thread.start()
-    # A daemon thread that is inside torch while the interpreter ends aborts the process.
-    atexit.register(thread.join, _POLL_SECONDS)
-    atexit.register(stop.set)
+    _thread = threading.Thread(target=_watch, args=(store.clone(),), name="disttrain-watchdog", daemon=True)
+    _thread.start()
 
 
-def _watch(store: Any, stop: threading.Event) -> None:
+def stop() -> None:
+    """A daemon thread that is inside torch while the interpreter ends aborts the process."""
+    _stopping.set()
+    if _thread is not None:
+        _thread.join(_JOIN_SECONDS)
+
+
+def _watch(store: Any) -> None:
     with suppress(RuntimeError):  # The store goes away with its host.
         while not store.check([_KEY]):
-            if stop.wait(_POLL_SECONDS):
+            if _stopping.wait(_POLL_SECONDS):
                 return
         failed = store.get(_KEY).decode()
-        if not stop.wait(_GRACE_SECONDS):
+        if not _stopping.wait(_GRACE_SECONDS):
             print(f"disttrain: rank {comm.world.rank} ends because rank {failed} failed.", file=sys.stderr, flush=True)
             os._exit(1)
