@@ -69,6 +69,18 @@ COUNTED_IN_EPOCHS = (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETE
 # Fired for real batches only, so the ranks need not fire them equally often.
 PER_MICRO_BATCH = (Events.FORWARD_COMPLETED, Events.LOSS_COMPUTED, Events.BACKWARD_COMPLETED)
 
+_IGNITE_HAS = (
+    "STARTED", "EPOCH_STARTED", "ITERATION_STARTED", "ITERATION_COMPLETED", "EPOCH_COMPLETED", "TERMINATE",
+    "INTERRUPT", "COMPLETED",
+)  # fmt: skip
+_IGNITE_ONLY: dict[Any, str] = {
+    "GET_BATCH_STARTED": "Read state.data_seconds for the time spent waiting for data.",
+    "GET_BATCH_COMPLETED": "Use ITERATION_STARTED, or change batches in prepare_batch.",
+    "DATALOADER_STOP_ITERATION": "Use EPOCH_COMPLETED.",
+    "TERMINATE_SINGLE_EPOCH": "To shorten epochs, pass epoch_length to run().",
+    "EXCEPTION_RAISED": "Put try and except around run().",
+}
+
 
 @dataclass(frozen=True)
 class FilteredEvent:
@@ -121,4 +133,14 @@ def expand(spec: EventSpec) -> tuple[FilteredEvent, ...]:
         return (spec,)
     if isinstance(spec, EventEnum):
         return (FilteredEvent(spec),)
+    if any(kind.__module__ == "ignite.engine.events" for kind in type(spec).__mro__) and not isinstance(spec, type):
+        return tuple(map(_from_ignite, spec if isinstance(spec, Iterable) else [spec]))
     raise ConfigurationError(f"{spec!r} is no disttrain event. Use a member of disttrain.Events.")
+
+
+def _from_ignite(event: Any) -> FilteredEvent:
+    name = getattr(event, "name", None)
+    if name in _IGNITE_HAS:
+        return FilteredEvent(Events[name], event.filter)
+    advice = _IGNITE_ONLY.get(name, "Use disttrain.Events, or subclass disttrain.EventEnum for events of your own.")
+    raise ConfigurationError(f"disttrain does not fire Ignite's event {name or event}. {advice}")

@@ -140,6 +140,7 @@ def test_a_handler_that_needs_all_ranks_but_is_on_one_is_named_at_the_start(rank
     def validate():
         evaluator.run(toy_batches([1]))
 
+    validate.needs_all_ranks = True
     if ranks.rank == 0:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, validate)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: print(engine.state.loss))

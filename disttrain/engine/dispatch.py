@@ -5,18 +5,19 @@ from __future__ import annotations
 import inspect
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, TypeVar
 
 from disttrain import comm
 from disttrain.engine.state import State
 from disttrain.errors import ConfigurationError, RankMismatchError
-from disttrain.events import COUNTED_IN_EPOCHS, PER_MICRO_BATCH, EventEnum, EventSpec, FilteredEvent, expand
+from disttrain.events import COUNTED_IN_EPOCHS, PER_MICRO_BATCH, EventEnum, Events, EventSpec, FilteredEvent, expand
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Attachment:
     when: FilteredEvent
     handler: Callable[..., Any]
@@ -31,9 +32,13 @@ class RemovableEventHandle:
     engine: Dispatcher
     handler: Callable[..., Any]
     event_name: EventSpec
+    # What this handle attached. The same handler may have other attachments, with other filters or arguments.
+    _attachments: list[_Attachment] = field(default_factory=list, init=False, repr=False)
 
     def remove(self) -> None:
-        if self.engine.has_event_handler(self.handler, self.event_name):
+        if self._attachments:
+            self.engine._detach(self._attachments)
+        elif self.engine.has_event_handler(self.handler, self.event_name):
             self.engine.remove_event_handler(self.handler, self.event_name)
 
     def __enter__(self) -> RemovableEventHandle:
@@ -45,11 +50,20 @@ class RemovableEventHandle:
 
 class Dispatcher:
     state: State
+    # After these the ranks enter a backend's own collectives, which cannot tell what a rank has come for.
+    _before_backend_collectives: ClassVar[tuple[Events, ...]] = (
+        Events.ITERATION_STARTED,
+        Events.GRADIENTS_COMPUTED,
+        Events.GRADIENTS_CLIPPED,
+        Events.STEP_COMPLETED,
+    )
 
     def __init__(self) -> None:
         # Tuples, so that a handler may attach or detach others while its event fires.
         self._attached: dict[EventEnum, tuple[_Attachment, ...]] = {}
         self._deferred: list[Callable[[], Any]] = []
+        # By event, the names and filters of the handlers that only some ranks have. The same on all ranks.
+        self._on_some_ranks: dict[EventEnum, list[tuple[str, FilteredEvent]]] = {}
         self.last_event_name: EventEnum | None = None
 
     def add_event_handler(
@@ -58,26 +72,35 @@ class Dispatcher:
         """Call `handler(engine, *args, **kwargs)` on the event. The handler may leave out `engine`.
 
         Set `handler.needs_all_ranks = True` on one that communicates, and a run checks at its start that
-        every rank attached it.
+        every rank attached it. Set it to False on one that does not, and no rank waits for it.
         """
         if not callable(handler):
             raise ConfigurationError(f"A handler must be callable, but is {handler!r}.")
+        _refuse_ignite_metric(handler)
         if _takes_engine(handler, args, kwargs):
             args = (self, *args)
+        handle = RemovableEventHandle(self, handler, event_name)
         for when in expand(event_name):
             if when.event in PER_MICRO_BATCH and getattr(handler, "needs_all_ranks", False):
                 raise ConfigurationError(
                     f"{_name_of(handler)} needs all ranks, but {when.event.name} fires only on those that have a "
                     "batch. Attach it to ITERATION_COMPLETED."
                 )
-            self._attached[when.event] = (*self._attached.get(when.event, ()), _Attachment(when, handler, args, kwargs))
-        return RemovableEventHandle(self, handler, event_name)
+            handle._attachments.append(_Attachment(when, handler, args, kwargs))
+        for added in handle._attachments:
+            self._attached[added.when.event] = (*self._attached.get(added.when.event, ()), added)
+        return handle
+
+    def _detach(self, attachments: list[_Attachment]) -> None:
+        for gone in attachments:
+            self._attached[gone.when.event] = tuple(a for a in self._attached[gone.when.event] if a is not gone)
 
     def prepend_event_handler(self, event: EventEnum, handler: Callable[..., Any]) -> RemovableEventHandle:
         """Attach `handler` ahead of the event's other handlers."""
         handle = self.add_event_handler(event, handler)
-        *others, added = self._attached[event]
-        self._attached[event] = (added, *others)
+        self._detach(handle._attachments)
+        for added in handle._attachments:
+            self._attached[added.when.event] = (added, *self._attached[added.when.event])
         return handle
 
     def on(self, event_name: EventSpec, *args: Any, **kwargs: Any) -> Callable[[F], F]:
@@ -100,9 +123,21 @@ class Dispatcher:
             self._attached[when.event] = tuple(a for a in self._attached.get(when.event, ()) if a.handler != handler)
 
     def fire_event(self, event_name: EventEnum) -> None:
-        attached = self._attached.get(event_name)
-        if not attached:
-            return
+        if not isinstance(event_name, EventEnum):
+            event_name = expand(event_name)[0].event
+        if attached := self._attached.get(event_name):
+            self._call(attached, event_name)
+        if self._on_some_ranks:
+            self.pass_over_event(event_name)
+
+    def pass_over_event(self, event_name: EventEnum) -> None:
+        """Wait for ranks that have a handler which this one lacks. If it communicates, all raise and none hangs."""
+        for name, when in self._on_some_ranks.get(event_name, ()):
+            if when.may_pass(self.state.iteration):
+                comm.meet(f"go on after {name} on {when}, which only some ranks attached")
+                return
+
+    def _call(self, attached: tuple[_Attachment, ...], event_name: EventEnum) -> None:
         count = self.state.epoch if event_name in COUNTED_IN_EPOCHS else self.state.iteration
         outer, self._deferred = self._deferred, []
         try:
@@ -122,17 +157,30 @@ class Dispatcher:
 
     def _require_same_handlers(self, also: list[str]) -> None:
         """Name any handler that would wait for ranks on which it never runs."""
-        local = Counter(also) + Counter(
+        attachments = [found for attached in self._attached.values() for found in attached]
+        marked = Counter(also) + Counter(
             f"{_name_of(found.handler)} on {found.when}"
-            for attached in self._attached.values()
-            for found in attached
-            if _needs_all_ranks(found)
+            for found in attachments
+            if getattr(found.handler, "needs_all_ranks", False)
         )
-        everyone = comm.gather_objects(f"start a run of {type(self).__name__}", local)
-        for name in dict.fromkeys(name for counts in everyone for name in counts):
-            if len({counts[name] for counts in everyone}) > 1:
-                found = comm.describe_ranks([f"attached {counts[name]} times" for counts in everyone])
-                raise RankMismatchError(f"{name} needs all ranks ({found}). Attach it on every rank alike.")
+        # A user's filter stays behind, since it may not pickle.
+        unmarked = Counter(
+            (_name_of(found.handler), replace(found.when, event_filter=None))
+            for found in attachments
+            if found.when.event in self._before_backend_collectives and not hasattr(found.handler, "needs_all_ranks")
+        )
+        everyone = comm.gather_objects(f"start a run of {type(self).__name__}", (marked, unmarked))
+        for name in _unequal([counts for counts, _ in everyone]):
+            found = comm.describe_ranks([f"attached {counts[name]} times" for counts, _ in everyone])
+            raise RankMismatchError(f"{name} needs all ranks ({found}). Attach it on every rank alike.")
+        self._on_some_ranks = {}
+        for name, when in _unequal([counts for _, counts in everyone]):
+            self._on_some_ranks.setdefault(when.event, []).append((name, when))
+
+
+def _unequal(everyone: list[Counter[T]]) -> list[T]:
+    keys = dict.fromkeys(key for counts in everyone for key in counts)
+    return [key for key in keys if len({counts[key] for counts in everyone}) > 1]
 
 
 def _takes_engine(handler: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -155,20 +203,10 @@ def _name_of(handler: Any) -> str:
     return str(getattr(handler, "__qualname__", type(handler).__name__))
 
 
-def _needs_all_ranks(found: _Attachment) -> bool:
-    """Marked so, or a function that visibly runs an engine or reads a trainer's views."""
-    if hasattr(found.handler, "needs_all_ranks"):
-        return bool(found.handler.needs_all_ranks)
-    if not inspect.isfunction(found.handler):
-        return False
-    names = set(found.handler.__code__.co_names)
-    if "full_state_dict" in names:
-        return True
-    if names & {"gradients", "weights"} and names & {"norms", "total_norm", "full", "apply_", "scale_"}:
-        return True
-    try:
-        reach = inspect.getclosurevars(found.handler)
-    except ValueError:  # It closes over a name that is not bound yet.
-        return False
-    seen = [*reach.nonlocals.values(), *reach.globals.values()]
-    return "run" in names and any(isinstance(value, Dispatcher) for value in seen)
+def _refuse_ignite_metric(handler: Any) -> None:
+    owner = type(getattr(handler, "__self__", None))
+    if any(kind.__module__.startswith("ignite.metrics.") for kind in owner.__mro__):
+        raise ConfigurationError(
+            f"Ignite's {owner.__name__} cannot attach itself, since it would count fillers and miss micro-batches. "
+            "Use disttrain.metrics.as_metric(metric).attach(engine, name)."
+        )
