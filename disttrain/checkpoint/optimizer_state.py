@@ -1,4 +1,4 @@
-"""An optimizer's and a scheduler's part of a checkpoint, by plain parameter name."""
+"""An optimizer's part of a checkpoint, by plain parameter name."""
 
 from typing import Any
 
@@ -76,23 +76,3 @@ def restore(stored: Stored, backend: Backend) -> None:
         for key, value in entry["values"].items():
             backend.set_optimizer_value(name, key, value)
     stored.tensors.read_into(shards)
-
-
-def capture_scheduler(scheduler: Any) -> dict[str, Any] | None:
-    if scheduler is None:
-        return None
-    if not hasattr(scheduler, "state_dict") or not hasattr(scheduler, "load_state_dict"):
-        raise CheckpointError(f"{type(scheduler).__name__} needs state_dict() and load_state_dict() to be resumed.")
-    # Functions that a scheduler keeps come from the script again.
-    state = {key: value for key, value in scheduler.state_dict().items() if not callable(value)}
-    return {"class": type(scheduler).__name__, "state": state}
-
-
-def require_same_scheduler(stored: Stored, scheduler: Any) -> None:
-    theirs = stored.state["scheduler"]["class"] if stored.state["scheduler"] else "no scheduler"
-    ours = "no scheduler" if scheduler is None else type(scheduler).__name__
-    if theirs != ours:
-        raise CheckpointError(
-            f"{stored.path} was trained with {theirs}, but this trainer has {ours}. Pass the same lr_scheduler, or "
-            "take only the weights with disttrain.checkpoint.load_weights."
-        )

@@ -44,7 +44,7 @@ class RunState:
         states = {f"to_save[{name!r}].state_dict()": found.state_dict() for name, found in objects.items()}
         with comm.failing_together("check the state to save", CheckpointError):
             if self._backend is not None:
-                states["lr_scheduler"] = optimizer_state.capture_scheduler(self._engine.lr_scheduler)
+                states["lr_scheduler"] = self._engine.schedule.capture()
                 states["The model's extra state"] = self._backend.inventory.extra_state()
             for where, state in states.items():
                 plain.encode(state, where, {})
@@ -60,7 +60,7 @@ class RunState:
         if backend is not None:
             state["model"], weights = model_state.capture(backend)
             state["optimizer"], moments = optimizer_state.capture(backend)
-            state["scheduler"] = optimizer_state.capture_scheduler(engine.lr_scheduler)
+            state["scheduler"] = engine.schedule.capture()
             state["loss_scale"] = backend.loss_scale()
             state["requires_grad"] = dict(sorted(self._trainable().items() - self._trainable_at_first.items()))
             shards = weights | moments
@@ -100,12 +100,14 @@ class RunState:
             if backend is not None:
                 model_state.require_same_model(stored, backend.inventory)
                 optimizer_state.require_same_optimizer(stored, backend)
-                optimizer_state.require_same_scheduler(stored, engine.lr_scheduler)
+                engine.schedule.require_same_kind(state["scheduler"], stored.path)
             elif "model" in state:
                 raise CheckpointError(f"{stored.path} is a supervised trainer's checkpoint. Choose another folder.")
             engine.load_state_dict(state["engine"])
         engine.state.metrics = state["metrics"]
         if backend is not None:
+            applied = engine.state.iteration - engine.state.skipped_updates
+            engine.schedule.compare(state["scheduler"], applied, stored.path)
             self._restore_training(stored, backend)
         names = [name for name in engine.stateful if name in state["objects"]]
         for name in names:
@@ -127,8 +129,7 @@ class RunState:
             for name, trainable in state["requires_grad"].items():
                 backend.parameters[name].requires_grad_(trainable)
             model_state.restore(stored, backend.inventory, backend.weights())
-            if state["scheduler"] is not None:
-                self._engine.lr_scheduler.load_state_dict(state["scheduler"]["state"])
+            self._engine.schedule.restore(state["scheduler"])
             optimizer_state.restore(stored, backend)
             if state["loss_scale"] is not None:
                 backend.load_loss_scale(*state["loss_scale"])

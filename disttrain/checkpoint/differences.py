@@ -1,0 +1,38 @@
+"""Where a stored state differs from this script's."""
+
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+
+class Difference(NamedTuple):
+    path: str
+    stored: Any
+    own: Any
+
+    def __str__(self) -> str:
+        return f"{self.path} is {self.stored!r:.40} there and {self.own!r:.40} here"
+
+
+def differences(stored: Any, own: Any, path: str = "") -> Iterator[Difference]:
+    """Fields that only one side has are passed over, as is rounding: both vary with the library's version."""
+    stored, own = (value.tolist() if hasattr(value, "tolist") else value for value in (stored, own))
+    if isinstance(stored, Mapping) and isinstance(own, Mapping) and all(isinstance(k, str) for k in [*stored, *own]):
+        for key in stored:
+            if key in own:
+                yield from differences(stored[key], own[key], f"{path}.{key}" if path else key)
+    elif isinstance(stored, (list, tuple)) and isinstance(own, (list, tuple)) and len(stored) == len(own):
+        for index, (first, second) in enumerate(zip(stored, own, strict=True)):
+            yield from differences(first, second, f"{path}[{index}]")
+    elif isinstance(stored, numbers.Real) and isinstance(own, numbers.Real):
+        if not _close(stored, own):
+            yield Difference(path, stored, own)
+    elif not callable(own) and stored != own:
+        yield Difference(path, stored, own)
+
+
+def _close(first: Any, second: Any) -> bool:
+    if isinstance(first, int) and isinstance(second, int):
+        return first == second
+    return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-15) or (math.isnan(first) and math.isnan(second))
