@@ -1,0 +1,93 @@
+"""The script in plain PyTorch: one process, and one large batch per update. Nothing here comes from disttrain."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from tests.generated.handlers import EVALUATED_UPDATE
+from tests.generated.samples import sample
+
+
+@dataclass
+class Expected:
+    start: dict
+    weights: dict = field(default_factory=dict)
+    # Per update; None for one without targets, which is skipped.
+    losses: list = field(default_factory=list)
+    evaluation: float | None = None
+
+
+def train(script, epochs, evaluated_ids, dtype=torch.float64):
+    """`epochs` holds, for each epoch, the sample ids of each update."""
+    model = script.build_model(read=lambda rows: rows).to(dtype)
+    loss_fn = script.kind("loss").make(dtype)
+    optimizer, scheduler = script.kind("optimizer").build(model, loss_fn, script.lr)
+    handler = script.kind("handler")
+
+    def fire(when):
+        if handler.when == when:
+            handler.edit(model, optimizer)
+
+    expected = Expected(_weights(model, loss_fn))
+    fire("before_run")
+    for windows in epochs:
+        for ids in windows:
+            fire("ITERATION_STARTED")
+            model.zero_grad()
+            optimizer.zero_grad()
+            loss = _loss(script, model, loss_fn, ids, dtype) if ids else None
+            if loss is None or loss.isnan():
+                expected.losses.append(None)
+            else:
+                expected.losses.append(loss.item())
+                loss.backward()
+                fire("GRADIENTS_COMPUTED")
+                _clip(optimizer, script.kind("optimizer").max_grad_norm)
+                optimizer.step()
+                if scheduler:
+                    scheduler.step()
+                fire("STEP_COMPLETED")
+            if handler.evaluates and len(expected.losses) == EVALUATED_UPDATE:
+                expected.evaluation = _mean_square_output(script, model, evaluated_ids, dtype)
+        fire("EPOCH_COMPLETED")
+    expected.weights = _weights(model, loss_fn)
+    return expected
+
+
+def _predict(script, model, ids, dtype):
+    rows = torch.stack([sample(script.seed, id).rows for id in ids]).to(dtype)
+    output = model.model_fn(model, rows) if model.model_fn else model(rows)
+    return model.model_transform(output) if model.model_transform else output
+
+
+def _loss(script, model, loss_fn, ids, dtype):
+    y = torch.stack([script.kind("loss").task.target(sample(script.seed, id)) for id in ids])
+    loss = loss_fn(_predict(script, model, ids, dtype), y.to(dtype) if y.is_floating_point() else y)
+    loss = loss["loss"] if isinstance(loss, dict) else loss
+    return loss + model.penalty if model.has_penalty else loss
+
+
+def _clip(optimizer, limit):
+    if limit is None:
+        return
+    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+    norm = torch.cat([gradient.to_dense().flatten() for gradient in gradients]).norm()
+    for gradient in gradients:
+        gradient.mul_(min(1.0, limit / (norm.item() + 1e-6)))
+
+
+@torch.no_grad()
+def _mean_square_output(script, model, ids, dtype):
+    modes = {module: module.training for module in model.modules()}
+    result = _predict(script, model.eval(), ids, dtype).square().mean().item()
+    for module, training in modes.items():
+        module.training = training
+    return result
+
+
+def _weights(model, loss_fn):
+    named = dict(model.named_parameters())
+    if isinstance(loss_fn, nn.Module):
+        named |= dict(loss_fn.named_parameters("loss_fn"))
+    return {name: parameter.detach().clone() for name, parameter in named.items()}

@@ -1,0 +1,28 @@
+"""Where a kind may be told instead of exact. A kind without a `Told` must be exact and silent everywhere."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Told:
+    # A regular expression. A message about something else is a false alarm, and excuses nothing.
+    naming: str
+    where: Callable
+
+
+def with_several_micro_batches(script):
+    return script.batches_per_window > 1
+
+
+def on_several_ranks(script):
+    return script.layout.ranks > 1
+
+
+def when_sharded(script):
+    return script.layout.is_sharded
+
+
+def on(*configs):
+    """Under the configs whose names start with one of these."""
+    return lambda script: script.layout.config.startswith(configs)

@@ -1,0 +1,151 @@
+"""The one property: a script is exact against plain PyTorch, or it is told."""
+
+import dataclasses
+import math
+import re
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+import torch
+
+from tests.generated import reference, training
+from tests.generated.script import EPOCHS, VALIDATION_IDS, simplifications
+
+WEIGHT_BOUND, LOSS_BOUND = 1e-5, 1e-4
+# Some scripts round worse than WEIGHT_BOUND in plain float32 too. They may be this many times as far off as that.
+ROUNDING_FACTOR = 5
+# A right script that is told is wrong, so this only keeps the kinds that may be told from crowding out the others.
+MOST_TOLD = 0.4
+
+
+@dataclass
+class Verdict:
+    # "exact", "told" or "wrong".
+    outcome: str
+    detail: str = ""
+
+
+def examine(script, rank, folder, gather):
+    """Train and judge. All ranks call this, and get the same verdict. They share `folder`."""
+    own_folder = gather(tempfile.mkdtemp(dir=folder) if rank == 0 else None)[0]
+    seen = training.train(script, rank, Path(own_folder))
+    if seen.crash:
+        print(seen.crash, flush=True)  # The other ranks may be stuck, and never come to hear it.
+    everyone = gather(seen)
+    return gather(judge(script, everyone) if rank == 0 else None)[0]
+
+
+def minimise(script, verdict, examine_one):
+    """The plainest script found that is still wrong, and its verdict."""
+    for name, value in simplifications(script).items():
+        plainer = dataclasses.replace(script, **{name: value})
+        if (found := examine_one(plainer)).outcome == "wrong":
+            script, verdict = plainer, found
+    return script, verdict
+
+
+def judge(script, everyone):
+    """`everyone` holds what each rank saw."""
+    if crash := next((seen.crash for seen in everyone if seen.crash), None):
+        return Verdict("wrong", f"Another library's error:\n{crash[-1500:]}")
+    if messages := list(dict.fromkeys(message for seen in everyone for message in seen.told)):
+        allowed = script.may_be_told()
+        for message in messages:
+            if not any(re.search(told.naming, message) for told in allowed):
+                return Verdict("wrong", f"A false alarm: {message}")
+        if not all(seen.told for seen in everyone):
+            return Verdict("wrong", f"Only some ranks were told: {messages[0]}")
+        return Verdict("told", messages[0])
+    fault = _fault_in_data(script, everyone) or _fault_in_numbers(script, everyone)
+    return Verdict("wrong", fault) if fault else Verdict("exact")
+
+
+def complaint_about(counts):
+    """What is amiss with a Counter of outcomes, or None."""
+    if counts["wrong"]:
+        return f"{counts['wrong']} of {counts.total()} scripts are wrong."
+    if counts["told"] > max(1, MOST_TOLD * counts.total()):
+        return f"{counts['told']} of {counts.total()} scripts were told, which is more than {MOST_TOLD:.0%}."
+    return None
+
+
+def _trained_windows(everyone):
+    """For each epoch, the ids that all ranks together saw in each update."""
+    epochs = [[] for _ in range(EPOCHS)]
+    for parts in zip(*(seen.updates for seen in everyone), strict=True):
+        epochs[parts[0].epoch].append(sorted(id for part in parts for id in part.ids))
+    return epochs
+
+
+def _planned_windows(script, epoch):
+    batches, size = script.index_batches(epoch), script.batches_per_window
+    windows = (chain.from_iterable(batches[first : first + size]) for first in range(0, len(batches), size))
+    return [script.kind("collate").kept(ids) for ids in windows]
+
+
+def _fault_in_data(script, everyone):
+    positions = [[update.epoch for update in seen.updates] for seen in everyone]
+    if any(found != positions[0] for found in positions) or not set(positions[0]) <= set(range(EPOCHS)):
+        return f"The ranks' updates were in the epochs {positions}."
+    epochs = _trained_windows(everyone)
+    for epoch, trained in enumerate(epochs):
+        planned = _planned_windows(script, epoch)
+        if not script.kind("source").shuffled:
+            agrees = trained == planned
+        else:
+            agrees = len(trained) == len(planned) and Counter(chain(*trained)) == Counter(chain(*planned))
+            if script.collate == "plain":
+                agrees &= [len(ids) for ids in trained] == [len(ids) for ids in planned]
+        if not agrees:
+            return f"Epoch {epoch + 1} trained on {trained}, but its data is {planned}."
+    first, second = ([u.ids for seen in everyone for u in seen.updates if u.epoch == epoch] for epoch in (0, 1))
+    # Two shuffles of fewer samples are too often equal by chance.
+    if script.kind("source").shuffled and len(set(chain(*first))) >= 10 and first == second:
+        return "Both epochs had the same order."
+    sizes = [len(ids) for ids in chain(*epochs)]
+    for seen in everyone:
+        if (reported := [update.samples for update in seen.updates]) != sizes:
+            return f"state.samples was {reported} for {sizes}."
+        if seen.loss_calls > (most := len(sizes) * script.accumulation):
+            return f"The loss was called {seen.loss_calls} times for at most {most} micro-batches."
+    return None
+
+
+def _fault_in_numbers(script, everyone):
+    epochs = _trained_windows(everyone)
+    evaluated = script.kind("collate").kept(VALIDATION_IDS)
+    if script.kind("handler").evaluates == "training":
+        evaluated = list(chain(*epochs[0]))
+    expected = reference.train(script, epochs, evaluated)
+    moved = _distance(expected.start, expected.weights)
+    for rank, seen in enumerate(everyone):
+        losses = [None if update.skipped else update.loss for update in seen.updates]
+        if not all(_is_close(*pair) for pair in zip(losses, expected.losses, strict=True)):
+            return f"On rank {rank}, state.loss was {_rounded(losses)} for {_rounded(expected.losses)}."
+        if not _is_close(seen.evaluation, expected.evaluation):
+            return f"On rank {rank}, the evaluation gave {seen.evaluation} for {expected.evaluation}."
+        if seen.weights.keys() != expected.weights.keys():
+            return f"On rank {rank}, the weights are {list(seen.weights)}, not {list(expected.weights)}."
+        distance = _distance(seen.weights, expected.weights)
+        if not distance <= WEIGHT_BOUND * moved:
+            rounding = _distance(reference.train(script, epochs, evaluated, torch.float32).weights, expected.weights)
+            if not distance <= ROUNDING_FACTOR * rounding:
+                return f"On rank {rank}, the weights are {distance:.1e} off, and moved by {moved:.1e}."
+    return None
+
+
+def _is_close(found, expected):
+    if found is None or expected is None:
+        return found is expected
+    return math.isclose(found, expected, rel_tol=LOSS_BOUND, abs_tol=1e-6)
+
+
+def _rounded(values):
+    return [value and round(value, 5) for value in values]
+
+
+def _distance(first, second):
+    return math.hypot(*((first[name].double() - second[name].double()).norm().item() for name in first))
