@@ -16,3 +16,9 @@ def local_path(name: str, value: Any) -> Path:
     if not isinstance(value, (str, os.PathLike)) or _URL.match(os.fspath(value)):
         raise ConfigurationError(f"{name} must be the path of a local or mounted folder or file, but is {value!r:.80}.")
     return Path(os.path.expanduser(value)).absolute()
+
+
+def typed_path(name: str, value: Any) -> Path:
+    """The same rule for a command, which never changes its folder: a relative path stays as the user typed it."""
+    local_path(name, value)
+    return Path(os.path.expanduser(value))

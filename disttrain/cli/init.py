@@ -5,17 +5,18 @@ import shlex
 from pathlib import Path
 
 from disttrain.errors import ConfigurationError
+from disttrain.paths import typed_path
 
 _PACKAGE = Path(__file__).parent.parent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, nargs="?", default=Path(), help="where to write (default: here)")
+    parser.add_argument("folder", nargs="?", default=".", help="where to write (default: here)")
     parser.add_argument("--force", action="store_true", help="overwrite files that differ from the shipped ones")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder: Path = arguments.folder
+    folder = typed_path("The folder", arguments.folder)
     files = {folder / "configs" / config.name: config.read_bytes() for config in _shipped_configs()}
     files[folder / "train.py"] = (_PACKAGE / "cli" / "starter.py.txt").read_bytes()
     # Checked first, so that a refusal leaves the folder as it was.

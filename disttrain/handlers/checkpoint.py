@@ -15,6 +15,7 @@ from disttrain.checkpoint.saving import Saver
 from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError, require_count
 from disttrain.events import Events, EventSpec, expand
+from disttrain.paths import local_path
 from disttrain.supervised.evaluator import Evaluator
 
 _BETWEEN_UPDATES = (
@@ -59,7 +60,7 @@ class Checkpoint:
         keep_best: int = 1,
         background: bool = False,
     ) -> None:
-        if not isinstance(dirname, (str, os.PathLike)) or "://" in str(dirname):
+        if not isinstance(dirname, (str, os.PathLike)):
             raise ConfigurationError(
                 f"Checkpoint takes a folder on a file system first, but got {dirname!r:.80}. It finds the model and "
                 "the optimizer by itself; pass other objects as to_save=."
@@ -74,10 +75,11 @@ class Checkpoint:
         for name, found in self._to_save.items():
             if not hasattr(found, "state_dict") or not hasattr(found, "load_state_dict"):
                 raise ConfigurationError(f"to_save[{name!r}] needs the methods state_dict and load_state_dict.")
-        self._folder = Folder(Path(dirname).expanduser().absolute())
+        self._folder = Folder(local_path("dirname", dirname))
         keep_last = None if keep_last is None else require_count("keep_last", keep_last)
         self._saver = Saver(self._folder, keep_last, require_count("keep_best", keep_best, 0))
-        self._resume, self._score_function, self._background = resume, score_function, background
+        self._resume = resume if isinstance(resume, bool) else local_path("resume", resume)
+        self._score_function, self._background = score_function, background
         self._trainer: Engine | None = None
         self._handles: list[RemovableEventHandle] = []
         self._saved: Position | None = None
@@ -226,7 +228,7 @@ class Checkpoint:
         if newest is None:
             self._saved = None
             if not isinstance(self._resume, bool) and not underway:
-                self._load(trainer, find(Path(self._resume).expanduser()))
+                self._load(trainer, find(self._resume))
         elif underway and newest <= position:
             self._saved = newest
         elif self._resume is False:
@@ -238,7 +240,7 @@ class Checkpoint:
 
     def _resume_from_own(self, trainer: Engine, checkpoints: list[Path]) -> None:
         if not isinstance(self._resume, bool):
-            named = Path(self._resume).expanduser().resolve()
+            named = self._resume.resolve()
             if named.parent == self._folder.path.resolve() and named.name != checkpoints[-1].name:
                 raise CheckpointError(
                     f"Going on from {named.name} would mix two runs in {self._folder.path}, whose newest checkpoint "

@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -11,6 +10,7 @@ from disttrain import comm, rehearsal
 from disttrain.engine import Engine
 from disttrain.errors import require_count
 from disttrain.events import Events
+from disttrain.paths import local_path
 
 # The phase that begins once an event's handlers have run.
 _PHASE_AFTER = {
@@ -36,7 +36,7 @@ class Profiler:
     """
 
     def __init__(self, dirname: str | os.PathLike[str], skip: int = 5, updates: int = 3, **options: object) -> None:
-        self._folder = Path(dirname)
+        self._folder = local_path("dirname", dirname)
         self._skip, self._updates = require_count("skip", skip, 0), require_count("updates", updates)
         self._options = options
         self._recording, self._label = ExitStack(), ExitStack()

@@ -7,7 +7,6 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
@@ -24,6 +23,7 @@ from disttrain.handlers.watch import CHARTS, CLOSED_SECTIONS, TrainingSignals, i
 from disttrain.loggers.charts import layout_event
 from disttrain.loggers.record import Record
 from disttrain.loggers.run_log import RunLog
+from disttrain.paths import local_path
 from disttrain.supervised import Evaluator, Trainer
 
 
@@ -48,10 +48,8 @@ class TensorboardLogger:
     """
 
     def __init__(self, log_dir: str | os.PathLike[str], *, trackers: bool = True) -> None:
-        if not isinstance(log_dir, (str, os.PathLike)) or "://" in str(log_dir):
-            raise ConfigurationError(f"log_dir must be the path of a local or mounted folder, but is {log_dir!r}.")
-        self.log_dir = Path(log_dir)
-        self._log = RunLog(self.log_dir.absolute())
+        self.log_dir = local_path("log_dir", log_dir)
+        self._log = RunLog(self.log_dir)
         self._trackers = trackers
         self._accelerator: Accelerator | None = None
         self._engines: list[Engine] = []
