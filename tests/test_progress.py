@@ -29,8 +29,8 @@ def test_without_a_terminal_rank_0_prints_plain_lines(ranks):
     trainer.run(toy_batches(*[[2]] * 2 * ranks.size), max_epochs=2)
     lines = [re.sub(r"[\d.]+ samples/s, \d\d:\d\d", "SPEED", line) for line in progress_lines(ranks)]
     expected = [
-        f"epoch 1/2, update 1/4: loss 0, grad norm 2, samples {ranks.size}, SPEED left",
-        f"epoch 2/2, update 4/4: loss -12, grad norm 2, samples {ranks.size}, SPEED left",
+        f"epoch 1/2, update 1/4: loss 0, grad norm 2, lr 1, samples {ranks.size}, SPEED left",
+        f"epoch 2/2, update 4/4: loss -12, grad norm 2, lr 1, samples {ranks.size}, SPEED left",
     ]
     assert lines == (expected if ranks.rank == 0 else [])
     assert "\r" not in ranks.stdout.getvalue()
@@ -47,7 +47,7 @@ def test_speed_and_time_left_count_only_this_runs_updates(ranks):
         trainer.run(toy_batches([1, 1]), max_epochs=14)
     finally:
         time.perf_counter = real
-    ends = [line.split(", ", 3)[-1] for line in progress_lines(ranks)]
+    ends = [line.split(", ", 4)[-1] for line in progress_lines(ranks)]
     assert ends == [f"0.1 samples/s, {left} left" for left in ("01:00", "00:40", "00:20", "00:00")]
 
 
@@ -56,7 +56,9 @@ def test_a_terminal_gets_one_bar_that_shows_skipped_updates(ranks):
     trainer, screen = toy_trainer(), Terminal()
     ProgressBar(file=screen, ncols=120, dynamic_ncols=False).attach(trainer)
     trainer.run(toy_batches([1], [math.nan], [3]))
-    assert re.match(r"epoch 1/1 100%\|.*\| 3/3, loss -3, grad norm 3, 1 skipped, ", screen.getvalue().split("\r")[-1])
+    assert re.match(
+        r"epoch 1/1 100%\|.*\| 3/3, loss -3, grad norm 3, lr 1, 1 skipped, ", screen.getvalue().split("\r")[-1]
+    )
     assert screen.getvalue().count("\n") == 1 and not progress_lines(ranks)
 
 

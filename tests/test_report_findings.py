@@ -4,20 +4,23 @@ import copy
 import itertools
 import runpy
 import sys
+from collections import OrderedDict
 from statistics import median
 
 import pytest
 import torch
 from torch import nn
 from torch.optim import SGD, Adam, AdamW
+from torch.optim import lr_scheduler as schedulers
 
 from disttrain import Events, NonFiniteError, create_supervised_trainer
 from disttrain.handlers import TensorboardLogger
+from disttrain.report.event_files import read_folder
 from tests.launching import ROOT
 from tests.layouts import FP16, SHIPPED
 from tests.ranks import on_ranks
 from tests.reporting import digits, findings_of, mlp, report_json, report_text, train
-from tests.support import Net, loader_of, ragged_data, reference_run, sgd, windows_of
+from tests.support import Net, loader_of, ragged_data, reference_run, sgd, toy_batches, toy_trainer, windows_of
 
 
 def assert_quiet(folder):
@@ -288,3 +291,56 @@ def test_every_layout_gives_the_report_of_plain_pytorch(ranks):
         assert row["weight_norm"] == pytest.approx(median(norm(before[n], layer) for n in (5, 6, 7, 7)), rel=1e-5)
         # The weight's and the bias's ratios are joined through norms from after the update.
         assert row["update_ratio"] == pytest.approx(median(ratios[3:]), rel=1e-2)
+
+
+def rate_findings(folder, schedule, updates=300):
+    trainer = toy_trainer(lr=0.1, lr_scheduler=schedule)
+    with TensorboardLogger(folder) as logger:
+        logger.watch(trainer, norms_every=None, histograms_every=None)
+        trainer.run(toy_batches(*[[1]] * updates))
+    return [finding["message"] for finding in report_json(folder)["findings"] if finding["kind"] == "learning_rate"]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "numbers"),
+    [
+        (lambda o, n: schedulers.StepLR(o, 30), "from 0.1 to 0.0001 by update 91, and was 1e-10 at update 300"),
+        (lambda o, n: schedulers.MultiStepLR(o, [30, 60, 80]), "by update 81"),
+        (lambda o, n: schedulers.ExponentialLR(o, 0.9), "by update 67"),
+        (lambda o, n: schedulers.PolynomialLR(o, 200), "to 0 by update 201"),
+    ],
+)
+def test_a_schedule_that_was_meant_for_epochs_is_found(tmp_path, schedule, numbers):
+    (message,) = rate_findings(tmp_path, schedule)
+    assert numbers in message
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        schedulers.CosineAnnealingLR,
+        schedulers.PolynomialLR,
+        lambda o, n: schedulers.PolynomialLR(o, n, power=4),
+        lambda o, n: schedulers.OneCycleLR(o, 0.1, n),
+        lambda o, n: schedulers.StepLR(o, int(0.3 * n)),
+        lambda o, n: schedulers.CosineAnnealingWarmRestarts(o, 20),
+    ],
+)
+def test_a_decay_that_fits_the_run_is_no_finding(tmp_path, schedule):
+    assert rate_findings(tmp_path, schedule, updates=100) == []
+
+
+def test_names_that_look_alike_have_a_row_each(tmp_path):
+    names = ["a/b", "a%2Fb", "top10%"]
+    model = nn.Sequential(OrderedDict({name: nn.Linear(64, 64) for name in names}))
+    model.add_module("a", nn.Sequential(OrderedDict(b=nn.Linear(64, 64))))
+    model.add_module("gate", nn.Linear(64, 10))
+    model.gate_weight = nn.Parameter(torch.ones(3))
+    train(tmp_path, model, sgd(model, 0.1), updates=1)
+    rows = {row["name"]: row["weight_norm"] for row in report_json(tmp_path)["layers"]}
+    sizes = {
+        name: nn.utils.parameters_to_vector(model.get_submodule(name).parameters()).norm().item()
+        for name in [*names, "a.b", "gate"]
+    }
+    assert rows == pytest.approx(sizes | {"gate_weight": 3**0.5}, rel=1e-5)
+    assert {"weights_norm/a/b/weight", "weights_norm/top10%/bias"} <= read_folder(tmp_path).scalars.keys()

@@ -1,5 +1,6 @@
 """Progress on rank 0: a bar in a terminal or a notebook, plain lines anywhere else."""
 
+import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -20,7 +21,7 @@ _BAR_WITHOUT_END = "{desc} {n_fmt}{postfix}"
 
 
 class ProgressBar:
-    """Shows the loss, gradient norm, speed and time left.
+    """Shows the loss, gradient norm, learning rate, speed and time left.
 
         ProgressBar().attach(trainer, metric_names="all")
 
@@ -119,6 +120,7 @@ class _Display:
         state, parts = self._engine.state, []
         if isinstance(self._engine, Trainer):
             parts += [f"loss {state.loss:.4g}", f"grad norm {state.grad_norm:.3g}"]
+            parts.append(f"lr {max(state.learning_rates, default=math.nan):.3g}")
             parts += [f"{state.skipped_updates} skipped"] * bool(state.skipped_updates)
         parts += [f"{name} {value:.4g}" for name, value in self._extras.scalars(self._engine).items()]
         speed = self._samples / max(self._seconds, 1e-9)

@@ -13,6 +13,7 @@ from disttrain.backends import Backend
 from disttrain.backends.inventory import plain_name, refuse_wrapped
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
+from disttrain.loggers.tags import name_to_tag
 from disttrain.shards import Shard
 from disttrain.stats.moments import whole_shard
 from disttrain.stats.views import Weights
@@ -23,7 +24,7 @@ Whitelist = str | Sequence[str] | Callable[[str, Any], bool] | None
 
 def tag_for(prefix: str | None, kind: str, name: str = "") -> str:
     tag = f"{prefix}/{kind}" if prefix else kind
-    return f"{tag}/{name.replace('.', '/')}" if name else tag
+    return f"{tag}/{name_to_tag(name)}" if name else tag
 
 
 def require_module(model: Any) -> nn.Module:

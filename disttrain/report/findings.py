@@ -25,6 +25,9 @@ OVERWRITING_RATIO = 0.5
 CLIPPED_SHARE = 0.9
 MIN_CLIPPED_UPDATES = 10
 SKIPPED_SHARE = 0.2
+# By share of the peak learning rate, the share of the run that a healthy decay spends at or below it, at most.
+COLLAPSED_RATES = {1e-3: 0.5, 1e-6: 0.2}
+MIN_COLLAPSED_UPDATES = 10
 
 
 @dataclass
@@ -41,7 +44,8 @@ def find_problems(run: Run) -> list[Finding]:
     """Causes come before their symptoms, and a layer without a gradient is not also called stuck."""
     findings = [*_incidents(run), *_nonfinite_weights(run), *_exploding(run), *_absent(run), *_vanishing(run)]
     starved = {name for finding in findings if finding.kind in ("absent", "vanishing") for name in finding.layers}
-    return [*findings, *_not_moving(run, starved), *_too_fast(run), *_clipping(run), *_skipping(run)]
+    findings += [*_collapsed_rate(run), *_not_moving(run, starved)]
+    return [*findings, *_too_fast(run), *_clipping(run), *_skipping(run)]
 
 
 def unchecked(run: Run) -> list[str]:
@@ -190,6 +194,30 @@ def _fastest(layer: Layer) -> float:
 def _is_warming_up(run: Run) -> bool:
     rates = [list(series.values()) for tag, series in run.curves.items() if tag.startswith("lr/")]
     return any(len(values) > 1 and values[-1] > max(values[:-1]) for values in rates)
+
+
+def _collapsed_rate(run: Run) -> Iterator[Finding]:
+    """Judged by how long the rate stays tiny, since a cosine or a linear decay also ends at 0."""
+    groups = [finite(series) for tag, series in run.curves.items() if tag.startswith("lr/")]
+    # The highest of the groups, since one of them may be held at 0 on purpose.
+    steps = sorted({step for series in groups for step in series})
+    rates = {step: max(series.get(step, 0.0) for series in groups) for step in steps}
+    if (peak := max(rates.values(), default=0.0)) <= 0:
+        return
+    for level, share in COLLAPSED_RATES.items():
+        # Three steps of 0.1 land a rounding error above 1e-3.
+        last_high = max(step for step, rate in rates.items() if rate > 1.001 * level * peak)
+        low = [step for step in steps if step > last_high]
+        if low and low[-1] - low[0] >= max(MIN_COLLAPSED_UPDATES, share * (steps[-1] - steps[0])):
+            yield Finding(
+                "learning_rate",
+                "A learning rate that fell too early",
+                f"The learning rate fell from {peak:.3g} to {rates[low[0]]:.3g} by update {low[0]}, and was "
+                f"{rates[low[-1]]:.3g} at update {low[-1]}.",
+                "lr_scheduler steps once per update. If its lengths count epochs, multiply them by the updates "
+                "per epoch, or pass a function (optimizer, total_updates) -> scheduler.",
+            )
+            return
 
 
 def _not_moving(run: Run, starved: set[str]) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from disttrain.errors import ConfigurationError
+from disttrain.loggers.tags import tag_to_name
 from disttrain.report import event_files
 from disttrain.report.event_files import Series
 
@@ -70,21 +71,29 @@ def read_run(folder: Path, tag: str | None = None) -> Run:
     for logged, series in log.scalars.items():
         family, _, name = logged.removeprefix(prefix).partition("/")
         if family in _PER_PARAMETER and name and logged.startswith(prefix):
-            setattr(parameters.setdefault(name, Parameter(name.replace("/", "."))), family, series)
+            setattr(parameters.setdefault(name, Parameter(tag_to_name(name))), family, series)
         elif logged.startswith(prefix) or prefix + logged not in log.scalars:
             curves[logged.removeprefix(prefix)] = series
     incidents = _read_incidents(folder / "incidents", curves.get("train/skipped_updates", {}), notes)
     if not log.scalars and not incidents:
         raise ConfigurationError(_why_empty(folder, notes))
 
-    grouped = defaultdict(list)
-    for parameter in parameters.values():
-        grouped[re.sub(r"(^|[._])(weight|bias)$", "", parameter.name) or "(model)"].append(parameter)
-    everything = [Layer(name, members) for name, members in grouped.items()]
+    everything = _layers_of(list(parameters.values()))
     layers = [layer for layer in everything if layer.grad_norm or layer.update_ratio]
     frozen = [layer for layer in everything if not layer.grad_norm and not layer.update_ratio]
     steps = [max(series) for series in log.scalars.values()] + [incident["iteration"] for incident in incidents]
     return Run(folder, max(steps), layers, frozen, curves, incidents, notes)
+
+
+def _layers_of(parameters: list[Parameter]) -> list[Layer]:
+    stems = [re.sub(r"(^|[._])(weight|bias)$", "", parameter.name) or "(model)" for parameter in parameters]
+    modules = {stem for stem, p in zip(stems, parameters, strict=True) if p.name.startswith(f"{stem}.")}
+    grouped = defaultdict(list)
+    for stem, parameter in zip(stems, parameters, strict=True):
+        # `gate_weight` beside a module `gate` is no part of that module.
+        is_apart = stem in modules and parameter.name.startswith(f"{stem}_")
+        grouped[parameter.name if is_apart else stem].append(parameter)
+    return [Layer(name, members) for name, members in grouped.items()]
 
 
 def finite(series: Series) -> Series:
