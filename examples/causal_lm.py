@@ -4,7 +4,6 @@ accelerate launch --config_file configs/fsdp.yaml examples/causal_lm.py --text b
 """
 
 import argparse
-import codecs
 import math
 import unicodedata
 from pathlib import Path
@@ -18,23 +17,19 @@ from disttrain import Events, create_supervised_evaluator, create_supervised_tra
 from disttrain.handlers import Checkpoint, ProgressBar, TensorboardLogger
 from disttrain.metrics import Loss
 
-# UTF-32 first, since its mark begins like that of UTF-16.
-MARKS = {"utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)}
-
 
 def read_lines(path: Path) -> list[str]:
-    """The lines that are not blank, from UTF-8 or from any encoding that a byte order mark names."""
+    """The lines of a UTF-8 file that are not blank."""
     try:
-        raw = path.read_bytes()
-        text = raw.decode(next((name for name, marks in MARKS.items() if raw.startswith(marks)), "utf-8"))
+        text = path.read_text(encoding="utf-8")
     except OSError as error:
         raise SystemExit(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise SystemExit(f"Line {line} of {path} is not {error.encoding}. Save the file as UTF-8.") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SystemExit(f"Line {line} of {path} is not UTF-8 ({error.reason}). Save the file as UTF-8.") from None
     if "\0" in text:
         raise SystemExit(f"{path} holds null bytes, so it is not plain text. Save it as UTF-8.")
-    # Text that looks alike should give the same tokens. Files that were joined have a mark in the middle too.
+    # Text that looks alike should give the same tokens. Joined files have byte order marks in the middle too.
     text = unicodedata.normalize("NFC", text.replace("\ufeff", "").replace("\xa0", " "))
     return [line.strip() for line in text.splitlines() if line.strip()]
 
@@ -78,7 +73,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> float:
     args = parse(argv)
-    lines = read_lines(args.text)
+    lines = read_lines(args.text.expanduser())
     if len(lines) < 2:
         raise SystemExit(f"{args.text} needs at least two lines of text: one to train on, and one to hold out.")
     tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -125,8 +120,8 @@ def main(argv: list[str] | None = None) -> float:
     # All ranks gather the weights, and one writes them.
     weights = trainer.full_state_dict()
     if trainer.accelerator.is_main_process:
-        model.save_pretrained(args.out / "model", state_dict=weights)
-        tokenizer.save_pretrained(args.out / "model")
+        model.save_pretrained(logger.log_dir / "model", state_dict=weights)
+        tokenizer.save_pretrained(logger.log_dir / "model")
     return math.exp(evaluator.state.metrics["loss"])
 
 

@@ -131,9 +131,6 @@ TEXT = "naïve café\nsecond line\n"
     [
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        TEXT.encode("utf-32"),
-        codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         ("\n \t\n" + TEXT.replace("\n", " \n\n")).encode(),
@@ -151,7 +148,9 @@ def test_text_as_people_save_it(tmp_path, content):
     ("content", "message"),
     [
         (None, "Cannot read"),
-        ("one\ncafé\n".encode("cp1252"), "Line 2 of .* is not utf-8"),
+        ("one\ncafé\n".encode("cp1252"), "Line 2 of .* is not UTF-8"),
+        (TEXT.encode("utf-16"), "Line 1 of .* is not UTF-8"),
+        (TEXT.encode("utf-32"), "Line 1 of .* is not UTF-8"),
         ("one\ntwo\n".encode("utf-16-le"), "null bytes"),
         (b"\n only one\n\n", "at least two lines"),
     ],
