@@ -1,5 +1,6 @@
 """One run with everything in it that a resume can get wrong."""
 
+import json
 import os
 import random
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from disttrain import Events, create_supervised_trainer
+from disttrain.checkpoint.manifest import describe_file
 from disttrain.handlers import Checkpoint, EMAHandler
 from disttrain.metrics import Average
 from tests.support import Net, ragged_data, record, weights_of
@@ -146,3 +148,13 @@ def assert_identical(found, expected):
 
 def names_in(folder):
     return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
+
+
+def edit_state(folder, edit):
+    """Change the state.json of each checkpoint in the folder, and keep it sound."""
+    for checkpoint in folder.glob("update-*"):
+        state, manifest = (json.loads((checkpoint / name).read_text()) for name in ("state.json", "manifest.json"))
+        edit(state)
+        (checkpoint / "state.json").write_text(json.dumps(state))
+        manifest["files"]["state.json"] = describe_file(checkpoint / "state.json")
+        (checkpoint / "manifest.json").write_text(json.dumps(manifest))

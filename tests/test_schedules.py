@@ -1,6 +1,5 @@
 """A schedule fits each run, and a resume under another one is noticed."""
 
-import json
 import math
 import warnings
 
@@ -10,11 +9,10 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 from disttrain import DisttrainWarning, Events, create_supervised_trainer
-from disttrain.checkpoint.manifest import describe_file
 from disttrain.handlers import Checkpoint
 from tests.layouts import FSDP1, MAIN, ZERO3
 from tests.ranks import on_ranks
-from tests.resuming import Crash, assert_same_tensors
+from tests.resuming import Crash, assert_same_tensors, edit_state
 from tests.support import (
     Net,
     Toy,
@@ -89,12 +87,7 @@ def build(factory, folder=None, lr=0.1, instance_for=None, **options):
 
 def as_released(folder):
     """Remove what the first release did not store."""
-    for checkpoint in folder.glob("update-*"):
-        state, manifest = (json.loads((checkpoint / name).read_text()) for name in ("state.json", "manifest.json"))
-        state["scheduler"] = {key: state["scheduler"][key] for key in ("class", "state")}
-        (checkpoint / "state.json").write_text(json.dumps(state))
-        manifest["files"]["state.json"] = describe_file(checkpoint / "state.json")
-        (checkpoint / "manifest.json").write_text(json.dumps(manifest))
+    edit_state(folder, lambda state: [state["scheduler"].pop(key, None) for key in ("steps", "total", "first")])
 
 
 def halve_in_update_2(trainer):

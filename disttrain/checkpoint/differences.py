@@ -15,24 +15,26 @@ class Difference(NamedTuple):
         return f"{self.path} is {self.stored!r:.40} there and {self.own!r:.40} here"
 
 
-def differences(stored: Any, own: Any, path: str = "") -> Iterator[Difference]:
-    """Fields that only one side has are passed over, as is rounding: both vary with the library's version."""
+def differences(stored: Any, own: Any, path: str = "", exact: bool = False) -> Iterator[Difference]:
+    """Fields that only one side has are passed over, as is rounding unless `exact`: both vary by version."""
     stored, own = (value.tolist() if hasattr(value, "tolist") else value for value in (stored, own))
     if isinstance(stored, Mapping) and isinstance(own, Mapping) and all(isinstance(k, str) for k in [*stored, *own]):
         for key in stored:
             if key in own:
-                yield from differences(stored[key], own[key], f"{path}.{key}" if path else key)
+                yield from differences(stored[key], own[key], f"{path}.{key}" if path else key, exact)
     elif isinstance(stored, (list, tuple)) and isinstance(own, (list, tuple)) and len(stored) == len(own):
         for index, (first, second) in enumerate(zip(stored, own, strict=True)):
-            yield from differences(first, second, f"{path}[{index}]")
+            yield from differences(first, second, f"{path}[{index}]", exact)
     elif isinstance(stored, numbers.Real) and isinstance(own, numbers.Real):
-        if not _close(stored, own):
+        if not _close(stored, own, 0.0 if exact else 1e-6):
             yield Difference(path, stored, own)
     elif not callable(own) and stored != own:
         yield Difference(path, stored, own)
 
 
-def _close(first: Any, second: Any) -> bool:
+def _close(first: Any, second: Any, tolerance: float) -> bool:
     if isinstance(first, int) and isinstance(second, int):
         return first == second
-    return math.isclose(first, second, rel_tol=1e-6, abs_tol=1e-15) or (math.isnan(first) and math.isnan(second))
+    return math.isclose(first, second, rel_tol=tolerance, abs_tol=tolerance * 1e-9) or (
+        math.isnan(first) and math.isnan(second)
+    )

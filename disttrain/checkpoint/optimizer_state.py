@@ -6,27 +6,33 @@ import torch
 from torch import Tensor
 
 from disttrain import comm, nested
-from disttrain.backends import Backend
+from disttrain.backends import Backend, prepared
+from disttrain.checkpoint import objects, plain
+from disttrain.checkpoint.differences import differences
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.shards import Shard
 
 # These choose members or a kernel, which is up to the script and the machine that resume.
 _NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+# Equal on all ranks by construction, and not worth comparing for every parameter.
+_COUNTERS = ("step",)
 
 
 def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
     """Call on all ranks."""
     shards: dict[str, Shard] = {}
-    local = {}
+    local, own = {}, {}
     members = backend.group_names()
     for name in (name for names in members for name in names):
         state, place = backend.optimizer_state(name), backend.places[name]
         per_element = {key: value for key, value in state.items() if isinstance(value, Shard)}
         shards |= {f"optimizer/{name}/{key}": shard for key, shard in per_element.items()}
+        values = {key: prepared.plain_number(value) for key, value in state.items() if key not in per_element}
+        if others := {key: value for key, value in values.items() if key not in _COUNTERS and plain.is_plain(value)}:
+            own[name] = others
         # The owner of a parameter's first element speaks for it; other ranks may hold nothing of it.
         if state and place.owned and place.start == 0 and (place.length or not place.numel):
-            values = {key: value for key, value in state.items() if key not in per_element}
             local[name] = {"per_element": list(per_element), "values": nested.to_device(values, torch.device("cpu"))}
     everyone = comm.gather_objects("collect the optimizer state", local)
     groups = [
@@ -34,7 +40,41 @@ def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
         for group, names in zip(backend.optimizer.param_groups, members, strict=True)
     ]
     merged = {name: entry for part in everyone for name, entry in part.items()}
-    return {"class": type(backend.optimizer).__name__, "groups": groups, "state": merged}, shards
+    shared = _shared_state(backend)
+    described = {"class": type(backend.optimizer).__name__, "groups": groups, "state": merged, "shared": shared}
+    if backend.sharded:
+        # Values such as a quantisation scale describe one rank's shard, so each rank needs its own back.
+        first = comm.broadcast_object("compare the optimizer state", nested.to_device(shared, torch.device("cpu")))
+        pairs = [(own, {name: entry["values"] for name, entry in merged.items()}), (shared, first)]
+        if any(
+            comm.gather_objects(
+                "compare the optimizer state", any(any(differences(*pair, exact=True)) for pair in pairs)
+            )
+        ):
+            state = {"values": own, "shared": shared}
+            described["by_rank"], arrays = objects.capture_by_rank("optimizer", state, _layout(backend))
+            shards |= arrays
+    return described, shards
+
+
+def _shared_state(backend: Backend) -> dict[Any, Any]:
+    """What the optimizer keeps under keys that are no parameters."""
+    shared = {}
+    for key, value in backend.optimizer_states().items():
+        if isinstance(key, Tensor):
+            continue
+        if plain.is_plain((key, value)):
+            shared[key] = value
+        else:
+            comm.warn(
+                f"optimizer.state[{key!r}] is left out of the checkpoint, which cannot hold a {type(value).__name__} "
+                "like this one. Keep numbers, strings, tensors and built-in containers there."
+            )
+    return shared
+
+
+def _layout(backend: Backend) -> str:
+    return f"{backend.name} on {comm.world.size} rank{'s' * (comm.world.size > 1)}"
 
 
 def require_same_optimizer(stored: Stored, backend: Backend) -> None:
@@ -67,12 +107,30 @@ def restore(stored: Stored, backend: Backend) -> None:
             else:
                 group[key] = value
     listed = [name for names in members for name in names]
+    own = {"values": {}, "shared": described.get("shared", {})}
+    if objects.layout_of(described.get("by_rank")) == _layout(backend):
+        own = objects.read_by_rank(described["by_rank"], stored)
+    # What the checkpoint lacks stays as the optimizer's constructor made it.
+    shared = {key: value for key, value in backend.optimizer_states().items() if not isinstance(key, Tensor)}
     backend.clear_optimizer_state()
+    backend.optimizer_states().update(shared | own["shared"])
     shards = {}
     for name in listed:
         entry = described["state"].get(name, {"per_element": (), "values": {}})
         for key in entry["per_element"]:
-            shards[f"optimizer/{name}/{key}"] = backend.allocate_optimizer_state(name, key)
-        for key, value in entry["values"].items():
+            # State in the weight's own dtype follows the weight, which the script may now keep in another.
+            dtype = stored.tensors.dtype_of(f"optimizer/{name}/{key}")
+            follows = dtype == stored.tensors.dtype_of(f"model/{name}")
+            shards[f"optimizer/{name}/{key}"] = backend.allocate_optimizer_state(name, key, None if follows else dtype)
+        for key, value in (entry["values"] | own["values"].get(name, {})).items():
             backend.set_optimizer_value(name, key, value)
     stored.tensors.read_into(shards)
+
+
+def warn_of_other_shards(stored: Stored, backend: Backend) -> None:
+    theirs = objects.layout_of(stored.state["optimizer"].get("by_rank"))
+    if theirs not in (None, _layout(backend)):
+        comm.warn(
+            f"{type(backend.optimizer).__name__} kept values of its own for each shard under {theirs}, and they do "
+            f"not fit {_layout(backend)}. The first shard's are used. Resume on the earlier layout to keep them all."
+        )

@@ -18,7 +18,7 @@ class Stored:
     """A checkpoint whose files were checked. Opening and reading it need no other rank."""
 
     def __init__(self, path: Path, device: torch.device) -> None:
-        self.path = path
+        self.path, self.device = path, device
         self.manifest = read_manifest(path)
         self.tensors = TensorReader(path, self.manifest["files"])
         arrays = self.tensors.read_whole([key for key in self.tensors.shapes if key.startswith("state/")])

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from disttrain import comm
 from disttrain.backends import Backend
-from disttrain.checkpoint import model_state, optimizer_state, plain
+from disttrain.checkpoint import metric_state, model_state, objects, optimizer_state, plain
 from disttrain.checkpoint.folder import Position
 from disttrain.checkpoint.reading import Stored
 from disttrain.checkpoint.saving import Snapshot
@@ -26,6 +26,8 @@ class RunState:
         self._engine = engine
         self._backend: Backend | None = getattr(engine, "backend", None)
         self._trainable_at_first = self._trainable()
+        # What a trainer has prepared is stored through its backend, whatever else refers to it.
+        self._preparer = None if self._backend else engine.accelerator
 
     def _trainable(self) -> dict[str, bool]:
         return {name: p.requires_grad for name, p in self._backend.parameters.items()} if self._backend else {}
@@ -39,9 +41,12 @@ class RunState:
         counters = self._engine.state_dict()
         return Position(counters["iteration"], counters["epoch"], counters["in_epoch"] is None)
 
-    def require_plain(self, objects: dict[str, Any]) -> None:
+    def require_plain(self, to_save: dict[str, Any]) -> None:
         """Fail at the start on what would fail the first save."""
-        states = {f"to_save[{name!r}].state_dict()": found.state_dict() for name, found in objects.items()}
+        states = {
+            f"to_save[{name!r}].state_dict()": objects.capture(name, found, self._preparer)[0]
+            for name, found in to_save.items()
+        }
         with comm.failing_together("check the state to save", CheckpointError):
             if self._backend is not None:
                 states["lr_scheduler"] = self._engine.schedule.capture()
@@ -55,15 +60,19 @@ class RunState:
         state = {
             "engine": engine.state_dict(),
             "metrics": {name: value for name, value in engine.state.metrics.items() if plain.is_plain(value)},
-            "objects": {name: found.state_dict() for name, found in engine.stateful.items()},
+            "metric_settings": metric_state.capture_settings(engine),
+            "objects": {},
         }
+        for name, found in engine.stateful.items():
+            state["objects"][name], own = objects.capture(name, found, self._preparer)
+            shards |= own
         if backend is not None:
             state["model"], weights = model_state.capture(backend)
             state["optimizer"], moments = optimizer_state.capture(backend)
             state["scheduler"] = engine.schedule.capture()
             state["loss_scale"] = backend.loss_scale()
             state["requires_grad"] = dict(sorted(self._trainable().items() - self._trainable_at_first.items()))
-            shards = weights | moments
+            shards |= weights | moments
         encoded = None
         with comm.failing_together("collect the state to save", CheckpointError):
             shards |= self._shards_of_objects(list(engine.stateful))
@@ -104,6 +113,7 @@ class RunState:
             elif "model" in state:
                 raise CheckpointError(f"{stored.path} is a supervised trainer's checkpoint. Choose another folder.")
             engine.load_state_dict(state["engine"])
+        metric_state.drop_other_metrics(engine, stored)
         engine.state.metrics = state["metrics"]
         if backend is not None:
             applied = engine.state.iteration - engine.state.skipped_updates
@@ -111,7 +121,7 @@ class RunState:
             self._restore_training(stored, backend)
         names = [name for name in engine.stateful if name in state["objects"]]
         for name in names:
-            engine.stateful[name].load_state_dict(state["objects"][name])
+            objects.restore(name, engine.stateful[name], stored, self._preparer)
         with comm.failing_together(f"load {stored.path}", CheckpointError):
             stored.tensors.read_into(self._shards_of_objects(names))
         then, now = stored.manifest["global_batch_size"], self._global_batch()
@@ -134,3 +144,4 @@ class RunState:
             if state["loss_scale"] is not None:
                 backend.load_loss_scale(*state["loss_scale"])
         backend.weights_changed()
+        optimizer_state.warn_of_other_shards(stored, backend)

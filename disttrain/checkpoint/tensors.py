@@ -106,6 +106,12 @@ class TensorReader:
         self._entries = cast(dict[str, dcp.TensorStorageMetadata], self._metadata.state_dict_metadata)
         self.shapes = {key: tuple(self._entries[key].size) for key in self._entries}
 
+    def dtype_of(self, key: str) -> torch.dtype:
+        return self._entries[key].properties.dtype
+
+    def holds(self, prefix: str) -> bool:
+        return any(key.startswith(prefix) for key in self.shapes)
+
     def read_into(self, shards: Mapping[str, Shard]) -> None:
         blocks: dict[MetadataIndex, Tensor] = {}
         items = []
@@ -124,6 +130,6 @@ class TensorReader:
         reader.read_data(dcp.LoadPlan(items), _BlockSink(blocks)).wait()
 
     def read_whole(self, keys: Collection[str]) -> dict[str, Tensor]:
-        found = {key: torch.empty(self.shapes[key], dtype=self._entries[key].properties.dtype) for key in keys}
+        found = {key: torch.empty(self.shapes[key], dtype=self.dtype_of(key)) for key in keys}
         self.read_into({key: whole(key, tensor) for key, tensor in found.items()})
         return found

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from disttrain import comm, nested
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
+from disttrain.metrics.settings import settings_of
 
 _PLAIN_DATA = (torch.Tensor, np.ndarray, np.generic, int, float, str, type(None))
 
@@ -41,6 +43,8 @@ class Metric:
 
     summed: ClassVar[tuple[str, ...]] = ()
     name = ""
+    # What the metric is, noted when it is attached. A resume gives it no state of a metric that differs in this.
+    settings: Mapping[str, Any] = MappingProxyType({})
     # The target count of the batch that `update` is looking at.
     batch_count: float = 1.0
 
@@ -66,6 +70,7 @@ class Metric:
     def attach(self, engine: Engine, name: str) -> None:
         """Store the result under `engine.state.metrics[name]` at the end of each epoch."""
         self.name = name
+        self.settings = settings_of(self)
         # Replacing by name lets a notebook cell run twice.
         engine.meters[:] = [meter for meter in engine.meters if meter.name != name and meter is not self] + [self]
         engine.stateful[f"metric {name}"] = self
@@ -121,7 +126,8 @@ class Metric:
         with self._sums_of_all_ranks():
             if self.summed:
                 return {name: getattr(self, name) for name in self.summed}
-        return {k: v for k, v in vars(self).items() if all(isinstance(leaf, _PLAIN_DATA) for leaf in nested.leaves(v))}
+        own = {name: value for name, value in vars(self).items() if name != "settings"}
+        return {k: v for k, v in own.items() if all(isinstance(leaf, _PLAIN_DATA) for leaf in nested.leaves(v))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()

@@ -1,0 +1,143 @@
+"""The state of handlers and of the objects in `to_save`, sharded ones included. All ranks call these."""
+
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from disttrain import comm
+from disttrain.backends import prepared
+from disttrain.checkpoint import plain
+from disttrain.checkpoint.reading import Stored
+from disttrain.checkpoint.tensors import whole
+from disttrain.errors import CheckpointError
+from disttrain.shards import Shard
+
+# In a state, these stand for a tensor that the ranks wrote together, and for one state per rank.
+_SHARDED, _BY_RANK = "$sharded", "$by_rank"
+_Path = tuple[Any, ...]
+
+
+def capture(name: str, found: Any, accelerator: Accelerator | None) -> tuple[Any, dict[str, Shard]]:
+    """Return the state, of which rank 0's is stored, and the shards that this rank writes beside it."""
+    if (own := prepared.rank_state(found, accelerator)) is not None:
+        return capture_by_rank(f"objects/{name}", own.capture(), own.layout)
+    shards: dict[str, Shard] = {}
+
+    def take(path: _Path, tensor: Any) -> Any:
+        key = "/".join(["objects", name, *map(str, path)])
+        shard = prepared.shard_of(key, tensor) or whole(key, tensor.full_tensor(), comm.world.rank == 0)
+        assert shard.data is not None
+        shards[key] = Shard(shard.place, shard.data.contiguous())
+        return {_SHARDED: key}
+
+    return _replace(found.state_dict(), prepared.is_dtensor, take), shards
+
+
+def restore(name: str, found: Any, stored: Stored, accelerator: Accelerator | None) -> None:
+    state, own = stored.state["objects"][name], prepared.rank_state(found, accelerator)
+    theirs = layout_of(state)
+    if theirs != (own and own.layout) and not (theirs is None and prepared.loads_whole_weights(found, accelerator)):
+        raise CheckpointError(
+            f"{stored.path} holds to_save[{name!r}] for {theirs or 'another backend'}, and it cannot be cut anew"
+            f"{f' for {own.layout}' if own else ''}. Launch with the config that saved it."
+        )
+    if own is not None and theirs is not None:
+        own.restore(read_by_rank(state, stored))
+        return
+    templates: dict[_Path, Any] = {}
+    if isinstance(found, nn.Module):
+        current = found.state_dict()
+        state, templates = _renamed(state, current), {(key,): value for key, value in current.items()}
+    elif isinstance(found, Optimizer):
+        templates = _optimizer_templates(found, state, stored)
+    elif stored.tensors.holds(f"objects/{name}/") and not hasattr(found, "checkpoint_shards"):
+        _replace(found.state_dict(), prepared.is_dtensor, templates.__setitem__)
+    wanted: dict[str, Shard] = {}
+
+    def give(path: _Path, value: Any) -> Any:
+        template = templates.get(path)
+        if not prepared.is_dtensor(template):
+            return value if isinstance(value, Tensor) else _read_whole(value, stored)
+        if isinstance(value, Tensor):
+            return prepared.distribute_like(value, template)
+        tensor = torch.empty_like(template, dtype=stored.tensors.dtype_of(value[_SHARDED]))
+        if (shard := prepared.shard_of(value[_SHARDED], tensor)) is None:
+            return prepared.distribute_like(_read_whole(value, stored), template)
+        wanted[value[_SHARDED]] = shard
+        return tensor
+
+    with comm.failing_together(f"load to_save[{name!r}]", CheckpointError):
+        state = _replace(state, lambda value: isinstance(value, Tensor) or _is_marked(value, _SHARDED), give)
+        stored.tensors.read_into(wanted)
+    found.load_state_dict(state)
+    if own is not None:
+        prepared.weights_were_loaded(found, accelerator)
+
+
+def capture_by_rank(prefix: str, state: Any, layout: str) -> tuple[Any, dict[str, Shard]]:
+    """Store every rank's `state`, for a run with the same `layout`."""
+    arrays: dict[str, Tensor] = {}
+    with comm.failing_together(f"collect {prefix}", CheckpointError):
+        # As text, so that opening the checkpoint does not read every rank's tensors.
+        text = json.dumps(plain.encode(state, prefix, arrays))
+    shards = {f"{prefix}/rank {comm.world.rank}/{key}": whole(key, array) for key, array in arrays.items()}
+    return {_BY_RANK: comm.gather_objects(f"gather {prefix}", text), "prefix": prefix, "layout": layout}, shards
+
+
+def layout_of(state: Any) -> str | None:
+    return state["layout"] if _is_marked(state, _BY_RANK) else None
+
+
+def read_by_rank(state: dict[str, Any], stored: Stored) -> Any:
+    prefix = f"{state['prefix']}/rank {comm.world.rank}/"
+    arrays = stored.tensors.read_whole([key for key in stored.tensors.shapes if key.startswith(prefix)])
+    by_key = {key.removeprefix(prefix): array for key, array in arrays.items()}
+    return plain.decode(json.loads(state[_BY_RANK][comm.world.rank]), by_key, stored.device)
+
+
+def _is_marked(value: Any, mark: str) -> bool:
+    return isinstance(value, dict) and mark in value
+
+
+def _read_whole(marker: dict[str, str], stored: Stored) -> Tensor:
+    return stored.tensors.read_whole([marker[_SHARDED]])[marker[_SHARDED]]
+
+
+def _replace(value: Any, matches: Callable[[Any], bool], swap: Callable[[_Path, Any], Any], path: _Path = ()) -> Any:
+    """Containers in which nothing matches stay the same objects."""
+    if matches(value):
+        return swap(path, value)
+    if isinstance(value, dict):
+        entries = {key: _replace(item, matches, swap, (*path, key)) for key, item in value.items()}
+        return value if all(entries[key] is value[key] for key in value) else entries
+    if type(value) in (list, tuple):
+        items = [_replace(item, matches, swap, (*path, index)) for index, item in enumerate(value)]
+        return value if all(new is old for new, old in zip(items, value, strict=True)) else type(value)(items)
+    return value
+
+
+def _renamed(state: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper may have put `module.` before every key, on one side only."""
+    for keys in ([f"module.{key}" for key in state], [key.removeprefix("module.") for key in state]):
+        if state.keys() != current.keys() and set(keys) == current.keys():
+            return dict(zip(keys, state.values(), strict=True))
+    return state
+
+
+def _optimizer_templates(optimizer: Optimizer, state: dict[str, Any], stored: Stored) -> dict[_Path, Any]:
+    """A new optimizer has no state to look at. What is shaped like its parameter is sharded like it."""
+    parameters = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
+    templates: dict[_Path, Any] = {}
+    for index, parameter in parameters.items():
+        for key, value in state["state"].get(index, {}).items() if prepared.is_dtensor(parameter) else ():
+            shape = (
+                stored.tensors.shapes[value[_SHARDED]] if _is_marked(value, _SHARDED) else getattr(value, "shape", 0)
+            )
+            if shape == parameter.shape:
+                templates["state", index, key] = parameter
+    return templates

@@ -1,0 +1,41 @@
+"""What tells one metric from another: its class, its arguments, and those of the metrics and losses inside it."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import nn
+
+# These change while a metric is used. So do private attributes of other libraries' objects.
+_NO_SETTINGS = ("name", "settings", "batch_count", "training")
+_MAX_DEPTH = 4
+
+
+def settings_of(metric: Any) -> dict[str, Any]:
+    """Plain data, with the class first. Call it before the metric has seen data."""
+    settings: dict[str, Any] = _describe(metric, 0)
+    return settings
+
+
+def _describe(value: Any, depth: int) -> Any:
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, functools.partial):
+        keywords = {key: _describe(item, depth + 1) for key, item in value.keywords.items()}
+        return {"function": _describe(value.func, depth + 1)} | keywords
+    if inspect.isroutine(value) or inspect.isclass(value):
+        return str(getattr(value, "__name__", ""))
+    packages = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    # Asked of the class, since Ignite's metrics answer to every attribute.
+    is_ours = hasattr(type(value), "compute_over_ranks")
+    if depth >= _MAX_DEPTH or not (is_ours or isinstance(value, nn.Module) or "ignite" in packages):
+        return type(value).__name__
+    members = {
+        key: item
+        for key, item in vars(value).items()
+        if key not in (*_NO_SETTINGS, *getattr(type(value), "summed", ())) and (is_ours or not key.startswith("_"))
+    }
+    if isinstance(value, nn.Module):
+        # As one value, since a collection of metrics with a further member is another metric.
+        members |= dict(value.named_children()) | {"members": " ".join(name for name, _ in value.named_children())}
+    return {"class": type(value).__name__} | {key: _describe(item, depth + 1) for key, item in members.items()}
