@@ -5,6 +5,7 @@ import math
 import random
 import shutil
 import tempfile
+import warnings
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,6 +13,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from disttrain import DisttrainWarning
 from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.verifying import verified_on
@@ -69,6 +71,7 @@ def perplexity_by_hand(folder):
 
 @on_ranks([CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3], variant=["whole", "lora"])
 def test_it_learns_resumes_and_exports(ranks, variant):
+    warnings.simplefilter("error", DisttrainWarning)
     out = ranks.tmp / "run"
     arguments = ranks.gather(prepare(ranks.tmp) if ranks.rank == 0 else None)[0]
     arguments += ["--out", str(out), "--epochs", "2", "--save-every", "7"] + ["--lora", "4"] * (variant == "lora")

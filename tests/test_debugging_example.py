@@ -2,13 +2,16 @@
 
 import re
 import runpy
+import warnings
 
+from disttrain import DisttrainWarning
 from tests.launching import ROOT
 from tests.reporting import report_json
 
 
 def run_example(capsys, folder, *flags):
-    runpy.run_path(str(ROOT / "examples" / "debugging.py"))["main"](["--run-dir", str(folder), *flags])
+    with warnings.catch_warnings(action="error", category=DisttrainWarning):
+        runpy.run_path(str(ROOT / "examples" / "debugging.py"))["main"](["--run-dir", str(folder), *flags])
     accuracy = float(re.search(r"validation accuracy: (\S+)", capsys.readouterr().out)[1])
     return accuracy, report_json(folder)
 

@@ -35,6 +35,7 @@ def train(tmp_path_factory):
 def test_digits_reaches_95_percent_and_logs_the_one_process_curves(train, config):
     out, printed = train(config)
     assert re.findall(r"disttrain: (.*) \(ranks", printed) == [FIRST_LINES[config]]
+    assert "DisttrainWarning" not in printed
     assert "accumulation steps mismatch" not in printed  # Accelerate's warning would be untrue.
     assert printed.count(f"tensorboard --logdir {out}") == len(list(out.iterdir())) == 1
     log, plain = Log(out), Log(train("python")[0])

@@ -2,11 +2,13 @@
 
 import gzip
 import struct
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 
+from disttrain import DisttrainWarning
 from examples import fashion_mnist
 from tests.layouts import MAIN, ZERO3
 from tests.ranks import on_ranks
@@ -34,6 +36,7 @@ def write_data(folder):
 
 @on_ranks([*MAIN, ZERO3])
 def test_it_learns(ranks):
+    warnings.simplefilter("error", DisttrainWarning)
     if ranks.rank == 0:
         write_data(ranks.tmp)
     ranks.barrier()

@@ -5,9 +5,11 @@ import runpy
 import shutil
 import sys
 import venv
+import warnings
 
 import pytest
 
+from disttrain import DisttrainWarning
 from disttrain.cli import main
 from tests.launching import ROOT, environment, free_port, run
 from tests.layouts import MAIN
@@ -42,6 +44,7 @@ def run_starter(folder, out):
 
 @on_ranks(MAIN)
 def test_the_starter_learns(ranks):
+    warnings.simplefilter("error", DisttrainWarning)
     run_starter(ranks.tmp / str(ranks.rank), ranks.tmp / "run")
     assert ranks.rank or float(ranks.stdout.getvalue().split()[-1]) > 0.85
 
