@@ -71,7 +71,7 @@ def check_another_metric(folder, pair, released=False):
     for name in ("other", "same"):
         measure(folder / name, first(), max_iters=2)
         if released:
-            edit_state(folder / name, lambda state: state.pop("metric_settings"))
+            edit_state(folder / name, lambda state: state["objects"].pop("$metrics"))
     with pytest.warns(DisttrainWarning, match="another metric under the name 'score'"):
         resumed = measure(folder / "other", second())
     assert resumed == pytest.approx(measure(None, second(), slice(24, None)))

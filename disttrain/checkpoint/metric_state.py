@@ -7,17 +7,22 @@ from disttrain import comm
 from disttrain.checkpoint.differences import differences
 from disttrain.checkpoint.reading import Stored
 
+# Among the stored objects, what each metric was.
+SETTINGS = "$metrics"
+
 
 def capture_settings(engine: Any) -> dict[str, Any]:
-    return {meter.name: dict(getattr(meter, "settings", {})) for meter in engine.meters}
+    return {meter.name: dict(getattr(meter, "attached_as", {})) for meter in engine.meters}
 
 
 def drop_other_metrics(engine: Any, stored: Stored) -> None:
     """Remove from `stored` the state and the value of each metric whose name now stands for another."""
     state = stored.state
-    for meter in engine.meters:
+    # Rank 0 decides, since a metric's attributes may name its rank or device.
+    reasons = comm.broadcast_object("compare the metrics", [_why_another(meter, state) for meter in engine.meters])
+    for meter, reason in zip(engine.meters, reasons, strict=True):
         key = f"metric {meter.name}"
-        if (reason := _why_another(meter, state)) is not None:
+        if reason is not None:
             state["objects"].pop(key, None)
             result = state["metrics"].pop(meter.name, None)
             # A result that is a dict was also stored under each of its own keys.
@@ -39,8 +44,8 @@ def drop_other_metrics(engine: Any, stored: Stored) -> None:
 
 
 def _why_another(meter: Any, state: dict[str, Any]) -> str | None:
-    if meter.name in state.get("metric_settings", {}):
-        found = next(differences(state["metric_settings"][meter.name], getattr(meter, "settings", {})), None)
+    if (settings := state["objects"].get(SETTINGS, {}).get(meter.name)) is not None:
+        found = next(differences(settings, getattr(meter, "attached_as", {})), None)
         return None if found is None else str(found)
     # Older checkpoints tell only by the names in the state.
     if (theirs := state["objects"].get(f"metric {meter.name}")) is None:

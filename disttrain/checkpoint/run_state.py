@@ -60,8 +60,7 @@ class RunState:
         state = {
             "engine": engine.state_dict(),
             "metrics": {name: value for name, value in engine.state.metrics.items() if plain.is_plain(value)},
-            "metric_settings": metric_state.capture_settings(engine),
-            "objects": {},
+            "objects": {metric_state.SETTINGS: metric_state.capture_settings(engine)},
         }
         for name, found in engine.stateful.items():
             state["objects"][name], own = objects.capture(name, found, self._preparer)

@@ -60,9 +60,9 @@ class Checkpoint:
         keep_best: int = 1,
         background: bool = False,
     ) -> None:
-        if not isinstance(dirname, (str, os.PathLike)):
+        if not isinstance(dirname, (str, os.PathLike)) or "://" in str(dirname):
             raise ConfigurationError(
-                f"Checkpoint takes a folder on a file system first, but got {dirname!r:.80}. It finds the model and "
+                f"Checkpoint takes a folder first, local or mounted, but got {dirname!r:.80}. It finds the model and "
                 "the optimizer by itself; pass other objects as to_save=."
             )
         if not isinstance(resume, (bool, str, os.PathLike)) or resume == "":

@@ -44,7 +44,7 @@ class Metric:
     summed: ClassVar[tuple[str, ...]] = ()
     name = ""
     # What the metric is, noted when it is attached. A resume gives it no state of a metric that differs in this.
-    settings: Mapping[str, Any] = MappingProxyType({})
+    attached_as: Mapping[str, Any] = MappingProxyType({})
     # The target count of the batch that `update` is looking at.
     batch_count: float = 1.0
 
@@ -70,7 +70,7 @@ class Metric:
     def attach(self, engine: Engine, name: str) -> None:
         """Store the result under `engine.state.metrics[name]` at the end of each epoch."""
         self.name = name
-        self.settings = settings_of(self)
+        self.attached_as = settings_of(self)
         # Replacing by name lets a notebook cell run twice.
         engine.meters[:] = [meter for meter in engine.meters if meter.name != name and meter is not self] + [self]
         engine.stateful[f"metric {name}"] = self
@@ -126,7 +126,7 @@ class Metric:
         with self._sums_of_all_ranks():
             if self.summed:
                 return {name: getattr(self, name) for name in self.summed}
-        own = {name: value for name, value in vars(self).items() if name != "settings"}
+        own = {name: value for name, value in vars(self).items() if name != "attached_as"}
         return {k: v for k, v in own.items() if all(isinstance(leaf, _PLAIN_DATA) for leaf in nested.leaves(v))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 # These change while a metric is used. So do private attributes of other libraries' objects.
-_NO_SETTINGS = ("name", "settings", "batch_count", "training")
+_NO_SETTINGS = ("name", "attached_as", "batch_count", "training")
 _MAX_DEPTH = 4
 
 
@@ -20,6 +20,8 @@ def settings_of(metric: Any) -> dict[str, Any]:
 def _describe(value: Any, depth: int) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
+    if type(value) is tuple:
+        return [_describe(item, depth + 1) for item in value]
     if isinstance(value, functools.partial):
         keywords = {key: _describe(item, depth + 1) for key, item in value.keywords.items()}
         return {"function": _describe(value.func, depth + 1)} | keywords
