@@ -60,7 +60,7 @@ def restore(name: str, found: Any, stored: Stored, accelerator: Accelerator | No
     wanted: dict[str, Shard] = {}
 
     def give(path: _Path, value: Any) -> Any:
-        template = templates.get(path)
+        template: Any = templates.get(path)
         if not prepared.is_dtensor(template):
             return value if isinstance(value, Tensor) else _read_whole(value, stored)
         if isinstance(value, Tensor):

@@ -198,8 +198,9 @@ class Schedule:
         if saved is None:
             return
         steps, is_built = saved.get("steps", applied_updates), self._total is not None
-        if is_built and (self._steps or (saved.get("total") or self._total) != self._total):
-            self._build(saved.get("total") or self._total)
+        total: Any = saved.get("total") or self._total
+        if is_built and (self._steps or total != self._total):
+            self._build(total)
         total_is_unknown = is_built and not saved.get("total")
         # The user's own scheduler cannot be wound back once it has stepped.
         if not self._steps and (total_is_unknown or self._checks.wants("schedule")):
