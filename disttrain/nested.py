@@ -1,93 +1,162 @@
-"""Tensors inside batches and outputs: tuples, lists, mappings and dataclasses, at any depth."""
+"""Tensors inside batches and outputs: containers, dataclasses and users' own objects, at any depth."""
 
 import copy
 import dataclasses
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from enum import Enum
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributions import Distribution
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import Dataset
+
+SCALARS = (str, bytes, int, float, complex, np.generic, type(None))
+# A batch may refer to these, but they are no part of it.
+_CLOSED = (*SCALARS, Tensor, np.ndarray, nn.Module, Dataset, ModuleType, Enum, type)
+
+
+def attributes(value: Any) -> dict[str, Any] | None:
+    """What an object holds, by name. None for one that is not looked into."""
+    if isinstance(value, _CLOSED):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if callable(value) and not _moves_itself(value):
+        return None
+    # The default state is the instance's dict, or that and its slots.
+    try:
+        state: Any = object.__getstate__(value)
+    except TypeError:  # An extension type, which keeps its state in C.
+        return None
+    if isinstance(state, tuple):
+        return (state[0] or {}) | state[1]
+    return state
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
+    """A copy of `value` with `function` applied to each tensor.
+
+    Of other objects than containers, only those that are evidently made of tensors are copied. A model's cache of
+    keys and values, for one, is too large to convert for nothing.
+    """
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return function(item)
+        is_record = dataclasses.is_dataclass(item) or isinstance(item, (SimpleNamespace, Distribution))
+        if is_record or isinstance(item, (tuple, list, Mapping)) or _moves_itself(item):
+            return DESCEND
+        return item
+
+    return rebuild(convert, value)
+
+
+# What a function passed to `rebuild` returns for an item whose members it wants to see.
+DESCEND = object()
+
+
+def rebuild(convert: Callable[[Any], Any], value: Any, ancestors: tuple[int, ...] = ()) -> Any:
+    """Replace `value` by `convert(value)`, or by a copy whose members are rebuilt in turn."""
+    if (converted := convert(value)) is not DESCEND:
+        return converted
+    if id(value) in ancestors:
+        return value
+    ancestors = (*ancestors, id(value))
     if isinstance(value, PackedSequence):
         # Its batch sizes must stay on the host.
-        parts = (value.sorted_indices, value.unsorted_indices)
-        return PackedSequence(function(value.data), value.batch_sizes, *map_tensors(function, parts))
+        data, *orders = _rebuild_all(convert, (value.data, value.sorted_indices, value.unsorted_indices), ancestors)
+        return PackedSequence(data, value.batch_sizes, *orders)
     if isinstance(value, (tuple, list)):
-        items = [map_tensors(function, item) for item in value]
+        items = _rebuild_all(convert, value, ancestors)
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, MutableMapping):
-        mapped = copy.copy(value)
+    if isinstance(value, Mapping):
+        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            mapped[key] = map_tensors(function, item)
+            mapped[key] = rebuild(convert, item, ancestors)
         return mapped
-    if isinstance(value, Mapping):
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        record = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, map_tensors(function, getattr(value, field.name)))
-        return record
-    return value
+    record = value
+    for name, item in (attributes(value) or {}).items():
+        if (rebuilt := rebuild(convert, item, ancestors)) is not item:
+            if record is value:
+                record = copy.copy(value)
+            object.__setattr__(record, name, rebuilt)
+    return record
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
+def _rebuild_all(convert: Callable[[Any], Any], items: Any, ancestors: tuple[int, ...]) -> list[Any]:
+    return [rebuild(convert, item, ancestors) for item in items]
+
+
+def members(value: Any) -> list[Any] | None:
+    """What a container or an object holds. None for a leaf."""
     if isinstance(value, (tuple, list)):
-        for item in value:
-            yield from leaves(item)
-    else:
+        return list(value)
+    held = value if isinstance(value, Mapping) else attributes(value)
+    return None if held is None else list(held.values())
+
+
+def leaves(value: Any, in_objects: bool = False, ancestors: tuple[int, ...] = ()) -> Iterator[Any]:
+    """Walk containers and dataclasses, and other objects too if `in_objects`."""
+    opens = in_objects or isinstance(value, (tuple, list, Mapping)) or dataclasses.is_dataclass(value)
+    if isinstance(value, Tensor) or not opens or (held := members(value)) is None:
         yield value
+    elif id(value) not in ancestors:
+        for item in held:
+            yield from leaves(item, in_objects, (*ancestors, id(value)))
 
 
 def tensors(value: Any) -> Iterator[Tensor]:
-    return (leaf for leaf in leaves(value) if isinstance(leaf, Tensor))
+    return (leaf for leaf in leaves(value, in_objects=True) if isinstance(leaf, Tensor))
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    # A copy to the host must block: its result is read at once.
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type != "cpu"), value)
+    def move(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            # A copy to the host must block: its result is read at once.
+            return item.to(device, non_blocking=device.type != "cpu")
+        if not _moves_itself(item):
+            return DESCEND
+        # Many `to` methods work in place, and the original must stay on the host.
+        own = copy.copy(item)
+        moved = own.to(device)
+        return own if moved is None else moved
+
+    return rebuild(move, value)
 
 
 def detached(value: Any) -> Any:
     return map_tensors(Tensor.detach, value)
 
 
-def sample_count(value: Any) -> int:
-    """The length of the first tensor or array in a batch; without one, of the first list."""
-    if isinstance(value, Tensor):
-        return value.shape[0] if value.ndim else 1
-    if isinstance(value, PackedSequence):
-        return int(value.batch_sizes[0])
-    if isinstance(value, list) and value and isinstance(value[0], Tensor):
-        return len(value)
-    for leaf in leaves(value):
-        if isinstance(leaf, (Tensor, np.ndarray)) and leaf.ndim:
-            return len(leaf)
-    while isinstance(value, (tuple, Mapping)) and len(value):
-        value = value[0] if isinstance(value, tuple) else next(iter(value.values()))
-    return len(value) if isinstance(value, list) else 1
-
-
 def fingerprint(value: Any) -> int:
-    """A checksum of a batch that is equal across processes. Objects of unknown types are left out."""
+    """A checksum of a batch that is equal across processes."""
     checksum = 0
     for leaf in leaves(value):
-        if isinstance(leaf, Tensor):
-            # A copy, since one element of a column passes for contiguous, and has no view as bytes.
-            dense = leaf.detach().to_dense().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-            checksum = zlib.crc32(dense.view(torch.uint8).numpy().data, checksum) if len(dense) else checksum
-        elif isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype != object:
-            checksum = zlib.crc32(leaf.tobytes(), checksum)
-        elif isinstance(leaf, (str, bytes, int, float)):
-            checksum = zlib.crc32(repr(leaf).encode(), checksum)
+        inside = list(leaves(leaf, in_objects=True))
+        # An object's other attributes may be this process's own, such as the time that loading took.
+        for item in [item for item in inside if isinstance(item, (Tensor, np.ndarray))] or inside:
+            checksum = _add_to_checksum(item, checksum)
     return checksum
+
+
+def _add_to_checksum(leaf: Any, checksum: int) -> int:
+    if isinstance(leaf, Tensor) and leaf.is_nested:
+        return zlib.crc32(str(fingerprint(leaf.unbind())).encode(), checksum)
+    if isinstance(leaf, Tensor) and leaf.numel():
+        # A copy, since one element of a column passes for contiguous, and has no view as bytes.
+        dense = leaf.detach().to_dense().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+        return zlib.crc32(dense.view(torch.uint8).numpy().data, checksum)
+    if isinstance(leaf, (np.ndarray, np.generic)) and leaf.dtype != object:
+        return zlib.crc32(leaf.tobytes(), checksum)
+    if isinstance(leaf, (str, bytes, int, float)):
+        return zlib.crc32(repr(leaf).encode(), checksum)
+    return checksum
+
+
+def _moves_itself(value: Any) -> bool:
+    return callable(getattr(type(value), "to", None)) and not isinstance(value, nn.Module)

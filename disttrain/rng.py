@@ -33,16 +33,25 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
 
 
 @contextmanager
-def preserved(device: torch.device) -> Iterator[None]:
-    """Give the caller's generators back as they were."""
-    python_state, numpy_state, host_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    module = None if device.type == "cpu" else torch.get_device_module(device)
-    device_state = module.get_rng_state(device) if module else None
+def numpy_and_random_preserved() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         yield
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def preserved(device: torch.device) -> Iterator[None]:
+    """Give the caller's generators back as they were."""
+    host_state = torch.get_rng_state()
+    module = None if device.type == "cpu" else torch.get_device_module(device)
+    device_state = module.get_rng_state(device) if module else None
+    try:
+        with numpy_and_random_preserved():
+            yield
+    finally:
         torch.set_rng_state(host_state)
         if module:
             module.set_rng_state(device_state, device)

@@ -2,13 +2,16 @@
 
 import copy
 import math
+import re
+import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from disttrain import Events, create_supervised_trainer
+from disttrain import DisttrainWarning, Events, create_supervised_trainer
 
 FEATURES, CLASSES, TOKENS = 6, 5, 4
 
@@ -165,6 +168,17 @@ def record(trainer, *fields, event=Events.ITERATION_COMPLETED):
         seen.append(values if len(values) > 1 else values[0])
 
     return seen
+
+
+@contextmanager
+def told(*patterns):
+    """Expect one warning of ours for each pattern, and no other. Without any, the script must be silent."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        yield
+    messages = [str(warning.message) for warning in caught if warning.category is DisttrainWarning]
+    assert len(messages) == len(patterns), messages
+    for pattern, message in zip(patterns, messages, strict=True):
+        assert re.search(pattern, message), message
 
 
 def weights_of(trainer):

@@ -49,7 +49,8 @@ def surface():
                 described(f"{path}.{method}", getattr(value, method)) for method in METHODS.get(name, "").split()
             )
     yield from (f"state.{field}" for field in State.__dataclass_fields__)
-    yield from (f"micro_batch.{field}" for field in MicroBatch.__dataclass_fields__ if field != "order_checksum")
+    internal = ("order_checksum", "origin", "size_is_known")
+    yield from (f"micro_batch.{field}" for field in MicroBatch.__dataclass_fields__ if field not in internal)
     yield described("trainer.full_state_dict", Trainer.full_state_dict)
     for method in ("names", "norms", "total_norm", "full", "set", "apply_"):
         yield described(f"trainer.weights.{method}", getattr(Weights, method))

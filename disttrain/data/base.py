@@ -1,39 +1,95 @@
 """What the feed asks of a source of batches."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from disttrain.data.window import MicroBatch
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """A stream's own state just before a batch, and that batch's checksum."""
+
+    state: Any
+    checksum: int | None
 
 
 class Source:
     # False when each rank has batches of its own; rank r's k-th then has position k * ranks + r.
     shared = True
     batch_size: int | None = None
+    # Whether a loader gave `batch_size`. If not, it is the size of the first batch.
+    states_batch_size = False
+    # The map-style data set behind a loader.
+    dataset: Any = None
     # How far this rank has come in a stream that all ranks read whole.
     read_so_far = 0
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
+        # The ids of the layers that an enclosing engine is reading.
+        self.borrowed: set[int] = set()
+        self._epoch: int | None = None
+        # The checksum of the first batch of the pass, for data without indices.
+        self.first_batch: int | None = None
+        # What this rank has noticed of the data, for the user to hear.
+        self.doubt: str | None = None
 
-    def __len__(self) -> int:
-        """The number of batches that `open` starts from. Raises TypeError if that is unknown."""
-        raise TypeError("unknown length")
-
-    def start(self) -> None:
+    def start(self, data_pass: int) -> None:
         """Called on all ranks before a run's first `open`."""
+
+    def rewind(self) -> None:
+        """Forget the pass that was open."""
+        self._epoch = self.first_batch = None
+
+    def layers(self) -> list[Any]:
+        """The user's objects that may have a `set_epoch` or a `generator`."""
+        return []
+
+    def set_epoch(self, data_pass: int) -> None:
+        """Once per pass, since some data sets shuffle themselves in place. An enclosing engine's epoch stays set."""
+        if self._epoch == data_pass:
+            return
+        self._epoch = data_pass
+        for layer in self.layers():
+            if hasattr(layer, "set_epoch") and id(layer) not in self.borrowed:
+                layer.set_epoch(data_pass)
+
+    def length(self) -> int | None:
+        """The number of batches that the data claims to have now."""
+        return None
+
+    def found_length(self) -> int:
+        """The number of batches in this pass, if reading has shown it. Else 0."""
+        return 0
+
+    def sample_count(self) -> int | None:
+        return None
+
+    def ends_short(self) -> bool:
+        """Whether the last of the `length` batches is known to be smaller than the others."""
+        return False
 
     def identity(self) -> str:
         """Must be equal on ranks that share the data."""
         return "a stream"
 
+    def first_indices(self) -> int | None:
+        """A checksum of how the open pass begins, whatever the batch size."""
+        return None
+
+    def contents(self) -> int | None:
+        """A checksum of as much of the data as can be seen without loading any."""
+        return None
+
     def open(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
         """Yield this rank's batches from position `start`: start + rank, start + rank + ranks, and so on."""
         raise NotImplementedError
 
-    def state(self) -> Any:
-        """The data's own state at the latest batch that `open` gave, if it keeps one."""
+    def bookmark(self) -> Bookmark | None:
+        """Where the latest batch that `open` gave lies, if the data keeps a state."""
         return None
 
-    def restore(self, state: Any) -> None:
-        """Make the next `open` go on from `state`."""
+    def restore(self, bookmark: Bookmark | None) -> None:
+        """Make the next `open` go on from `bookmark`."""

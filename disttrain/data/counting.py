@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from disttrain.errors import ConfigurationError
-from disttrain.nested import sample_count
 
 _CLASS_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 _PER_SAMPLE_LOSSES = (nn.CTCLoss, nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss)
@@ -40,6 +39,17 @@ class TargetCounter:
         self._ignore_index = ignored if isinstance(ignored, int) else -100
         weight = setting("weight", None) if self._classes else None
         self._class_weights = None if weight is None else weight.detach().cpu().double().numpy()
+        # torch's own losses need no probe, unless a subclass or a count_fn changes the picture.
+        is_torch_s = getattr(inner, "__module__", None) in ("torch.nn.modules.loss", "torch.nn.functional")
+        self.knows_the_loss = is_torch_s and count_fn is None
+
+    def counts_samples(self, y: Any) -> bool:
+        return self._count_fn is None and not self.adds_up and not isinstance(y, Tensor)
+
+    def describe(self, y: Any) -> str:
+        if self._count_fn is not None:
+            return "what count_fn returns"
+        return "the samples" if self.counts_samples(y) else "the elements of y, less those that are -100"
 
     def __call__(self, y: Any, samples: int) -> float:
         if self._count_fn is not None:
@@ -47,7 +57,7 @@ class TargetCounter:
         if not isinstance(y, Tensor):
             return samples
         if self._per_sample:
-            return sample_count(y)
+            return len(y) if y.ndim else 1
         if y.is_floating_point() or y.is_complex():
             # Class probabilities: one item per row, whatever the class weights.
             return y.numel() / y.shape[min(1, y.ndim - 1)] if self._classes else y.numel()

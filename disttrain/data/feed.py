@@ -3,101 +3,201 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
 
 from disttrain import comm
+from disttrain.checks import Checks
+from disttrain.data import resuming
+from disttrain.data.base import Bookmark
+from disttrain.data.sizes import Sizer
 from disttrain.data.sources import source_for
 from disttrain.data.window import MicroBatch, Window
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError
 
 _SAME_DATA = "Give every rank the same data in the same order, or pass disttrain.sharded(data) if each has its own."
+# An endless stream whose collate function forgets to return must not be read for ever.
+_MOST_WINDOWS_PASSED_OVER = 1000
+
+
+class _Report(NamedTuple):
+    """What a rank has read for a window. `_Report(*zip(*reports))` holds one column per field."""
+
+    stop: Any
+    batches_read: Any
+    batches_with_samples: Any
+    samples: Any
+    collated_samples: Any
+    items: Any
+    guessed_a_size: Any
+    order_checksum: Any
+    read_so_far: Any
+    found_length: Any
+    lacks_a_filler: Any
 
 
 class Feed:
-    """`measure(batch, data_pass)` fills in a batch's `samples` and `count` as it is read."""
+    """`measure(batch, data_pass)` fills in a batch's `samples` and `count`, or marks an empty one as a filler."""
 
-    def __init__(self, data: Any, seed: int, measure: Callable[[MicroBatch, int], None]) -> None:
+    def __init__(
+        self, data: Any, seed: int, measure: Callable[[MicroBatch, int], None], sizer: Sizer, checks: Checks
+    ) -> None:
         self.data = data
-        self.source = source_for(data, seed)
+        sizer.learn(())
+        self.source = source_for(data, seed, sizer)
         self.batches_per_rank = 1
-        self._measure = measure
+        self.drops_last_window = False
+        # The positions in this pass, if known, and how many the data claimed to have when the pass began.
+        self.length: int | None = None
+        self._stated_length: int | None = None
+        # The positions up to which every rank has a batch of full size.
+        self._full_length: int | None = None
+        self._samples: int | None = None
+        self._measure, self._checks = measure, checks
         self._spare: MicroBatch | None = None
-        self.rewind()
+        self.rewind(0)
 
-    def rewind(self) -> None:
-        self._go_to(0, 0)
-        self._source_state: Any = None
+    def rewind(self, data_pass: int) -> None:
+        self._go_to(data_pass, 0)
+        self._bookmark: Bookmark | None = None
+        # Kept until the data has been compared with it.
+        self._stored: resuming.StoredPosition | None = None
 
     def _go_to(self, data_pass: int, position: int) -> None:
         self.data_pass, self.position = data_pass, position
+        self.source.rewind()
+        self._pass_is_open = False
+        self._had_a_window = position > 0
         self._batches: Iterator[MicroBatch] | None = None
         # Read, but not yet handed out, because a rank asked to stop.
         self._waiting: list[MicroBatch] | None = None
 
+    @contextmanager
+    def inside(self, others: list["Feed"]) -> Iterator[None]:
+        """Read without disturbing the feeds of enclosing engines, which may be halfway through the same data."""
+        layers = [layer for other in others for layer in other.source.layers()]
+        self.source.borrowed = set(map(id, layers))
+        found = (getattr(layer, "generator", None) for layer in layers)
+        states = [(generator, generator.get_state()) for generator in found if isinstance(generator, torch.Generator)]
+        try:
+            yield
+        finally:
+            for generator, state in states:
+                generator.set_state(state)
+
     def start(self) -> None:
         """Check the data on all ranks, before a run."""
-        source = self.source
+        self._is_unchecked = True
         if self._batches is None:
-            source.start()
-        try:
-            length: int | None = len(source)
-        except TypeError:
-            length = None
-        identity = source.identity() if source.shared and comm.world.size > 1 else "its own share"
-        identities, lengths = zip(*comm.gather_objects("compare the data", (identity, length)), strict=True)
+            self.source.start(self.data_pass)
+        if not self._pass_is_open:
+            self._take_length()
+
+    def open_pass(self) -> None:
+        """Call on all ranks before a pass is read. Handlers and `set_epoch` may have changed the data."""
+        if self._pass_is_open:
+            return
+        self.source.set_epoch(self.data_pass)
+        self._take_length()
+        if self._stored is not None and self._stored.is_within_a_pass and self.position:
+            with comm.failing_together("compare the data with the checkpoint's", CheckpointError):
+                self._stored.require_same_amount(self._stated_length, self._samples)
+            if self.length is not None:
+                self.length = self._stored.length or self.length
+        self._pass_is_open = True
+
+    def _take_length(self) -> None:
+        source, ranks = self.source, comm.world.size
+        identity = source.identity() if source.shared and ranks > 1 else "its own share"
+        length = source.length()
+        full = length - 1 if length and source.ends_short() else length
+        everyone = comm.gather_objects("compare the data", (identity, length, full))
+        identities, lengths, fulls = zip(*everyone, strict=True)
         if len(set(identities)) > 1 or (source.shared and len(set(lengths)) > 1):
             found = identities if len(set(identities)) > 1 else [f"{n} batches" for n in lengths]
             raise RankMismatchError(f"The ranks have different data ({comm.describe_ranks(found)}). {_SAME_DATA}")
-        # The positions in one pass, if known.
-        self.length = None if None in lengths else max(lengths) * (1 if source.shared else comm.world.size)
+        self.length = self._full_length = None
+        if None not in lengths:
+            spread = 1 if source.shared else ranks
+            self.length, self._full_length = max(lengths) * spread, min(fulls) * spread
+        self._stated_length, self._samples = self.length, source.sample_count()
         if self.length == 0:
             raise ConfigurationError("The data has no batches. Check the dataset, and drop_last with its batch size.")
 
+    def _end(self) -> int | None:
+        """The position at which this pass ends, if known."""
+        if not self.drops_last_window or self._full_length is None or self.length is None:
+            return self.length
+        width = comm.world.size * self.batches_per_rank
+        end = self._full_length if self.length == self._stated_length else self.length
+        if end < width:
+            raise ConfigurationError(
+                f"The data has {end} full batches, but an update takes {width}, so drop_last_window leaves nothing. "
+                "Use a smaller global batch."
+            )
+        return end - end % width
+
     def windows_per_pass(self) -> int | None:
-        return None if self.length is None else math.ceil(self.length / (comm.world.size * self.batches_per_rank))
+        end = self._end()
+        return None if end is None else math.ceil(end / (comm.world.size * self.batches_per_rank))
+
+    def will_need_fillers(self) -> bool:
+        """Whether it is known already that some rank will run out of batches before the others."""
+        end = self._end()
+        return end is not None and end % comm.world.size != 0
 
     def pass_is_over(self) -> bool:
-        return self.length is not None and self.position >= self.length
+        end = self._end()
+        return end is not None and self.position >= end
 
     def next_pass(self) -> None:
         self._go_to(self.data_pass + 1, 0)
 
+    def take_over(self, earlier: "Feed") -> None:
+        """Go on where `earlier` stopped, if this is a new loader over the same data set."""
+        then, now = earlier.source, self.source
+        is_same = now.dataset is not None and now.dataset is then.dataset
+        is_same &= (now.batch_size, now.shared, now.length()) == (then.batch_size, then.shared, then.length())
+        if all(comm.gather_objects("compare the data with the last run's", is_same)):
+            self.load_state_dict(earlier.state_dict(), pass_is_done=False)
+
     def next_window(self, local_stop: int) -> tuple[Window | None, int]:
         """Return the next window, or None at the end of a pass, and the highest of the ranks' stop codes."""
-        local = self._read()
-        samples, count = sum(micro.samples for micro in local), sum(micro.count for micro in local)
-        checksum = local[0].order_checksum if local else 0
-        message = (local_stop, len(local), samples, count, checksum, self.source.read_so_far, self._spare is None)
-        everyone = comm.exchange("go on to the next batches", message)
-        stops, lengths, sample_counts, counts, checksums, progress, lacking = zip(*everyone, strict=True)
-        if any(stops):
-            return None, int(max(stops))
-        self._waiting = None
-        longest, total = int(max(lengths)), int(sum(lengths))
-        orders = {checksum for checksum, length in zip(checksums, lengths, strict=True) if length}
-        if len(orders) > 1 or len(set(progress)) > 1:
-            raise RankMismatchError(
-                f"The ranks read different data near batch {self.position}, perhaps from a sampler or stream with "
-                f"an unseeded generator of its own. {_SAME_DATA}"
+        for _ in range(_MOST_WINDOWS_PASSED_OVER):
+            if self.drops_last_window and self.pass_is_over():
+                break
+            local = self._read()
+            if self._is_unchecked:
+                self._check_the_data()
+            real = [micro for micro in local if not micro.is_filler]
+            reports = self._exchange(local_stop, local, real)
+            if any(reports.stop):
+                return None, int(max(reports.stop))
+            self._advance(reports)
+            if any(reports.batches_with_samples) and not self._drops(reports):
+                self._had_a_window = True
+                return self._window(real, reports), 0
+            if not any(reports.batches_read) or self.pass_is_over():
+                break
+        else:
+            raise ConfigurationError(
+                f"{_MOST_WINDOWS_PASSED_OVER} updates in a row had no samples, or were dropped as incomplete. Check "
+                "that the collate function returns its batch."
             )
-        if not total:
-            if self.position == 0:
-                raise ConfigurationError(
-                    f"The data gave no batches in pass {self.data_pass + 1}. It is empty, or a generator that can "
-                    "be read only once; pass a DataLoader or a list."
-                )
-            return None, 0
-        if any(lacking):
-            # A rank that never had a batch borrows one to use as its filler.
-            lent = comm.broadcast_object("lend a filler", self._spare, source=lengths.index(longest))
-            self._spare = self._spare or lent
-        if len(local) < longest:
-            assert self._spare is not None
-            local += [dataclasses.replace(self._spare, is_filler=True, samples=0, count=0.0)] * (longest - len(local))
-        self.position += total if self.source.shared else longest * comm.world.size
-        self._source_state = self.source.state()
-        return Window(local, total, int(sum(sample_counts)), math.fsum(counts), self.data_pass), 0
+        if self.position == 0:
+            raise ConfigurationError(
+                f"The data gave no batches in pass {self.data_pass + 1}. It is empty, or a generator that can "
+                "be read only once; pass a DataLoader or a list."
+            )
+        if not self._had_a_window:
+            raise ConfigurationError(
+                "All batches of the data were None, or dropped as an incomplete window. Check that the collate "
+                "function returns its batch, and that there is data for one whole update."
+            )
+        return None, 0
 
     def _read(self) -> list[MicroBatch]:
         if self._waiting is None:
@@ -106,53 +206,114 @@ class Feed:
             local = list(islice(batches, self.batches_per_rank))
             for micro in local:
                 self._measure(micro, self.data_pass)
-                self._spare = micro
+                if not micro.is_filler:
+                    self._spare = micro
             self._batches, self._waiting = batches, local
         return self._waiting
 
+    def _exchange(self, stop: int, local: list[MicroBatch], real: list[MicroBatch]) -> _Report:
+        collated = [micro.origin.samples if micro.origin else micro.samples for micro in local]
+        report = _Report(
+            stop=stop,
+            batches_read=len(local),
+            batches_with_samples=len(real),
+            samples=sum(micro.samples for micro in real),
+            collated_samples=sum(collated),
+            items=sum(micro.count for micro in real),
+            guessed_a_size=not all(micro.size_is_known for micro in real),
+            order_checksum=local[0].order_checksum if local else 0,
+            read_so_far=self.source.read_so_far,
+            found_length=self.source.found_length(),
+            lacks_a_filler=self._spare is None,
+        )
+        return _Report(*zip(*comm.exchange("go on to the next batches", report), strict=True))
+
+    def _advance(self, reports: _Report) -> None:
+        self._waiting = None
+        orders = {order for order, read in zip(reports.order_checksum, reports.batches_read, strict=True) if read}
+        if len(orders) > 1 or len(set(reports.read_so_far)) > 1:
+            raise RankMismatchError(
+                f"The ranks read different data near batch {self.position}, perhaps from a sampler or stream with "
+                f"an unseeded generator of its own. {_SAME_DATA}"
+            )
+        if not any(reports.batches_read):
+            return
+        spread = 1 if self.source.shared else comm.world.size
+        self.position += int(sum(reports.batches_read) if self.source.shared else max(reports.batches_read) * spread)
+        self._bookmark = self.source.bookmark()
+        if self.length is not None:
+            self.length = max(self.length, int(max(reports.found_length)) * spread)
+
+    def _drops(self, reports: _Report) -> bool:
+        if not self.drops_last_window:
+            return False
+        width, source = comm.world.size * self.batches_per_rank, self.source
+        if self.length is None and source.states_batch_size and source.batch_size:
+            return bool(sum(reports.collated_samples) < width * source.batch_size)
+        return bool(sum(reports.batches_read) < width)
+
+    def _window(self, real: list[MicroBatch], reports: _Report) -> Window:
+        lengths = reports.batches_with_samples
+        longest = int(max(lengths))
+        if any(reports.lacks_a_filler):
+            # A rank that never had a batch borrows one to use as its filler.
+            lent = comm.broadcast_object("lend a filler", self._spare, source=lengths.index(longest))
+            self._spare = self._spare or lent
+        if len(real) < longest:
+            assert self._spare is not None
+            real += [dataclasses.replace(self._spare, is_filler=True, samples=0, count=0.0)] * (longest - len(real))
+        return Window(
+            local_batches=real,
+            global_batches=int(sum(lengths)),
+            global_samples=int(sum(reports.samples)),
+            global_count=math.fsum(reports.items),
+            data_pass=self.data_pass,
+            collated_samples=int(sum(reports.collated_samples)),
+            sizes_are_known=not any(reports.guessed_a_size),
+        )
+
+    def _marks(self) -> resuming.Marks:
+        source = self.source
+        return resuming.Marks(self._samples, source.contents(), source.first_indices(), source.first_batch)
+
+    def _check_the_data(self) -> None:
+        """Once per run, when the first batches have been read."""
+        stored, doubt, changed = self._stored, self.source.doubt, False
+        self._is_unchecked, self._stored, self.source.doubt = False, None, None
+        if stored is not None and stored.is_within_a_pass and stored.data_pass == self.data_pass:
+            doubt = doubt or stored.complaint(self._marks())
+        elif stored is not None:
+            changed = stored.had_other_data(self._marks())
+        doubts, changes = zip(*comm.gather_objects("check the data", (doubt, changed)), strict=True)
+        if any(changes):
+            comm.announce("this epoch's data differs from that of the checkpoint's last epoch")
+        if found := next(filter(None, doubts), None):
+            self._checks.tell("data", found)
+
     def state_dict(self) -> dict[str, Any]:
         """Call on all ranks."""
-        states = comm.gather_objects("save the data position", self._source_state)
+        bookmark, stored = self._bookmark, self._stored
+        marks, length, stated = self._marks(), self.length, self._stated_length
+        if stored is not None and stored.data_pass == self.data_pass:
+            marks, length, stated = stored.marks, stored.length or length, stored.stated_length
+        own = None if bookmark is None else bookmark.state, resuming.describe_rank(bookmark, marks)
+        everyone = comm.gather_objects("save the data position", own)
+        if self.source.shared:
+            everyone = everyone[:1]
         return {
             "pass": self.data_pass,
             "position": self.position,
-            "length": self.length,
+            "length": length,
+            "stated_length": stated,
             "batch_size": self.source.batch_size,
             "shared": self.source.shared,
-            "streams": states[:1] if self.source.shared else states,
+            "streams": [state for state, _ in everyone],
+            "marks": [described for _, described in everyone],
         }
 
     def load_state_dict(self, state: dict[str, Any], pass_is_done: bool) -> None:
-        """With `pass_is_done`, only the number of the pass matters: `next_pass` comes next."""
-        source, position, streams = self.source, state["position"], state["streams"]
-        same_split = state["shared"] == source.shared and (source.shared or len(streams) == comm.world.size)
-        if not pass_is_done and position:
-            if not same_split:
-                raise CheckpointError(
-                    "The checkpoint was saved within an epoch of data that shards itself, so it resumes only on the "
-                    "same number of ranks. Use that number, or a checkpoint from the end of an epoch."
-                )
-            position = self._converted(state)
-        self._go_to(state["pass"], position)
-        self._source_state = streams[0 if source.shared else comm.world.rank] if same_split else None
-        source.restore(self._source_state)
-
-    def _converted(self, state: dict[str, Any]) -> int:
-        """A stored position, in batches of today's size."""
-        old, new = state["batch_size"], self.source.batch_size
-        if old is None or new is None or old == new:
-            if None not in (state["length"], self.length) and state["length"] != self.length:
-                raise CheckpointError(
-                    f"The checkpoint was saved within an epoch of {state['length']} batches, but the data now has "
-                    f"{self.length}. Use the same data, or load only the weights."
-                )
-            return int(state["position"])
-        if state["position"] == state["length"] and self.length is not None:
-            return self.length
-        position, rest = divmod(state["position"] * old, new)
-        if rest or not self.source.shared:
-            raise CheckpointError(
-                f"The checkpoint stopped after {state['position']} batches of {old}, which batches of {new} cannot "
-                f"continue. Use batch size {old}."
-            )
-        return int(position)
+        """Needs no other rank. The data is compared later, since the user's own saved state may restore it."""
+        stored = resuming.read_position(state, self.source, self.length, pass_is_done)
+        self._go_to(stored.data_pass, stored.position)
+        self._stored, self._bookmark = stored, stored.bookmark
+        self.source.restore(stored.bookmark)

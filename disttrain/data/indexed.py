@@ -1,4 +1,4 @@
-"""A DataLoader over a map-style dataset: all ranks walk the sampler, and each loads only its own batches."""
+"""A DataLoader over a map-style dataset: all ranks know the order, and each loads only its own batches."""
 
 import zlib
 from array import array
@@ -8,13 +8,15 @@ from itertools import count, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset, default_collate
 
-from disttrain import comm, rng
+from disttrain import comm, nested, rng
 from disttrain.data import order
 from disttrain.data.base import Source
+from disttrain.data.collating import Collate, Collated, Origin
+from disttrain.data.generators import OwnGenerators
 from disttrain.data.window import MicroBatch
-from disttrain.data.workers import WorkerStart
+from disttrain.data.workers import loader_like
 
 
 class IndexedSource(Source):
@@ -24,6 +26,8 @@ class IndexedSource(Source):
         batched = loader.batch_sampler is not None
         self.sampler: Any = order.without_distribution(_sampler_of(loader))
         self.batch_size = getattr(self.sampler, "batch_size", None)
+        self.states_batch_size = self.batch_size is not None
+        self.dataset = loader.dataset
         shards_itself = any((getattr(layer, "num_replicas", None) or 1) > 1 for layer in order.layers(self.sampler))
         self.shared = not shards_itself and (not declared_sharded or self.sampler is not _sampler_of(loader))
         if shards_itself and not declared_sharded:
@@ -33,16 +37,49 @@ class IndexedSource(Source):
             )
         self.fetcher = Fetcher(loader.dataset, loader.collate_fn, batched)
         self._requests = _Requests()
-        self._workers = self._worker_loader() if loader.num_workers or loader.pin_memory else None
+        self._worker_seeds = torch.Generator()
+        self._workers = None
+        if loader.num_workers or loader.pin_memory:
+            settings = {"sampler": self._requests, "collate_fn": _unchanged, "generator": self._worker_seeds}
+            self._workers = loader_like(loader, self.fetcher, batch_size=None, **settings)
+        self._order: order.Order | None = None
 
-    def __len__(self) -> int:
-        return len(self.sampler)
+    def layers(self) -> list[Any]:
+        return [self.loader.dataset, *order.layers(self.sampler)]
+
+    def length(self) -> int | None:
+        return order.length_of(self.sampler)
+
+    def found_length(self) -> int:
+        return 0 if self._order is None else self._order.found_length
+
+    def sample_count(self) -> int | None:
+        return order.length_of(self.loader.dataset)
+
+    def ends_short(self) -> bool:
+        sampler = self.sampler
+        if type(sampler) is not BatchSampler or sampler.drop_last:
+            return False
+        return (order.length_of(sampler.sampler) or 0) % sampler.batch_size != 0
 
     def identity(self) -> str:
-        try:
-            return f"{len(self)} batches from {len(self.loader.dataset)} samples"  # type: ignore[arg-type]
-        except TypeError:
+        if self.length() is None:
             return "a loader of unknown length"
+        return f"{self.length()} batches from {self.sample_count()} samples"
+
+    def first_indices(self) -> int | None:
+        return None if self._order is None else _checksum(self._order.opening)
+
+    def contents(self) -> int:
+        dataset: Any = self.loader.dataset
+        found = []
+        while type(dataset) is Subset:
+            found.append(_checksum(dataset.indices[:256]))
+            dataset = dataset.dataset
+        # Only data in memory is looked at, since loading may be slow or draw random numbers.
+        if type(dataset) in (TensorDataset, list) and len(dataset):
+            found.append(nested.fingerprint([dataset[0], dataset[len(dataset) // 2], dataset[-1]]))
+        return nested.fingerprint(found)
 
     def seed_of(self, data_pass: int, position: int) -> int:
         return rng.derive(self.seed, "load", data_pass, position)
@@ -51,8 +88,12 @@ class IndexedSource(Source):
         planned = self._plan(data_pass, start)
         if self._workers is None:
             draws = not self.fetcher.draws_nothing()
+            own = OwnGenerators(self.loader.dataset) if draws and self.shared and comm.world.size > 1 else None
             for micro in planned:
-                micro.batch = self.fetcher[self.seed_of(data_pass, micro.position) if draws else None, micro.indices]
+                seed = self.seed_of(data_pass, micro.position) if draws else None
+                micro.batch, micro.origin = self.fetcher[seed, micro.indices]
+                if own is not None:
+                    self.doubt, own = own.complaint(), None
                 yield micro
             return
         in_flight: deque[MicroBatch] = deque()
@@ -63,9 +104,11 @@ class IndexedSource(Source):
                 yield self.seed_of(data_pass, micro.position), micro.indices
 
         self._requests.make = requests
-        for batch in self._workers:
+        # A data set may seed a generator of its own from `get_worker_info().seed`.
+        self._worker_seeds.manual_seed(rng.derive(self.seed, "workers", data_pass, comm.world.rank))
+        for collated in self._workers:
             micro = in_flight.popleft()
-            micro.batch = batch
+            micro.batch, micro.origin = collated
             yield micro
 
     def _plan(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
@@ -82,36 +125,28 @@ class IndexedSource(Source):
             yield MicroBatch(None, first + rank, turn[rank], order_checksum=_checksum(turn[0]) if size > 1 else 0)
 
     def _index_batches(self, data_pass: int, skip: int) -> Iterator[Any]:
-        if hasattr(self.loader.dataset, "set_epoch"):
-            self.loader.dataset.set_epoch(data_pass)
-        return order.index_batches(self.sampler, self.seed, data_pass, skip)
+        self.set_epoch(data_pass)
+        self._order = order.index_batches(self.sampler, self.seed, data_pass, skip)
+        return self._order
 
-    def _worker_loader(self) -> DataLoader[Any]:
-        loader = self.loader
-        return DataLoader(
-            self.fetcher,  # type: ignore[arg-type]
-            batch_size=None,
-            sampler=self._requests,
-            collate_fn=_unchanged,
-            num_workers=loader.num_workers,
-            pin_memory=loader.pin_memory,
-            timeout=loader.timeout,
-            worker_init_fn=WorkerStart(loader.worker_init_fn),
-            multiprocessing_context=loader.multiprocessing_context,
-            generator=torch.Generator(),
-            prefetch_factor=loader.prefetch_factor,
-            persistent_workers=loader.persistent_workers,
-        )
+    def rewind(self) -> None:
+        super().rewind()
+        self._order = None
 
 
 class Fetcher:
     """Loads one batch under its own seed. A worker that asks for its dataset gets this stand-in."""
 
     def __init__(self, dataset: Any, collate_fn: Any, batched: bool) -> None:
-        vars(self).update(_dataset=dataset, _collate=collate_fn, _batched=batched)
+        vars(self).update(_dataset=dataset, _collate=Collate(collate_fn), _batched=batched)
 
-    def __getitem__(self, request: tuple[int | None, Any]) -> Any:
-        return self._collate(self.samples(*request))
+    def __getitem__(self, request: tuple[int | None, Any]) -> Collated:
+        seed, indices = request
+        samples = self.samples(seed, indices)
+        if self._batched:
+            return self._collate(samples, len(indices))
+        # Without a batch size, a sampler may still hand the data set a whole batch of indices.
+        return Collated(self._collate.function(samples), Origin(len(indices)) if isinstance(indices, list) else None)
 
     def samples(self, seed: int | None, indices: Any) -> Any:
         if seed is not None:
@@ -126,7 +161,7 @@ class Fetcher:
         dataset = self._dataset
         while type(dataset) is Subset:
             dataset = dataset.dataset
-        return type(dataset) in (TensorDataset, list) and self._collate is default_collate
+        return type(dataset) in (TensorDataset, list) and self._collate.function is default_collate
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_dataset" not in vars(self):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import chain, count, islice
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from disttrain import rng
 
 # A sampler may draw lazily, so it is read in runs of this many batches, each under its own seed.
 _RUN_LENGTH = 256
+_OPENING_LENGTH = 64
 
 
 def layers(sampler: Any) -> list[Any]:
@@ -29,19 +30,58 @@ def without_distribution(sampler: Any) -> Any:
     return sampler
 
 
-def index_batches(sampler: Any, seed: int, data_pass: int, skip: int) -> Iterator[Any]:
+def index_batches(sampler: Any, seed: int, data_pass: int, skip: int) -> "Order":
     """The indices of each batch of the pass, less the first `skip` batches."""
     for layer in layers(sampler):
-        if hasattr(layer, "set_epoch"):
-            layer.set_epoch(data_pass)
         if isinstance(getattr(layer, "generator", None), torch.Generator):
             layer.generator.manual_seed(rng.derive(seed, "order", data_pass))
     rng.seed_all(rng.derive(seed, "order", data_pass))
-    if type(sampler) is BatchSampler and (order := _whole_order(sampler.sampler)) is not None:
-        size = sampler.batch_size
-        parts = (order[first : first + size] for first in range(skip * size, len(sampler) * size, size))
-        return (list(part) if isinstance(part, range) else part.tolist() for part in parts)
-    return _walk(iter(sampler), seed, data_pass, skip)
+    return Order(sampler, seed, data_pass, skip)
+
+
+class Order(Iterator[Any]):
+    """Yields batches of indices, and notes what reading the sampler shows."""
+
+    def __init__(self, sampler: Any, seed: int, data_pass: int, skip: int) -> None:
+        # The pass's first indices, by which a resume recognises it.
+        self.opening: list[Any] = []
+        # The number of batches, known once the sampler has been read to the end that its `len` states.
+        self.found_length = 0
+        self._batches: Iterator[Any]
+        if type(sampler) is BatchSampler and (order := _whole_order(sampler.sampler)) is not None:
+            size = sampler.batch_size
+            parts = (order[first : first + size] for first in range(skip * size, len(sampler) * size, size))
+            self._batches = (list(part) if isinstance(part, range) else part.tolist() for part in parts)
+            self.opening = list(order[:_OPENING_LENGTH])
+        else:
+            self._batches = islice(self._walk(sampler, _runs(iter(sampler), seed, data_pass)), skip, None)
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def _walk(self, sampler: Any, runs: Iterator[list[Any]]) -> Iterator[Any]:
+        stated, read = length_of(sampler), 0
+        for run in runs:
+            if not read:
+                indices = (batch if isinstance(batch, list) else [batch] for batch in run)
+                self.opening = list(islice(chain.from_iterable(indices), _OPENING_LENGTH))
+            if stated is not None and read < stated <= read + len(run):
+                # A bucketing sampler's `len` is an estimate. One that goes on for twice as long is endless, and
+                # its `len` is meant as the length of an epoch.
+                most = stated // _RUN_LENGTH + 2
+                rest = list(islice(runs, most))
+                run = [*run, *chain.from_iterable(rest)]
+                if len(rest) < most:
+                    self.found_length = read + len(run)
+            read += len(run)
+            yield from run
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except (TypeError, NotImplementedError):
+        return None
 
 
 def _whole_order(sampler: Any) -> Any:
@@ -54,12 +94,12 @@ def _whole_order(sampler: Any) -> Any:
     return torch.randperm(len(sampler), generator=generator).numpy()
 
 
-def _walk(batches: Iterator[Any], seed: int, data_pass: int, skip: int) -> Iterator[Any]:
+def _runs(batches: Iterator[Any], seed: int, data_pass: int) -> Iterator[list[Any]]:
     for run in count():
         if run:
             rng.seed_all(rng.derive(seed, "order", data_pass, run))
         # Copied, since a sampler may refill one list.
         taken = [list(batch) if type(batch) is list else batch for batch in islice(batches, _RUN_LENGTH)]
-        yield from taken[max(0, skip - run * _RUN_LENGTH) :]
+        yield taken
         if len(taken) < _RUN_LENGTH:
             return

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
 from disttrain import comm, nested
 from disttrain.data.base import Source
 from disttrain.data.indexed import IndexedSource
+from disttrain.data.sizes import Sizer, is_empty
 from disttrain.data.streams import StreamSource
 from disttrain.data.window import MicroBatch
+from disttrain.data.workers import is_plain_loader
 from disttrain.errors import ConfigurationError
+
+# How many of a list's first batches are asked how to read a batch's size.
+_LOOKED_AT = 16
 
 
 class _Sharded:
@@ -29,25 +34,41 @@ def sharded(data: Iterable[Any]) -> Iterable[Any]:
     return _Sharded(data)
 
 
-class ListSource(Source):
-    def __init__(self, batches: Sequence[Any], seed: int) -> None:
-        super().__init__(seed)
-        self.batches = batches
-        self.batch_size = nested.sample_count(batches[0]) if len(batches) else None
+def is_same_data(first: Any, second: Any) -> bool:
+    if isinstance(first, _Sharded) and isinstance(second, _Sharded):
+        return first.data is second.data
+    return first is second
 
-    def __len__(self) -> int:
+
+class ListSource(Source):
+    def __init__(self, batches: Sequence[Any], seed: int, sizer: Sizer) -> None:
+        super().__init__(seed)
+        self.batches, self._sizer = batches, sizer
+
+    def start(self, data_pass: int) -> None:
+        some = [batch for batch in (*self.batches[:_LOOKED_AT], *self.batches[-1:]) if not is_empty(batch)]
+        self._sizer.learn(some)
+        # Now, since a model may write to its input.
+        self._first_checksum = nested.fingerprint(self.batches[:1])
+        if some:
+            self.batch_size = self._sizer.of_batch(some[0]).samples or None
+
+    def length(self) -> int:
         return len(self.batches)
 
+    def ends_short(self) -> bool:
+        return self.batch_size is not None and self._sizer.of_batch(self.batches[-1]).samples < self.batch_size
+
     def identity(self) -> str:
-        checksum = nested.fingerprint(self.batches[0]) if len(self.batches) else 0
-        return f"{len(self)} batches, the first with checksum {checksum}"
+        return f"{len(self.batches)} batches, the first with checksum {nested.fingerprint(self.batches[:1])}"
 
     def open(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
+        self.first_batch = self._first_checksum
         for position in range(start + comm.world.rank, len(self.batches), comm.world.size):
             yield MicroBatch(self.batches[position], position)
 
 
-def source_for(data: Any, seed: int) -> Source:
+def source_for(data: Any, seed: int, sizer: Sizer) -> Source:
     declared = isinstance(data, _Sharded)
     data = data.data if declared else data
     if type(data).__module__.startswith("accelerate."):
@@ -59,11 +80,10 @@ def source_for(data: Any, seed: int) -> Source:
             f"data must be a DataLoader or another iterable of batches, but is a {type(data).__name__}. "
             "Put a dataset in a DataLoader."
         )
-    plain_loader = isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
-    if plain_loader and not isinstance(data.dataset, IterableDataset):  # type: ignore[attr-defined]
+    if is_plain_loader(data) and not isinstance(data.dataset, IterableDataset):  # type: ignore[attr-defined]
         return IndexedSource(data, seed, declared)  # type: ignore[arg-type]
     if isinstance(data, (list, tuple, range)) and not declared:
-        return ListSource(data, seed)
+        return ListSource(data, seed, sizer)
     # The length of a stream is a hint at best: workers each end on a short batch.
-    sized = isinstance(data, Sized) and not isinstance(getattr(data, "dataset", data), IterableDataset)
-    return StreamSource(data, seed, declared, trust_length=sized)
+    sized = not isinstance(getattr(data, "dataset", data), IterableDataset)
+    return StreamSource(data, seed, sizer, declared, trust_length=sized)

@@ -1,18 +1,21 @@
 """Data that can only be read in order."""
 
 import copy
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, count, islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from disttrain import comm, nested, rng
-from disttrain.data.base import Source
+from disttrain.data.base import Bookmark, Source
+from disttrain.data.collating import Collate, Collated, Origin
+from disttrain.data.order import length_of
+from disttrain.data.sizes import Sizer, is_empty
 from disttrain.data.window import MicroBatch
-from disttrain.data.workers import WorkerStart
+from disttrain.data.workers import is_plain_loader, loader_like
 
 # How many batches the ranks compare to learn whether a stream shards itself.
 _PROBE_LENGTH = 8
@@ -21,46 +24,67 @@ _PROBE_LENGTH = 8
 @dataclass(slots=True)
 class _Item:
     batch: Any
-    # The stream's own state just before this batch. After its last batch, it may have reset itself already.
-    state: Any
+    origin: Origin | None
+    # From before this batch, since after its last one a stream may have reset itself already.
+    bookmark: Bookmark | None
+
+
+@dataclass
+class _Probe:
+    """A pass that `start` has begun to read."""
+
+    seed: int
+    data_pass: int
+    first_batch: int | None
+    items: Iterator[_Item]
 
 
 class StreamSource(Source):
     """If all ranks read the same stream, each keeps every n-th batch. If not, each keeps all of its own."""
 
-    def __init__(self, data: Iterable[Any], seed: int, declared_sharded: bool, trust_length: bool) -> None:
+    def __init__(
+        self, data: Iterable[Any], seed: int, sizer: Sizer, declared_sharded: bool, trust_length: bool
+    ) -> None:
         super().__init__(seed)
-        if type(data) is DataLoader and data.num_workers:
-            data = copy.copy(data)
-            data.worker_init_fn = WorkerStart(data.worker_init_fn)
         self.data: Any = data
         self.batch_size = getattr(data, "batch_size", None)
+        self.states_batch_size = self.batch_size is not None
         self.shared = not declared_sharded
+        self._sizer, self._trust_length = sizer, trust_length
         self._undecided = not declared_sharded and comm.world.size > 1
-        self._trust_length = trust_length
+        self._batches = _with_origins(data) if is_plain_loader(data) else data
         # Workers hold copies of the dataset, so its own state says nothing of them.
         holders = [data] if getattr(data, "num_workers", 0) else [data, getattr(data, "dataset", None)]
         self._stateful = next((h for h in holders if hasattr(h, "state_dict") and hasattr(h, "load_state_dict")), None)
-        self._state: Any = None
+        self._bookmark: Bookmark | None = None
         self._restored = False
-        self._probed: tuple[int, Iterator[_Item]] | None = None
+        self._probed: _Probe | None = None
+        # The stream's state before anything was read.
+        self._untouched = self._state()
 
-    def __len__(self) -> int:
-        return len(self.data) if self._trust_length else super().__len__()
+    def layers(self) -> list[Any]:
+        return [self.data, getattr(self.data, "dataset", None), getattr(self.data, "sampler", None)]
 
-    def start(self) -> None:
+    def length(self) -> int | None:
+        return length_of(self.data) if self._trust_length else None
+
+    def start(self, data_pass: int) -> None:
         if not self._undecided and self.batch_size is not None:
             return
-        items = self._read(0, 0)
+        items = self._read(data_pass, 0)
         ahead = list(islice(items, _PROBE_LENGTH if self._undecided else 1))
-        self._probed = self.seed, chain(ahead, items)
+        while 0 < len(ahead) < _PROBE_LENGTH and is_empty(ahead[-1].batch) and (item := next(items, None)):
+            ahead.append(item)
+        self._probed = _Probe(self.seed, data_pass, self.first_batch, chain(ahead, items))
         if self.batch_size is None:
-            sizes = comm.gather_objects("compare batch sizes", nested.sample_count(ahead[0].batch) if ahead else 0)
-            self.batch_size = max(sizes) or None
+            batches = [item.batch for item in ahead if not is_empty(item.batch)]
+            self._sizer.learn(batches)
+            size = self._sizer.of_batch(batches[0]).samples if batches else 0
+            self.batch_size = max(comm.gather_objects("compare batch sizes", size)) or None
         if self._undecided:
             self._undecided = False
-            seen = comm.gather_objects("compare the streams", [nested.fingerprint(item.batch) for item in ahead])
-            self.shared = all(checksums == seen[0] for checksums in seen)
+            checksums = [nested.fingerprint(item.batch) for item in ahead]
+            self.shared = all(found == checksums for found in comm.gather_objects("compare the streams", checksums))
             if not self.shared:
                 comm.warn(
                     "The stream gives each rank other batches, so it is taken as already sharded. If it is, pass "
@@ -68,54 +92,97 @@ class StreamSource(Source):
                     "each sample counts once per rank."
                 )
 
-    def state(self) -> Any:
-        return self._state
+    def bookmark(self) -> Bookmark | None:
+        return self._bookmark
 
-    def restore(self, state: Any) -> None:
-        self._state, self._restored = state, self._stateful is not None and state is not None
+    def restore(self, bookmark: Bookmark | None) -> None:
+        self._bookmark, self._restored = bookmark, self._stateful is not None
 
     def open(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
         rank, size = comm.world.rank, comm.world.size
         items = self._from(data_pass, start if self.shared else start // size)
+        own = rank if self.shared else 0
         for first in count(start, size):
             turn = list(islice(items, size if self.shared else 1))
-            self.read_so_far = first + len(turn) if turn and self.shared else self.read_so_far
             if turn:
-                self._state = turn[-1].state
-            if len(turn) <= (rank if self.shared else 0):
+                self._bookmark = turn[-1].bookmark
+            if turn and self.shared:
+                self.read_so_far = first + len(turn)
+            if len(turn) <= own:
                 return
+            micro = MicroBatch(turn[own].batch, first + rank, origin=turn[own].origin)
             if self.shared and size > 1:
-                yield MicroBatch(turn[rank].batch, first + rank, order_checksum=nested.fingerprint(turn[0].batch))
-            else:
-                yield MicroBatch(turn[0].batch, first + rank)
+                micro.order_checksum = nested.fingerprint(turn[0].batch)
+            yield micro
 
     def _from(self, data_pass: int, skip: int) -> Iterator[_Item]:
         probed, self._probed = self._probed, None
-        if self._restored and self._stateful is not None:
-            self._restored = False
-            self._stateful.load_state_dict(self._state)
-            if skip:
-                return islice(self._read(data_pass, skip - 1), 1, None)
+        restored, self._restored = self._restored, False
+        if restored and self._bookmark is not None and skip:
+            return self._after(self._bookmark, data_pass, skip)
+        if restored and self._bookmark is not None:
             # The state is that of the last batch of the pass before; let the stream finish that pass.
-            for _ in self._read(max(data_pass - 1, 0), 0):
-                pass
-        elif probed is not None and data_pass == 0 and (probed[0] == self.seed or isinstance(self.data, Iterator)):
-            return islice(probed[1], skip, None)
+            self._load(self._bookmark.state)
+            deque(self._read(max(data_pass - 1, 0), 0), maxlen=0)
+        elif probed and ((probed.seed, probed.data_pass) == (self.seed, data_pass) or isinstance(self.data, Iterator)):
+            self.first_batch = probed.first_batch
+            return islice(probed.items, skip, None)
+        elif restored:
+            self._load(self._untouched)
         return islice(self._read(data_pass, 0), skip, None)
 
+    def _after(self, bookmark: Bookmark, data_pass: int, skip: int) -> Iterator[_Item]:
+        """Go on from a stream's own state, if that gives the same batch again. A shuffle buffer is often missing."""
+
+        def read_up_to_the_bookmark(state: Any, first: int) -> tuple[Iterator[_Item], bool]:
+            self._load(state)
+            items = self._read(data_pass, first)
+            last = next(islice(items, skip - 1 - first, None), None)
+            return items, last is not None and bookmark.checksum in (None, nested.fingerprint(last.batch))
+
+        items, is_same = read_up_to_the_bookmark(bookmark.state, skip - 1)
+        if is_same:
+            return items
+        comm.announce("the stream's own state does not bring it back to where it was, so the epoch is read again")
+        items, is_same = read_up_to_the_bookmark(self._untouched, 0)
+        if is_same:
+            return items
+        self.first_batch = None
+        self.doubt = (
+            "The stream gives other batches than before the checkpoint, both from its saved state and from the start "
+            "of the epoch, so samples may be repeated or lost. Seed it, and keep all that it needs in its state_dict."
+        )
+        return read_up_to_the_bookmark(bookmark.state, skip - 1)[0]
+
+    def _state(self) -> Any:
+        return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
+
+    def _load(self, state: Any) -> None:
+        assert self._stateful is not None
+        self._stateful.load_state_dict(copy.deepcopy(state))
+
     def _read(self, data_pass: int, first: int) -> Iterator[_Item]:
-        for layer in (self.data, getattr(self.data, "dataset", None), getattr(self.data, "sampler", None)):
-            if hasattr(layer, "set_epoch"):
-                layer.set_epoch(data_pass)  # type: ignore[union-attr]
+        self.set_epoch(data_pass)
         if isinstance(getattr(self.data, "generator", None), torch.Generator):
             self.data.generator.manual_seed(rng.derive(self.seed, "order", data_pass))
         rng.seed_all(rng.derive(self.seed, "order", data_pass))
-        batches = iter(self.data)
+        batches = iter(self._batches)
         for position in count(first):
             rng.seed_all(rng.derive(self.seed, "load", data_pass, position))
-            before = None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
+            before = self._state()
             try:
                 batch = next(batches)
             except StopIteration:
                 return
-            yield _Item(batch, before)
+            origin = Origin(self.data.batch_size) if self.states_batch_size else None
+            if isinstance(batch, Collated):
+                batch, origin = batch
+            if position == 0:
+                self.first_batch = nested.fingerprint(batch)
+            yield _Item(batch, origin, None if before is None else Bookmark(before, nested.fingerprint(batch)))
+
+
+def _with_origins(loader: Any) -> Iterable[Any]:
+    collate = loader.collate_fn if loader.batch_size is None else Collate(loader.collate_fn)
+    settings = {"batch_size": loader.batch_size, "drop_last": loader.drop_last, "generator": loader.generator}
+    return loader_like(loader, loader.dataset, collate_fn=collate, **settings)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from disttrain.data.collating import Origin
+
 
 @dataclass(slots=True)
 class MicroBatch:
@@ -26,6 +28,9 @@ class MicroBatch:
     loss: Any = None
     # Equal on ranks that read the data in the same order.
     order_checksum: int = 0
+    origin: Origin | None = None
+    # False if `samples` is a guess.
+    size_is_known: bool = True
 
 
 @dataclass(slots=True)
@@ -37,3 +42,6 @@ class Window:
     global_count: float
     # Completed passes over the data before this window.
     data_pass: int
+    # The samples before a collate function or `prepare_batch` dropped or multiplied any.
+    collated_samples: int = 0
+    sizes_are_known: bool = True

@@ -1,13 +1,38 @@
-"""Keeps a loader's workers alive through a stop signal: their rank needs them to finish its update."""
+"""Loader workers of our own, with the settings of the user's loader."""
 
 import os
 import signal
 import threading
 from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+
+def is_plain_loader(data: Any) -> bool:
+    return isinstance(data, DataLoader) and type(data).__iter__ is DataLoader.__iter__
+
+
+def loader_like(loader: DataLoader[Any], dataset: Any, **settings: Any) -> DataLoader[Any]:
+    """Each engine gets its own, so that one can read the data while another is halfway through it."""
+    return DataLoader(
+        dataset,
+        num_workers=loader.num_workers,
+        pin_memory=loader.pin_memory,
+        timeout=loader.timeout,
+        worker_init_fn=WorkerStart(loader.worker_init_fn),
+        multiprocessing_context=loader.multiprocessing_context,
+        prefetch_factor=loader.prefetch_factor,
+        persistent_workers=loader.persistent_workers,
+        **settings,
+    )
 
 
 class WorkerStart:
-    """A `worker_init_fn`. Launchers signal a rank's process group; SLURM signals every process of a job."""
+    """A `worker_init_fn` that keeps a worker alive through a stop signal, since its rank must finish the update.
+
+    Launchers signal a rank's process group, and SLURM signals every process of a job.
+    """
 
     def __init__(self, users_own: Callable[[int], None] | None) -> None:
         self.users_own = users_own

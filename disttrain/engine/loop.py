@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from typing import Any, ClassVar, Protocol
 
 import torch
 from accelerate import Accelerator
 
-from disttrain import backends, comm, nested, rng
+from disttrain import backends, comm, rng
+from disttrain.checks import Checks
 from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data.collating import origin_of
+from disttrain.data.sizes import Sizer
+from disttrain.data.sources import is_same_data
 from disttrain.engine.dispatch import Dispatcher
 from disttrain.engine.state import State
 from disttrain.engine.stopping import Stop, catching_signals
-from disttrain.errors import ConfigurationError, RankMismatchError, require_count
+from disttrain.errors import ConfigurationError, DisttrainError, RankMismatchError, require_count
 from disttrain.events import Events
 
 
@@ -36,6 +40,8 @@ class Engine(Dispatcher):
     A rank with no batch left gets a filler, with `engine.state.micro_batch.is_filler` set.
 
         engine = Engine(lambda engine, batch: model(batch.to(engine.accelerator.device)))
+
+    `seed`, `size_fn` and `skip_checks` are as for `create_supervised_trainer`.
     """
 
     # The engines inside `run`, outermost first.
@@ -49,8 +55,11 @@ class Engine(Dispatcher):
         *,
         seed: int | None = None,
         accelerator: Accelerator | None = None,
+        size_fn: Callable[[Any], int] | None = None,
+        skip_checks: str | Collection[str] = (),
     ) -> None:
         super().__init__()
+        self.checks, self.sizer = Checks(skip_checks), Sizer(size_fn)
         self.accelerator = backends.join(accelerator)
         self.process_function = process_function
         self.state = State(seed=torch.initial_seed() if seed is None else require_count("seed", seed, 0))
@@ -68,6 +77,8 @@ class Engine(Dispatcher):
         self._fixed_epoch_length: int | None = None
         # Windows done in the current epoch; None between epochs.
         self._in_epoch: int | None = None
+        # The number of this run's first pass over the data. It goes on from run to run, so that each has a new order.
+        self._first_pass = 0
 
     def run(
         self,
@@ -112,6 +123,27 @@ class Engine(Dispatcher):
         """End the run on all ranks after the current iteration. One rank's call is enough."""
         self.request_stop(Stop.TERMINATE)
 
+    @property
+    def should_terminate(self) -> bool:
+        """Whether this rank has asked to end the run. Setting it is Ignite's other way to `terminate`."""
+        return self._stop is Stop.TERMINATE
+
+    @should_terminate.setter
+    def should_terminate(self, wanted: bool) -> None:
+        if wanted:
+            self.terminate()
+        elif self._stop is Stop.TERMINATE:
+            self._stop = Stop.NO
+
+    def _refuse_ignite_s_flag(self, wanted: bool) -> None:
+        if wanted:
+            raise ConfigurationError(
+                "disttrain cannot end one epoch early, or pause a run. Pass epoch_length to run(); or call "
+                "terminate(), and run() again to go on."
+            )
+
+    should_terminate_single_epoch = should_interrupt = property(lambda self: False, _refuse_ignite_s_flag)
+
     def request_stop(self, reason: Stop) -> None:
         self._stop = max(self._stop, reason)
 
@@ -145,25 +177,51 @@ class Engine(Dispatcher):
         if fresh:
             state.iteration = state.epoch = state.skipped_updates = 0
             state.metrics, self._in_epoch = {}, None
-        # Keeping the feed keeps its workers. Ranks that keep and renew it differently still read alike.
-        if self.feed is None or self.feed.data is not data:
-            self.feed = Feed(data, state.seed, self._measure)
-            self.feed.data_pass = 0 if fresh else state.epoch - (self._in_epoch is not None)
-        elif fresh:
-            self.feed.rewind()
-        self.feed.start()
-        self._plan_run(self.feed)
+        self._plan_run(self._feed_for(data, fresh))
+
+    def _feed_for(self, data: Any, fresh: bool) -> Feed:
+        earlier, state = self.feed, self.state
+        if fresh and self._continues and earlier is not None:
+            self._first_pass = earlier.data_pass + (1 if earlier.position else 0)
+        # Keeping the feed keeps its workers.
+        is_same = earlier is not None and is_same_data(earlier.data, data)
+        if all(comm.gather_objects("compare the data with the last run's", is_same)) and earlier is not None:
+            feed = earlier
+            if fresh:
+                feed.rewind(self._first_pass)
+        else:
+            feed = Feed(data, state.seed, self._measure, self.sizer, self.checks)
+            feed.rewind(self._first_pass + self._epochs_done())
+        self.feed = feed
+        outer = [engine.feed for engine in Engine.running if engine is not self and engine.feed is not None]
+        self.resources.enter_context(feed.inside(outer))
+        feed.start()
+        if earlier is not None and feed is not earlier and self._in_epoch is not None:
+            feed.take_over(earlier)
+        return feed
 
     def _settings(self) -> dict[str, Any]:
         """What else must be equal on all ranks."""
-        return {}
+        return {"skip_checks": self.checks.skipped}
 
     def _plan_run(self, feed: Feed) -> None:
-        self.state.epoch_length = self._fixed_epoch_length or feed.windows_per_pass()
+        self.state.epoch_length = None
+        self._expect(self._fixed_epoch_length or feed.windows_per_pass())
+
+    def _expect(self, epoch_length: int | None) -> None:
+        """Take this to be the length of the current epoch and of all that follow."""
+        state = self.state
+        state.epoch_length = epoch_length or state.epoch_length
+        if state.epoch_length is not None:
+            before_this_epoch = state.iteration - (self._in_epoch or 0)
+            state.surplus = before_this_epoch - self._epochs_done() * state.epoch_length
+
+    def _epochs_done(self) -> int:
+        return self.state.epoch if self._in_epoch is None else self.state.epoch - 1
 
     def _is_done(self) -> bool:
         state = self.state
-        epochs_done = state.max_epochs is not None and state.epoch - (self._in_epoch is not None) >= state.max_epochs
+        epochs_done = state.max_epochs is not None and self._epochs_done() >= state.max_epochs
         return epochs_done or self._iterations_are_done()
 
     def _iterations_are_done(self) -> bool:
@@ -197,13 +255,16 @@ class Engine(Dispatcher):
                     meter.end_epoch(self)
             if stop or not epoch_is_over:
                 return stop
-            self.state.epoch_length = self.state.epoch_length or self._in_epoch
+            if self.feed.length is None:
+                self._expect(self._in_epoch)
             self._in_epoch = None
             self._fire_seeded(Events.EPOCH_COMPLETED)
 
     def _run_windows(self, feed: Feed) -> tuple[Stop, bool]:
         """Run until the epoch ends or the run must. Returns why it must, and whether the epoch ended."""
         state = self.state
+        feed.open_pass()
+        self._expect(self._fixed_epoch_length or feed.windows_per_pass())
         while not self._epoch_is_over() and not self._iterations_are_done():
             asked = time.perf_counter()
             window, stop = feed.next_window(self._stop)
@@ -211,19 +272,34 @@ class Engine(Dispatcher):
                 return Stop(stop), not stop
             if window is None:
                 feed.next_pass()
+                feed.open_pass()
                 continue
             state.data_seconds = time.perf_counter() - asked
-            state.iteration += 1
-            self._in_epoch = (self._in_epoch or 0) + 1
-            state.samples, state.targets = window.global_samples, window.global_count
-            self._begin(window)
-            self.seed_iteration()
-            self.fire_event(Events.ITERATION_STARTED)
-            self._process(window)
-            for meter in self.meters:
-                meter.end_iteration(self)
-            self.fire_event(Events.ITERATION_COMPLETED)
+            self._iterate(window)
         return self._agree_on_stop(), self._epoch_is_over()
+
+    def _iterate(self, window: Window) -> None:
+        state = self.state
+        state.iteration += 1
+        self._in_epoch = (self._in_epoch or 0) + 1
+        state.samples, state.targets = window.global_samples, window.global_count
+        self._begin(window)
+        self.seed_iteration()
+        self.fire_event(Events.ITERATION_STARTED)
+        self._process(window)
+        for meter in self.meters:
+            meter.end_iteration(self)
+        self.fire_event(Events.ITERATION_COMPLETED)
+
+    def run_window_of(self, data: Iterable[Any]) -> None:
+        """For `disttrain verify`, from a handler: one more iteration, on the first window of other data."""
+        assert self.feed is not None
+        feed = Feed(data, self.state.seed, self._measure, self.sizer, self.checks)
+        feed.batches_per_rank, self.feed = self.feed.batches_per_rank, feed
+        feed.start()
+        window, _ = feed.next_window(Stop.NO)
+        assert window is not None
+        self._iterate(window)
 
     def _fire_seeded(self, event: Events) -> None:
         """Handlers then draw the same numbers on every rank, and after a resume."""
@@ -231,10 +307,11 @@ class Engine(Dispatcher):
         self.fire_event(event)
 
     def _seed_for(self, event: Events) -> int:
-        return rng.derive(self.state.seed, event.value, self.state.iteration)
+        return rng.derive(self.state.seed, event.value, self.state.iteration, self._first_pass)
 
     def _measure(self, micro: MicroBatch, data_pass: int) -> None:
-        micro.count = micro.samples = nested.sample_count(micro.batch)
+        micro.samples, micro.size_is_known = self.sizer.of_batch(micro.batch, micro.origin)
+        micro.count = micro.samples
 
     def _begin(self, window: Window) -> None:
         self.state.batch = window.local_batches[0].batch
@@ -249,10 +326,23 @@ class Engine(Dispatcher):
     def seed_batch(self, micro: MicroBatch, window: Window) -> None:
         """A batch's dropout masks depend on its place in the data, not on the rank that got it."""
         seed = rng.derive(self.state.seed, "forward", window.data_pass, micro.position)
-        rng.seed_torch(seed, self.accelerator.device)
+        rng.seed_all(seed, self.accelerator.device)
+
+    def _only_batch(self, window: Window) -> MicroBatch:
+        """As in Ignite, a handler at ITERATION_STARTED may have put another batch in the state."""
+        (micro,) = window.local_batches
+        if self.state.batch is micro.batch:
+            return micro
+        replaced = MicroBatch(
+            self.state.batch, micro.position, micro.indices, origin=origin_of(micro.batch, micro.samples)
+        )
+        self._measure(replaced, window.data_pass)
+        if micro.is_filler:
+            replaced.is_filler, replaced.samples, replaced.count = True, 0, 0.0
+        return replaced
 
     def _process(self, window: Window) -> None:
-        (micro,) = window.local_batches
+        micro = self._only_batch(window)
         self._enter(micro, window)
         self.state.output = self.process_function(self, micro.batch)
         for meter in self.meters:
@@ -260,18 +350,27 @@ class Engine(Dispatcher):
 
     def state_dict(self) -> dict[str, Any]:
         """The counters and the position in the data, as plain data. Call on all ranks, during a run."""
-        assert self.feed is not None
+        data = self._feed_to_store().state_dict()
         counters = {name: getattr(self.state, name) for name in _STORED}
-        return counters | {"in_epoch": self._in_epoch, "data": self.feed.state_dict()}
+        return counters | {"in_epoch": self._in_epoch, "first_pass": self._first_pass, "data": data}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         """Call from `before_start`."""
-        assert self.feed is not None
+        feed = self._feed_to_store()
         for name in _STORED:
             setattr(self.state, name, stored[name])
-        self._in_epoch = stored["in_epoch"]
-        self.feed.source.seed = self.state.seed
-        self.feed.load_state_dict(stored["data"], self._in_epoch is None and self._fixed_epoch_length is None)
+        self._in_epoch, self._first_pass = stored["in_epoch"], stored.get("first_pass", 0)
+        feed.source.seed = self.state.seed
+        feed.load_state_dict(stored["data"], self._in_epoch is None and self._fixed_epoch_length is None)
+        self._expect(None)
+
+    def _feed_to_store(self) -> Feed:
+        if self.feed is None:
+            raise DisttrainError(
+                "An engine's state is its position in the data, so it has none before run(). To save and resume a "
+                "run, attach disttrain.handlers.Checkpoint; for the model's weights, call trainer.full_state_dict()."
+            )
+        return self.feed
 
 
 _STORED = ("iteration", "epoch", "seed", "skipped_updates", "loss", "loss_terms", "grad_norm", "learning_rates")

@@ -14,7 +14,7 @@ class State:
     # Updates, from 1, skipped ones included.
     iteration: int = 0
     epoch: int = 0
-    # Updates per epoch; None while unknown.
+    # The updates in the current epoch, or in the last for a stream; None while unknown.
     epoch_length: int | None = None
     max_epochs: int | None = None
     max_iters: int | None = None
@@ -40,8 +40,13 @@ class State:
     # How long this rank waited for the latest window.
     data_seconds: float = 0.0
 
+    # How many more updates the finished epochs had than `epoch_length` each. The engine keeps this up to date.
+    surplus = 0
+
     @property
     def total_iterations(self) -> int | None:
         """The iteration at which the run will end, if known."""
-        by_epochs = self.max_epochs * self.epoch_length if self.max_epochs and self.epoch_length else None
+        by_epochs = None
+        if self.max_epochs and self.epoch_length:
+            by_epochs = self.max_epochs * self.epoch_length + self.surplus
         return min((limit for limit in (by_epochs, self.max_iters) if limit), default=None)

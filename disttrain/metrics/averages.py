@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from disttrain import comm
 from disttrain.data import MicroBatch
+from disttrain.data.sizes import STATE_THE_SIZE
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.base import Metric, in_float64
@@ -22,8 +24,10 @@ class Average(Metric):
     def reset(self) -> None:
         self.total: Any = 0.0
         self.count = 0.0
+        self._weighed_by_a_guess = self._size_is_a_guess = False
 
     def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
+        self._size_is_a_guess = not micro.size_is_known and not isinstance(output, TrainingPair)
         return super()._select(engine, micro, micro.loss if isinstance(output, TrainingPair) else output)
 
     def update(self, output: Any) -> None:
@@ -34,6 +38,16 @@ class Average(Metric):
             self.total, self.count = self.total + values.sum(0), self.count + len(values)
         elif self.batch_count:
             self.total, self.count = self.total + values * self.batch_count, self.count + self.batch_count
+            self._weighed_by_a_guess |= self._size_is_a_guess
+
+    def end_epoch(self, engine: Engine) -> None:
+        super().end_epoch(engine)
+        if any(guessed for (guessed,) in comm.exchange(f"check the metric {self.name}", [self._weighed_by_a_guess])):
+            engine.checks.tell(
+                "batch_size",
+                f"The metric {self.name!r} weighs each batch by its size, which these batches do not show. "
+                f"{STATE_THE_SIZE}",
+            )
 
     def compute(self) -> Any:
         if not self.count:

@@ -6,9 +6,17 @@ from typing import Any
 
 from torch import nn
 
-from disttrain import nested
+from disttrain import comm, nested
+from disttrain.data import MicroBatch
+from disttrain.data.collating import Origin
 from disttrain.data.counting import TargetCounter
+from disttrain.data.sizes import Sizer
+from disttrain.engine import Engine
+from disttrain.losses import LossProbe
 from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
+
+# How many of a rank's first batches are probed, in the metric's first epoch that has several.
+_PROBED_BATCHES = 4
 
 
 class Loss(Metric):
@@ -24,22 +32,48 @@ class Loss(Metric):
     ) -> None:
         self._loss_fn = loss_fn
         self._counter = TargetCounter(loss_fn, count_fn)
+        self._sizer = Sizer()
+        self._probe = None if self._counter.knows_the_loss else LossProbe(loss_fn, self._counter)
+        # The engine and the batch that `update` is called for, unless the user calls it.
+        self._engine: Engine | None = None
+        self._origin: Origin | None = None
         super().__init__(output_transform)
 
     def reset(self) -> None:
         self.total: Any = 0.0
         self.count = 0.0
+        self._batches = 0
+
+    def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
+        self._engine, self._origin = engine, Origin(micro.samples) if micro.size_is_known else None
+        return super()._select(engine, micro, output)
 
     def update(self, output: Any) -> None:
         y_pred, y = predictions_and_targets(self, output)
-        count = 1.0 if self._counter.adds_up else self._counter(y, nested.sample_count(y_pred))
+        origin, self._origin = self._origin, None
+        samples = self._sizer.of_parts((y_pred, y), origin).samples
+        count = 1.0 if self._counter.adds_up else self._counter(y, samples)
         if not count:
             return
         if isinstance(self._loss_fn, nn.Module) and (first := next(nested.tensors(y_pred), None)) is not None:
             self._loss_fn.to(first.device)
+        self._batches += 1
+        engine, self._engine = self._engine, None
+        if self._probe and engine and engine.checks.wants("loss") and self._batches <= _PROBED_BATCHES:
+            self._probe.examine(y_pred, y, samples, getattr(engine, "model", None))
         loss = self._loss_fn(y_pred, y)
         self.total = self.total + in_float64(loss["loss"] if isinstance(loss, Mapping) else loss) * count
         self.count += count
+
+    def end_epoch(self, engine: Engine) -> None:
+        super().end_epoch(engine)
+        if self._probe is None or not engine.checks.wants("loss"):
+            return
+        found = comm.gather_objects(f"check the metric {self.name}", (self._batches, self._probe.take_complaint()))
+        if sum(batches for batches, _ in found) > 1:
+            self._probe = None
+            if complaint := next((complaint for _, complaint in found if complaint), None):
+                engine.checks.tell("loss", f"The metric {self.name!r} depends on how the data is batched. {complaint}")
 
     def compute(self) -> float:
         if self._counter.adds_up:

@@ -1,6 +1,6 @@
 """The evaluation step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -15,7 +15,10 @@ from disttrain.supervised.recipe import Recipe
 
 
 class Evaluator(Engine):
-    """What `create_supervised_evaluator` returns. Each run starts from the beginning of its data."""
+    """What `create_supervised_evaluator` returns. Each run starts from the beginning of its data.
+
+    Its seed is fixed, so that evaluations differ only by the model.
+    """
 
     _continues = False
 
@@ -25,11 +28,13 @@ class Evaluator(Engine):
         recipe: Recipe,
         output_transform: Callable[..., Any] | None,
         accelerator: Accelerator | None,
+        seed: int,
+        skip_checks: str | Collection[str],
     ) -> None:
         prepared = backends.backend_of(model)
-        # A fixed seed: evaluations differ only by the model.
         accelerator = accelerator or (prepared.accelerator if prepared else None)
-        super().__init__(lambda engine, batch: None, seed=0, accelerator=accelerator)
+        super().__init__(lambda engine, batch: None, seed=seed, accelerator=accelerator, skip_checks=skip_checks)
+        self.sizer = recipe.sizer
         self.model, self.recipe, self._output_transform = model, recipe, output_transform
 
     @property
@@ -58,7 +63,7 @@ class Evaluator(Engine):
 
     @torch.no_grad()
     def _process(self, window: Window) -> None:
-        (waiting,) = window.local_batches
+        waiting = self._only_batch(window)
         self._enter(waiting, window)
         micro = self.state.micro_batch = self.recipe.predict(self.backend, waiting)
         if micro.is_filler:

@@ -49,6 +49,8 @@ def create_supervised_trainer(
     output_transform: Callable[..., Any] | None = None,
     accelerator: Accelerator | None = None,
     skip_checks: str | Collection[str] = (),
+    size_fn: Callable[[Any], int] | None = None,
+    drop_last_window: bool = False,
     **unknown: Any,
 ) -> Trainer:
     """Distribute a plain model and optimizer as the launcher's config says, and return their trainer.
@@ -74,14 +76,16 @@ def create_supervised_trainer(
         output_transform: `(x, y, y_pred, loss) ->` what metrics see and `state.output` holds.
         accelerator: Your own, from `create_accelerator`.
         skip_checks: The names of checks to switch off, as their warnings give them, or "all".
+        size_fn: `batch ->` its number of samples, for batches that do not show it.
+        drop_last_window: Leave out an epoch's last update if it has fewer samples than the others.
     """
     _refuse_unknown(unknown)
     options = Options(
         gradient_accumulation_steps, global_batch_size, max_grad_norm, norm_type, max_grad_value,  # type: ignore[arg-type]
-        on_nonfinite, max_consecutive_skips, sync_each_batch,
+        on_nonfinite, max_consecutive_skips, sync_each_batch, drop_last_window,
     )  # fmt: skip
     counter = TargetCounter(loss_fn, count_fn)
-    recipe = Recipe(prepare_batch, model_fn, model_transform)
+    recipe = Recipe(prepare_batch, model_fn, model_transform, size_fn)
     if seed is not None:
         require_count("seed", seed, 0)
     checks = Checks(skip_checks)
@@ -106,6 +110,9 @@ def create_supervised_evaluator(
     model_transform: Callable[[Any], Any] | None = None,
     output_transform: Callable[..., Any] | None = None,
     accelerator: Accelerator | None = None,
+    seed: int = 0,
+    size_fn: Callable[[Any], int] | None = None,
+    skip_checks: str | Collection[str] = (),
     **unknown: Any,
 ) -> Evaluator:
     """Return an engine that counts each sample once, and may run at any point of training.
@@ -114,12 +121,14 @@ def create_supervised_evaluator(
         accuracy = evaluator.run(validation_loader).metrics["accuracy"]
 
     `metrics` may be disttrain's, torchmetrics' or Ignite's. They see `output_transform(x, y, y_pred)`,
-    by default `(y_pred, y)`. The other arguments are as for the trainer.
+    by default `(y_pred, y)`. Every run draws the same order and random numbers from `seed`. The other arguments are as
+    for the trainer.
     """
     _refuse_unknown(unknown)
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
-    evaluator = Evaluator(model, Recipe(prepare_batch, model_fn, model_transform), output_transform, accelerator)
+    recipe = Recipe(prepare_batch, model_fn, model_transform, size_fn)
+    evaluator = Evaluator(model, recipe, output_transform, accelerator, seed, skip_checks)
     for name, metric in (metrics or {}).items():
         as_metric(metric).attach(evaluator, name)
     return evaluator

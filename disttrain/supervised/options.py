@@ -18,6 +18,7 @@ class Options:
     on_nonfinite: str
     max_consecutive_skips: int
     sync_each_batch: bool
+    drop_last_window: bool = False
     # The loader's batch size, where the config file states one.
     batch_size: int | None = None
 
@@ -28,6 +29,10 @@ class Options:
         for name in ("max_grad_norm", "max_grad_value"):
             if getattr(self, name) is not None:
                 setattr(self, name, require_positive(name, getattr(self, name)))
+        for name in ("sync_each_batch", "drop_last_window"):
+            if getattr(self, name) not in (True, False):
+                raise ConfigurationError(f"{name} must be True or False, but is {getattr(self, name)!r}.")
+            setattr(self, name, bool(getattr(self, name)))
         self.norm_type = parse_norm_type(self.norm_type)
         if self.gradient_accumulation_steps and self.global_batch_size:
             raise ConfigurationError("Pass gradient_accumulation_steps or global_batch_size, not both.")

@@ -1,5 +1,6 @@
 """The user's functions that turn a batch into a prediction."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,6 +11,8 @@ import torch
 from disttrain import nested, rng
 from disttrain.backends import Backend
 from disttrain.data import MicroBatch
+from disttrain.data.collating import Origin, origin_of
+from disttrain.data.sizes import Sizer, is_empty
 from disttrain.errors import ConfigurationError
 
 _HOST = torch.device("cpu")
@@ -24,8 +27,10 @@ class Recipe:
     prepare_batch: Callable[..., Any] | None
     model_fn: Callable[[Any, Any], Any] | None
     model_transform: Callable[[Any], Any] | None
+    size_fn: Callable[[Any], int] | None = None
 
     def __post_init__(self) -> None:
+        self.sizer = Sizer(self.size_fn, pairs=self.prepare_batch is None)
         self._keywords: dict[str, Any] = {}
         if self.prepare_batch is not None:
             # The window waits in host memory; the trainer moves each batch when its turn comes.
@@ -35,8 +40,16 @@ class Recipe:
             self._keywords = {k: v for k, v in offered.items() if any_keyword or k in {p.name for p in taken}}
 
     def split(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
+        """Fill in the batch's input, target and size. One without samples becomes a filler."""
         pair = micro.batch
+        if is_empty(pair) and (micro.origin is not None or self.prepare_batch is None):
+            micro.is_filler = True
+            return
+        # Before `prepare_batch`, which may take the batch apart.
+        size = self.sizer.of_batch(micro.batch, micro.origin)
         if self.prepare_batch is not None:
+            origin = origin_of(micro.batch, size.samples) if size.is_known else None
+            micro.origin = micro.origin or Origin(size.samples)
             rng.seed_all(rng.derive(seed, "prepare", data_pass, micro.position))
             pair = self.prepare_batch(micro.batch, **self._keywords)
         if not isinstance(pair, (tuple, list)) or len(pair) != 2:
@@ -46,7 +59,10 @@ class Recipe:
                 f"A batch must be a pair (x, y), but is {found}. Pass a prepare_batch that returns the pair."
             )
         micro.x, micro.y = pair
-        micro.count = micro.samples = nested.sample_count(micro.x)
+        if self.prepare_batch is not None and self.size_fn is None:
+            size = self.sizer.of_parts(pair, origin)
+        micro.samples, micro.size_is_known = size
+        micro.count = micro.samples
 
     def predict(self, backend: Backend, micro: MicroBatch) -> MicroBatch:
         """Return a copy of `micro` on the device, with `y_pred`. The window keeps only the host's."""
@@ -54,7 +70,4 @@ class Recipe:
         y_pred = backend.forward(self.model_fn or _call_model, x)
         if self.model_transform is not None:
             y_pred = self.model_transform(y_pred)
-        return MicroBatch(
-            micro.batch, micro.position, micro.indices, micro.is_filler, micro.samples, micro.count, micro.weight,
-            x, y, y_pred,
-        )  # fmt: skip
+        return dataclasses.replace(micro, x=x, y=y, y_pred=y_pred)

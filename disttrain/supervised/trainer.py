@@ -1,6 +1,7 @@
 """One update: a window of micro-batches, clipping, a verdict, a step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
-from disttrain.events import Events
+from disttrain.events import PER_MICRO_BATCH, Events
 from disttrain.metrics.averages import TrainingPair
+from disttrain.paths import local_path
 from disttrain.stats.views import Gradients, Weights
+from disttrain.supervised.assumptions import Assumptions
 from disttrain.supervised.guard import Guard
 from disttrain.supervised.options import Options
 from disttrain.supervised.recipe import Recipe
@@ -27,6 +30,8 @@ from disttrain.supervised.totals import Tally, Totals, loss_terms
 
 class Trainer(Engine):
     """What `create_supervised_trainer` returns."""
+
+    _before_backend_collectives = (*Engine._before_backend_collectives, *PER_MICRO_BATCH)
 
     def __init__(
         self,
@@ -45,14 +50,23 @@ class Trainer(Engine):
         self.backend, self.recipe, self.options = backend, recipe, options
         self.model, self.optimizer, self.loss_fn = backend.model, backend.optimizer, loss_fn
         self.gradients, self.weights = Gradients(backend), Weights(backend)
-        self.schedule, self.checks = schedule, checks
-        # Where incident records go. A TensorboardLogger sets it to its folder.
-        self.run_dir: Path | None = None
+        self.schedule, self.checks, self.sizer = schedule, checks, recipe.sizer
+        self._assumptions = Assumptions(backend, loss_fn, counter, options, checks)
+        self._run_dir: Path | None = None
         self.guard = self.stateful["guard"] = Guard(self)
         # The current update's batches, on the host.
         self.window: Window | None = None
         self._counter, self._output_transform = counter, output_transform
         self._tally = Tally(counter.adds_up)
+
+    @property
+    def run_dir(self) -> Path | None:
+        """Where incident records go. A TensorboardLogger sets it to its folder."""
+        return self._run_dir
+
+    @run_dir.setter
+    def run_dir(self, folder: str | Path | None) -> None:
+        self._run_dir = None if folder is None else local_path("run_dir", folder)
 
     @property
     def lr_scheduler(self) -> Any:
@@ -65,10 +79,13 @@ class Trainer(Engine):
     def _process(self, window: Window) -> None:
         backend, state = self.backend, self.state
         backend.begin_window(len(window.local_batches), self.options.sync_each_batch)
-        for index, micro in enumerate(window.local_batches):
-            with backend.accelerator.accumulate(backend.module):
-                self._train_on(index, micro, window)
+        self._assumptions.before_passes(window, batch_was_replaced=state.batch is not window.local_batches[0].batch)
+        with self._generators_of_the_update():
+            for index, micro in enumerate(window.local_batches):
+                with backend.accelerator.accumulate(backend.module):
+                    self._train_on(index, micro, window)
         backend.end_window()
+        self._assumptions.after_passes(window)
 
         self.gradients.available = True
         try:
@@ -92,14 +109,28 @@ class Trainer(Engine):
             self.guard.skip(window, totals.local_losses)
             self.fire_event(Events.STEP_SKIPPED)
 
+    @contextmanager
+    def _generators_of_the_update(self) -> Iterator[None]:
+        """Each batch seeds NumPy and `random` for itself. Afterwards they must be alike on all ranks again."""
+        if self._attached.get(Events.ITERATION_STARTED):
+            with rng.numpy_and_random_preserved():
+                yield
+        else:
+            # Nothing has drawn since they were seeded, and seeding is far cheaper than copying their state.
+            yield
+            self.seed_iteration()
+
     def _train_on(self, index: int, waiting: MicroBatch, window: Window) -> None:
         # Handlers and buffers such as BatchNorm's never learn of a filler.
-        fire = _ignore if waiting.is_filler else self.fire_event
+        fire = self.pass_over_event if waiting.is_filler else self.fire_event
         buffers = self.backend.inventory.copy_buffers() if waiting.is_filler else {}
         self._enter(waiting, window)
-        micro = self.state.micro_batch = self.recipe.predict(self.backend, waiting)
+        with self._assumptions.watching():
+            micro = self.state.micro_batch = self.recipe.predict(self.backend, waiting)
         fire(Events.FORWARD_COMPLETED)
-        terms = loss_terms(self.backend.compute_loss(self.loss_fn, micro.y_pred, micro.y))
+        target = self._assumptions.keep_target(index, micro)
+        with self._assumptions.watching():
+            terms = loss_terms(self.backend.compute_loss(self.loss_fn, micro.y_pred, micro.y))
         micro.loss = terms["loss"]
         fire(Events.LOSS_COMPUTED)
         self.backward(micro)
@@ -108,6 +139,7 @@ class Trainer(Engine):
         if micro.weight:
             self._tally.add(index, terms | {"loss": micro.loss}, micro.weight)
         self._show_to_metrics(micro)
+        self._assumptions.probe_loss(index, micro, target)
 
     def backward(self, micro: MicroBatch) -> None:
         loss = micro.loss
@@ -148,11 +180,13 @@ class Trainer(Engine):
 
     def _measure(self, micro: MicroBatch, data_pass: int) -> None:
         self.recipe.split(micro, self.state.seed, data_pass)
-        micro.count = self._counter(micro.y, micro.samples)
+        if not micro.is_filler:
+            micro.count = self._counter(micro.y, micro.samples)
 
     def _begin(self, window: Window) -> None:
         super()._begin(window)
         self.window = window
+        self.schedule.before_update(self.state)
         self.backend.iteration = self.state.iteration
         # Now, not after the step, so that handlers of the last update could still read them.
         self.backend.clear_gradients()
@@ -164,14 +198,15 @@ class Trainer(Engine):
                 micro.weight = micro.count / window.global_count if micro.count else 0.0
 
     def _settings(self) -> dict[str, Any]:
-        has_spike_guard = self.guard.spike_check is not None
-        return vars(self.options) | {"having a SpikeGuard": has_spike_guard, "skip_checks": self.checks.skipped}
+        return super()._settings() | vars(self.options) | {"having a SpikeGuard": self.guard.spike_check is not None}
 
     def _plan_run(self, feed: Feed) -> None:
         self.resources.enter_context(self.backend.training(self.optimizer, self.loss_fn, self.checks))
         batch_size = feed.source.batch_size
         forced = rehearsal.observer.accumulation_steps(batch_size) if rehearsal.observer else None
         feed.batches_per_rank = steps = forced or self.options.accumulation_for(batch_size)
+        feed.drops_last_window = self.options.drop_last_window
+        self._assumptions.start_run(feed)
         super()._plan_run(feed)
         self.resources.enter_context(torch.enable_grad())
         plugin = self.accelerator.gradient_state.plugin_kwargs
@@ -192,7 +227,3 @@ class Trainer(Engine):
     def full_state_dict(self) -> dict[str, Tensor]:
         """Call on all ranks. Rank 0 gets the whole model on the CPU, in master precision; the others get {}."""
         return self.weights.state_dict()
-
-
-def _ignore(event: Events) -> None:
-    pass

@@ -1,0 +1,110 @@
+"""Whether the data of a resumed run is that of the checkpoint, and where in it to go on."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from disttrain import comm
+from disttrain.data.base import Bookmark, Source
+from disttrain.errors import CheckpointError
+
+
+@dataclass
+class Marks:
+    """By what one rank recognises its data. None is unknown, as in a checkpoint from before these were stored."""
+
+    samples: int | None = None
+    contents: int | None = None
+    first_indices: int | None = None
+    first_batch: int | None = None
+
+
+@dataclass
+class StoredPosition:
+    """A checkpoint's place in the data, as this rank sees it."""
+
+    data_pass: int
+    # In batches of today's size.
+    position: int
+    bookmark: Bookmark | None
+    marks: Marks
+    is_within_a_pass: bool
+    # What the data claimed to have and what it had, if the batches are still of the same size.
+    stated_length: int | None
+    length: int | None
+
+    def require_same_amount(self, stated_length: int | None, samples: int | None) -> None:
+        for then, now, unit in (
+            (self.stated_length, stated_length, "batches"),
+            (self.marks.samples, samples, "samples"),
+        ):
+            if _differ(then, now):
+                raise CheckpointError(
+                    f"The checkpoint was saved within an epoch of {then} {unit}, but the data now has {now}. Use the "
+                    "same data, or load only the weights. If a handler changes the data, keep that in to_save."
+                )
+
+    def complaint(self, now: Marks) -> str | None:
+        then = self.marks
+        if _differ(then.first_indices, now.first_indices):
+            return (
+                "The checkpoint was saved within an epoch that had another order, so some samples will be repeated "
+                "and others lost. Use the same sampler and `shuffle`. A sampler with a generator of its own must "
+                "seed it in set_epoch."
+            )
+        if _differ(then.contents, now.contents) or _differ(then.first_batch, now.first_batch):
+            return (
+                "The checkpoint was saved within an epoch of other data. Use the same data, and seed whatever splits "
+                "or generates it; or start a new run from the weights with disttrain.checkpoint.load_weights."
+            )
+        return None
+
+    def had_other_data(self, now: Marks) -> bool:
+        return _differ(self.marks.samples, now.samples) or _differ(self.marks.contents, now.contents)
+
+
+def describe_rank(bookmark: Bookmark | None, marks: Marks) -> dict[str, Any]:
+    return asdict(marks) | {"last_batch": None if bookmark is None else bookmark.checksum}
+
+
+def read_position(state: dict[str, Any], source: Source, length: int | None, pass_is_done: bool) -> StoredPosition:
+    """With `pass_is_done`, only the number of the pass matters."""
+    position, streams = state["position"], state["streams"]
+    same_split = state["shared"] == source.shared and (source.shared or len(streams) == comm.world.size)
+    within = not pass_is_done and position > 0
+    if within and not same_split:
+        raise CheckpointError(
+            "The checkpoint was saved within an epoch of data that shards itself, so it resumes only on the "
+            "same number of ranks. Use that number, or a checkpoint from the end of an epoch."
+        )
+    bookmark, marks = None, Marks()
+    if same_split:
+        rank = 0 if source.shared else comm.world.rank
+        described = dict(state["marks"][rank]) if "marks" in state else {}
+        checksum = described.pop("last_batch", None)
+        marks = Marks(**described)
+        if streams[rank] is not None:
+            bookmark = Bookmark(streams[rank], checksum)
+    stated = state.get("stated_length", state["length"])
+    stored = StoredPosition(state["pass"], position, bookmark, marks, within, stated, state["length"])
+    if within and _differ(state["batch_size"], source.batch_size):
+        stored.position = _in_batches_of_today(state, source, length)
+        # All of these go by batches of the old size.
+        stored.bookmark = stored.stated_length = stored.length = marks.first_batch = None
+    return stored
+
+
+def _in_batches_of_today(state: dict[str, Any], source: Source, length: int | None) -> int:
+    old, new = state["batch_size"], source.batch_size
+    if state["position"] == state["length"] and length is not None:
+        return length
+    position, rest = divmod(state["position"] * old, new)
+    if rest or not source.shared:
+        raise CheckpointError(
+            f"The checkpoint stopped after {state['position']} batches of {old}, which batches of {new} cannot "
+            f"continue. Use batch size {old}."
+        )
+    return int(position)
+
+
+def _differ(then: int | None, now: int | None) -> bool:
+    return then is not None and now is not None and then != now

@@ -1,0 +1,216 @@
+"""How many samples a batch holds.
+
+A batch's shapes only suggest that: `[a, b]` is two samples or two inputs, and a first axis may be time. So the number
+of samples that were collated decides, unless the batch shows that some were dropped or multiplied.
+"""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from disttrain import nested
+from disttrain.data.collating import Origin, first_shape, shape_of
+from disttrain.errors import ConfigurationError, require_count
+
+STATE_THE_SIZE = "Pass size_fn=lambda batch: ..., which returns the number of samples in a batch."
+# A model rarely has more inputs of one kind than this, so a longer list is taken for one item per sample.
+_MOST_INPUTS = 4
+
+Shape = tuple[int, ...]
+
+
+class Size(NamedTuple):
+    samples: int
+    # False for a guess.
+    is_known: bool = True
+
+
+class _Reading:
+    """The shapes in a batch. With `lists_are_rows`, a list of like items counts as an array of them."""
+
+    def __init__(self, parts: Sequence[Any], lists_are_rows: bool) -> None:
+        self._lists_are_rows = lists_are_rows
+        self.shapes: list[Shape] = []
+        # The sizes that objects give of themselves.
+        self.stated: list[int] = []
+        # Whether a list that counted as an array had items of several shapes.
+        self.is_ragged = False
+        # The first axis of each part's first array.
+        self.leading: list[int] = []
+        for part in parts:
+            before = len(self.shapes)
+            self._add(part, ())
+            self.leading += [shape[0] for shape in self.shapes[before : before + 1]]
+
+    def _add(self, value: Any, ancestors: tuple[int, ...]) -> None:
+        if isinstance(value, (Tensor, np.ndarray)):
+            if value.ndim:
+                self.shapes.append(shape_of(value))
+        elif isinstance(value, nested.SCALARS) or id(value) in ancestors:
+            return
+        elif (stated := stated_size(value)) is not None:
+            self.stated.append(stated)
+        elif self._lists_are_rows and is_list_of_like_items(value):
+            self.shapes.append((len(value),))
+            self.is_ragged |= len(set(map(first_shape, value))) > 1
+        else:
+            for member in nested.members(value) or []:
+                self._add(member, (*ancestors, id(value)))
+
+    def agreed(self, axis: int = 0) -> int | None:
+        """The length that all arrays have along `axis`, if there is one."""
+        lengths = {shape[axis] if len(shape) > axis else None for shape in self.shapes}
+        return lengths.pop() if len(lengths) == 1 else None
+
+
+class Sizer:
+    """With `pairs`, a batch of two parts is known to be an input and a target."""
+
+    def __init__(self, size_fn: Callable[[Any], Any] | None = None, pairs: bool = False) -> None:
+        if size_fn is not None and not callable(size_fn):
+            raise ConfigurationError(f"size_fn must be a function of the batch, but is {size_fn!r}.")
+        self.size_fn, self._pairs = size_fn, pairs
+        self.learn(())
+
+    def learn(self, batches: Iterable[Any]) -> None:
+        """Begin with new data. Some of its batches may settle what one alone leaves open."""
+        self._lists_are_rows: bool | None = None
+        self._first_doubt: tuple[int, int] | None = None
+        for batch in batches:
+            self.of_batch(batch)
+
+    def of_batch(self, batch: Any, origin: Origin | None = None) -> Size:
+        if is_empty(batch) and (origin is not None or self._pairs):
+            return Size(0)
+        if self.size_fn is not None and not is_empty(batch):
+            return Size(require_count("size_fn's result", _as_number(self.size_fn(batch)), 0))
+        if origin is not None and origin.is_stacked:
+            return Size(origin.samples)
+        is_pair = isinstance(batch, (tuple, list)) and len(batch) == 2
+        if is_pair and (self._pairs or (origin is None and isinstance(batch, tuple))):
+            return self.of_parts(batch, origin)
+        return self.of_parts([batch], origin)
+
+    def of_parts(self, parts: Sequence[Any], origin: Origin | None) -> Size:
+        first, last = parts[0], parts[-1]
+        if len(parts) == 2 and type(first) is type(last) is Tensor and first.ndim and last.ndim:
+            rows = first.size(0)
+            if rows == last.size(0) and (origin is None or origin.samples == rows):
+                return Size(rows)
+        arrays = _Reading(parts, lists_are_rows=False)
+        if arrays.stated:
+            return Size(origin.samples if origin and origin.samples in arrays.stated else arrays.stated[0])
+        lists = _Reading(parts, lists_are_rows=True)
+        if origin is None:
+            return self._from_shapes(parts, arrays, lists)
+        return Size(_confirm(origin, arrays, lists))
+
+    def _from_shapes(self, parts: Sequence[Any], arrays: _Reading, lists: _Reading) -> Size:
+        rows, items = arrays.agreed(), lists.agreed()
+        if not lists.shapes:
+            return Size(1, all(isinstance(leaf, (*nested.SCALARS, Tensor)) for leaf in nested.leaves(parts)))
+        if rows is not None and items not in (None, rows):
+            return self._rows_or_items(rows, lists)
+        if rows is not None:
+            return Size(rows)
+        if items is not None:
+            self._lists_are_rows = True
+            return Size(items)
+        if (size := _shared_by_input_and_target(arrays, lists)) is not None:
+            return Size(size)
+        return Size((arrays.shapes or lists.shapes)[0][0], is_known=False)
+
+    def _rows_or_items(self, rows: int, lists: _Reading) -> Size:
+        """Lists of arrays that are all equally long hold either several inputs, or several samples."""
+        items = lists.shapes[0][0]
+        likely = items > _MOST_INPUTS or (items == 1 and len(lists.shapes) > 1)
+        if self._first_doubt is None:
+            self._first_doubt = rows, items
+        elif items != self._first_doubt[1]:
+            self._lists_are_rows = True
+        elif rows != self._first_doubt[0] and self._lists_are_rows is None:
+            self._lists_are_rows = likely
+        if self._lists_are_rows is None:
+            return Size(items if likely else rows, is_known=lists.is_ragged or items == 1)
+        return Size(items if self._lists_are_rows else rows)
+
+
+def _confirm(origin: Origin, arrays: _Reading, lists: _Reading) -> int:
+    """The number of samples that were collated, unless the batch shows another."""
+    expected, sample = origin.samples, origin.shape
+    rows, items = arrays.agreed(), lists.agreed()
+    if rows == expected:
+        return expected
+    first = arrays.shapes[0] if arrays.shapes else ()
+    if rows is not None and first[1:] == sample:
+        return rows
+    # One list item per sample. A longer list of equally long arrays is the parts of a finished batch.
+    if items is not None and lists.shapes != arrays.shapes and (rows is None or items <= expected):
+        gained_an_axis = sample is not None and len(first) > len(sample)
+        if not gained_an_axis:
+            return items
+    if len(first) > 1 and first[:1] + first[2:] == sample and first[1:] != sample:
+        return first[1]  # Time comes first.
+    if arrays.agreed(axis=1) == expected and (sample is None or len(first) > len(sample)):
+        return expected
+    if rows is not None:
+        return rows
+    if any(shape[0] == expected for shape in lists.shapes):
+        return expected
+    shared = _shared_by_input_and_target(arrays, lists)
+    if shared is None or any(shape[0] == expected for shape in arrays.shapes):
+        return expected
+    return shared
+
+
+def _shared_by_input_and_target(arrays: _Reading, lists: _Reading) -> int | None:
+    """For a batch that also holds arrays of other lengths, such as class weights or a sequence with time first."""
+    for inputs in (arrays, lists):
+        for targets in (lists, arrays):
+            if len(inputs.leading) == len(targets.leading) == 2 and inputs.leading[0] == targets.leading[1]:
+                return inputs.leading[0]
+    shapes = arrays.shapes
+    if len(shapes) > 1 and all(shapes[-1][0] in shape[:2] for shape in shapes):
+        return shapes[-1][0]
+    if arrays.agreed(axis=1) is not None:
+        return arrays.agreed(axis=1)
+    return None
+
+
+def stated_size(value: Any) -> int | None:
+    """What a packed sequence, a batch of graphs or a class of the user's says of itself."""
+    if isinstance(value, PackedSequence):
+        return int(value.batch_sizes[0])
+    size = getattr(value, "batch_size", None)
+    return size if isinstance(size, int) else None
+
+
+def is_list_of_like_items(value: Any) -> bool:
+    if not isinstance(value, (tuple, list)) or hasattr(value, "_fields"):
+        return False
+    return len(set(map(_kind, value))) == 1
+
+
+def _kind(item: Any) -> Any:
+    if isinstance(item, (Tensor, np.ndarray)):
+        return item.ndim, item.dtype
+    if isinstance(item, Mapping):
+        return frozenset(item)
+    if isinstance(item, (tuple, list)) and item and not isinstance(item[0], nested.SCALARS):
+        return type(item), _kind(item[0])
+    return numbers.Number if isinstance(item, numbers.Number) else type(item)
+
+
+def is_empty(batch: Any) -> bool:
+    """What collate functions return when no sample could be read: None, an empty container, or one of Nones."""
+    if isinstance(batch, dict):
+        batch = list(batch.values())
+    return batch is None or (isinstance(batch, (tuple, list)) and all(map(is_empty, batch)))
+
+
+def _as_number(result: Any) -> Any:
+    return result.item() if isinstance(result, Tensor) and result.numel() == 1 else result

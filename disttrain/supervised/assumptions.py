@@ -1,0 +1,158 @@
+"""Checks what lets a window of micro-batches stand for one large batch."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import Tensor, nn
+
+from disttrain import comm, nested
+from disttrain.backends import Backend
+from disttrain.backends.collectives import noting_collectives
+from disttrain.checks import Checks
+from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data.counting import TargetCounter
+from disttrain.data.sizes import STATE_THE_SIZE
+from disttrain.losses import LossProbe
+from disttrain.supervised.options import Options
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+# The costly checks run in the first two updates that have several batches, and then 8 times as late each time.
+_SPACING = 8
+_PROBED_BATCHES = 8
+_NOT_WATCHING = nullcontext()
+
+
+class Assumptions:
+    """All ranks make the same calls, and warn together."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        loss_fn: Callable[[Any, Any], Any],
+        counter: TargetCounter,
+        options: Options,
+        checks: Checks,
+    ) -> None:
+        self._backend, self._counter, self._options, self._checks = backend, counter, options, checks
+        self._probe = None if counter.knows_the_loss else LossProbe(loss_fn, counter)
+        self._norms = {name: m for name, m in backend.inventory.modules.items() if isinstance(m, _BATCH_NORMS)}
+        self._windows, self._next_look = 0, 1
+        self._is_looking = self._is_probing = False
+        # The function of the user's that was seen to communicate.
+        self._communicator: str | None = None
+        self._communicator_here: str | None = None
+        # The pass in which the latest window was short of samples, and how many it had.
+        self._short: tuple[int, int] | None = None
+
+    def start_run(self, feed: Feed) -> None:
+        self._feed, self._short = feed, None
+
+    def before_passes(self, window: Window, batch_was_replaced: bool) -> None:
+        self._is_looking = False
+        if window.global_batches > 1 or comm.world.size > 1:
+            self._windows += 1
+            if self._windows == self._next_look:
+                self._is_looking = True
+                self._next_look = 2 if self._windows == 1 else self._windows * _SPACING
+        self._is_probing = self._is_looking and window.global_batches > 1 and self._checks.wants("loss")
+        if batch_was_replaced:
+            # Ranks that all assign it warn together; waiting for them would cost every update a collective.
+            self._checks.tell(
+                "handlers",
+                "A handler assigned state.batch, which a trainer ignores: an update has several batches, and they "
+                "are counted before it starts. Change them in prepare_batch=.",
+            )
+        self._check_sizes(window)
+        if self._norms and window.global_batches > 1:
+            self._check_batch_norms(window)
+        self._check_fillers(window)
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Around the user's model and loss."""
+        if self._is_looking and comm.world.size > 1 and self._checks.wants("collectives"):
+            return noting_collectives(self._note_collective)
+        return _NOT_WATCHING
+
+    def _note_collective(self, caller: str) -> None:
+        self._communicator_here = caller
+
+    def keep_target(self, index: int, micro: MicroBatch) -> Any:
+        """The target as it was counted, since a loss may overwrite the labels that it ignores."""
+        return nested.map_tensors(Tensor.clone, micro.y) if self._probes(index, micro) else None
+
+    def probe_loss(self, index: int, micro: MicroBatch, target: Any) -> None:
+        """Call after the backward pass, which has freed the memory that this takes."""
+        if self._probe is not None and self._probes(index, micro):
+            self._probe.examine(micro.y_pred, target, micro.samples, self._backend.model)
+
+    def _probes(self, index: int, micro: MicroBatch) -> bool:
+        if not self._is_probing or self._probe is None or index >= _PROBED_BATCHES or micro.is_filler:
+            return False
+        # A guessed weight has a warning of its own.
+        return micro.size_is_known or not self._counter.counts_samples(micro.y)
+
+    def after_passes(self, window: Window) -> None:
+        if not self._is_looking:
+            return
+        # Without accumulation, a loss that gathers from all ranks does see the whole global batch.
+        if self._is_probing and self._probe is not None and len(window.local_batches) > 1:
+            self._probe.examine_together()
+        local = self._probe and self._probe.take_complaint(), self._communicator_here
+        complaints, communicators = zip(*comm.gather_objects("check the loss", local), strict=True)
+        if complaint := next(filter(None, complaints), None):
+            self._checks.tell("loss", complaint)
+        self._communicator = next(filter(None, communicators), None)
+        self._check_fillers(window)
+
+    def _check_fillers(self, window: Window) -> None:
+        if self._communicator is None:
+            return
+        if window.global_batches < len(window.local_batches) * comm.world.size or self._feed.will_need_fillers():
+            self._checks.tell(
+                "collectives",
+                f"{self._communicator} uses a collective of its own, and the batches do not divide among the "
+                f"{comm.world.size} ranks. A rank without a batch repeats an earlier one, which that collective "
+                "then counts. Pass drop_last_window=True to leave out an epoch's incomplete last update.",
+            )
+
+    def _check_batch_norms(self, window: Window) -> None:
+        if not self._checks.wants("batchnorm"):
+            return
+        for name, module in self._norms.items():
+            spans_the_window = isinstance(module, nn.SyncBatchNorm) and len(window.local_batches) == 1
+            if (module.training or module.running_mean is None) and not spans_the_window:
+                self._checks.tell(
+                    "batchnorm",
+                    f"{name or 'The model'} is a BatchNorm in training mode, which normalises each of an update's "
+                    f"{window.global_batches} batches by itself, so the update is not that of one large batch. Use "
+                    "GroupNorm or LayerNorm, or freeze its statistics with eval().",
+                )
+                return
+
+    def _check_sizes(self, window: Window) -> None:
+        source, wanted = self._feed.source, self._options.global_batch_size
+        goes_by_sizes = wanted is not None and not source.states_batch_size
+        if not window.sizes_are_known:
+            weighs_by_sizes = window.global_batches > 1 and self._counter.counts_samples(window.local_batches[0].y)
+            if goes_by_sizes or weighs_by_sizes:
+                use = "global_batch_size depends on that" if goes_by_sizes else "that is their weight in an update"
+                self._checks.tell(
+                    "batch_size", f"The batches do not show how many samples they hold, and {use}. {STATE_THE_SIZE}"
+                )
+        if wanted is None:
+            return
+        found = None
+        if source.batch_size == 1 and window.global_samples > wanted and source.states_batch_size:
+            found = window.global_samples  # Each item of the data set is a whole batch.
+        elif goes_by_sizes and window.collated_samples > wanted:
+            found = window.collated_samples
+        elif goes_by_sizes and self._short is not None and self._short[0] == window.data_pass:
+            found = self._short[1]  # Only now is it clear that the short window was not the last.
+        self._short = (window.data_pass, window.collated_samples) if window.collated_samples < wanted else None
+        if found is not None:
+            self._checks.tell(
+                "batch_size",
+                f"global_batch_size is {wanted}, but an update has {found} samples, since the batches are not all of "
+                f"size {source.batch_size}. Pass gradient_accumulation_steps instead, or make batches of one size.",
+            )
