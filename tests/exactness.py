@@ -1,11 +1,13 @@
 """The bar: weights within 1e-5 of how far they moved, each loss and norm within 1e-4."""
 
 import os
+import warnings
+from contextlib import contextmanager
 
 import pytest
 from torch import nn
 
-from disttrain import Events, create_supervised_trainer
+from disttrain import DisttrainWarning, Events, create_supervised_trainer
 from tests.layouts import EVERY, GPU
 from tests.support import loader_of, ragged_data, record, reference_run, sgd, update_error, weights_of, windows_of
 
@@ -35,6 +37,13 @@ def check_against_reference(model, data=None, make_optimizer=sgd, loss_fn=None, 
     assert error < 1e-5, error
     note_error("fp32", error)
     return trainer
+
+
+@contextmanager
+def no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DisttrainWarning)
+        yield
 
 
 def note_error(precision, error):

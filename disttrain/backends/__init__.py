@@ -1,10 +1,13 @@
 """All that knows of DDP, FSDP and DeepSpeed, and each use of another package's private API."""
 
+from typing import cast
+
 from accelerate import Accelerator
 from accelerate.utils import DistributedType
 from torch import nn
 from torch.optim import Optimizer
 
+from disttrain.backends import parts
 from disttrain.backends.base import Backend, FileSettings
 from disttrain.backends.inventory import Inventory, check_optimizer, refuse_wrapped, uncompiled
 from disttrain.backends.replicated import DataParallel, Replicated
@@ -22,19 +25,9 @@ __all__ = [
 ]
 
 
-class _Link:
-    """Ties a model to its backend, for as long as the model lives. A copy of the model is tied to none."""
-
-    def __init__(self, backend: Backend) -> None:
-        self.backend = backend
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return tuple, ()
-
-
 def backend_of(model: nn.Module) -> Backend | None:
     link = vars(uncompiled(model)).get("_disttrain")
-    return link.backend if isinstance(link, _Link) else None
+    return link.backend if isinstance(link, parts.Link) else None
 
 
 def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> Backend:
@@ -52,12 +45,21 @@ def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) ->
     if earlier is not None:
         earlier.retire()
     backend = kind(accelerator, Inventory(model), optimizer)
-    vars(uncompiled(model))["_disttrain"] = _Link(backend)
+    vars(uncompiled(model))["_disttrain"] = parts.Link(backend)
     return backend
 
 
 def unprepared(accelerator: Accelerator, model: nn.Module) -> Backend:
-    """A backend for a model that no trainer has prepared: a whole copy on each rank."""
+    """A backend for a model that no trainer has prepared: a whole copy on each rank.
+
+    A part of a sharded model, or a module that holds one, runs through that model's backend.
+    """
+    if owners := parts.owners_of(model):
+        if not all(owner.runs_parts for owner in owners):
+            parts.refuse_shards(
+                model, "Give the evaluator the trainer's model, and a model_transform or a model_fn for the rest."
+            )
+        return cast(Backend, parts.Borrowed(model, owners))
     refuse_wrapped(model)
     return Replicated(accelerator, Inventory(model), None)
 
@@ -65,7 +67,7 @@ def unprepared(accelerator: Accelerator, model: nn.Module) -> Backend:
 def _backend_class(accelerator: Accelerator) -> type[Backend]:
     # Imported on demand: DeepSpeed is optional, and FSDP is slow to import.
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        from disttrain.backends.zero import PartitionedWeights, WholeWeights
+        from disttrain.backends.zero_stages import PartitionedWeights, WholeWeights
 
         return PartitionedWeights if accelerator.deepspeed_plugin.zero_stage == 3 else WholeWeights
     if accelerator.distributed_type == DistributedType.FSDP:

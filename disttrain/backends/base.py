@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -14,19 +15,24 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from disttrain import comm
-from disttrain.backends.inventory import Inventory, copy_from_first_rank
+from disttrain.backends import parts, replicas
+from disttrain.backends.buffers import copy_from_first_rank
+from disttrain.backends.gradient_hooks import checking_linearity
+from disttrain.backends.inventory import Inventory
+from disttrain.backends.layers import PowerIteration, check_max_norm
+from disttrain.backends.loss_parameters import LossParameters
+from disttrain.backends.modes import Modes
 from disttrain.backends.precision import LOW_PRECISION, LossScaler, run_in
+from disttrain.backends.shard_access import ShardAccess
 from disttrain.backends.usage import Usage
 from disttrain.checks import Checks
 from disttrain.errors import ConfigurationError
-from disttrain.shards import Place, Shard, locate
+from disttrain.shards import Place, locate
 
 ModelFn = Callable[[Any, Any], Any]
 
 # On CPU, torch sums a tensor's squares in fp32 in one run; beyond this size its norm drifts past 1e-6.
 ACCURATE_CPU_NORM_SIZE = 2**16
-# Optimizer state that is one number per parameter, even when the parameter is a single number too.
-_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 
 
 @dataclass
@@ -40,7 +46,7 @@ class FileSettings:
     sync_each_batch: bool = False
 
 
-class Backend:
+class Backend(ShardAccess):
     """A model and its optimizer, distributed.
 
     An update is `clear_gradients`, `begin_window`, then `forward` and `backward` per micro-batch,
@@ -48,6 +54,10 @@ class Backend:
     """
 
     sharded: ClassVar[bool] = False
+    # Whether the model's own parameters are whole on every rank.
+    whole_weights: ClassVar[bool] = False
+    # Whether `forward` can run a model_fn that calls any module of the model, or one around it.
+    runs_parts: ClassVar[bool] = False
     # The norms for which accelerator.clip_grad_norm_ is right. Others over- or underflow in fp32.
     accelerate_clips: ClassVar[tuple[float, ...]] = (1.0, 2.0, math.inf)
     name: str
@@ -57,7 +67,7 @@ class Backend:
     def __init__(self, accelerator: Accelerator, inventory: Inventory, optimizer: Optimizer | None) -> None:
         self.accelerator = accelerator
         self.device: torch.device = accelerator.device
-        self.inventory = inventory
+        self.inventory, inventory.device = inventory, self.device
         self.model = inventory.model
         self.optimizer: Any = optimizer
         self.precision = "fp32" if accelerator.mixed_precision == "no" else str(accelerator.mixed_precision)
@@ -71,7 +81,13 @@ class Backend:
         self._retired = False
         # "accumulating" or "reduced" while an update is under way, and still after an exception cut it short.
         self._progress: str | None = None
-        self._buffers_before: dict[str, Tensor] = {}
+        self._buffers_before: dict[str, Tensor | None] = {}
+        self.modes = Modes(inventory)
+        self._power_iteration = PowerIteration(inventory.modules)
+        self._loss_parameters = LossParameters()
+        self._replicas = replicas.ReplicaCheck(self.device)
+        # The updates that this run has applied, and the micro-batches of the window under way; 0 between windows.
+        self._updates = self._window_length = 0
         self._norms_are_accurate = self.device.type != "cpu" or inventory.largest() <= ACCURATE_CPU_NORM_SIZE
         inventory.require_same_on_all_ranks()
         for parameter in self.model.parameters() if self.sharded else ():
@@ -79,6 +95,8 @@ class Backend:
                 parameter.data = parameter.data.contiguous()
         self._distribute()
         self._take_stock()
+        if self.sharded:
+            parts.mark(self)
         if optimizer is not None:
             self._warn_of_coarse_weights()
 
@@ -105,7 +123,33 @@ class Backend:
         """Open during a trainer's `run`, from before any resume."""
         self.checks = checks
         self.take_over(optimizer)
-        yield
+        self.modes.start_run()
+        self._updates = self._window_length = 0
+        self._loss_parameters.discard()
+        self._loss_parameters = LossParameters(self._parameters_of_the_loss(loss_fn))
+        if self.sharded or comm.world.size > 1:
+            check_max_norm(checks, self.inventory.modules)
+        if comm.world.size == 1:
+            yield
+            return
+        self._loss_parameters.start_from_first_rank(self.device)
+        replicas.trainers_optimizers.add(optimizer)
+        with self._replicas.noting_optimizers(lambda: self._window_length > 0):
+            yield
+        self._compare_replicas()
+
+    def _parameters_of_the_loss(self, loss_fn: Any) -> list[nn.Parameter]:
+        if not isinstance(loss_fn, nn.Module):
+            return []
+        # A loss may hold the model, to read its weights.
+        inside = set(map(id, self.parameters.values()))
+        return [parameter for parameter in parts.own_parameters(loss_fn) if id(parameter) not in inside]
+
+    def _compare_replicas(self) -> None:
+        self._replicas.compare_weights(self.checks, self.parameters if self.whole_weights else {}, self.model)
+
+    def _check_gradients(self) -> None:
+        """Check that they were reduced. Called on several ranks, before the step of a few updates."""
 
     def _replace_optimizer(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
@@ -116,6 +160,7 @@ class Backend:
 
     def _take_stock(self) -> None:
         self.parameters = self.inventory.parameters()
+        self.inventory.buffer_table.adopt()
         self._trainable = [parameter.requires_grad for parameter in self.parameters.values()]
         everyone = comm.gather_objects("locate the shards", [self._local_length(name) for name in self.parameters])
         self.places: dict[str, Place] = {}
@@ -140,9 +185,6 @@ class Backend:
                 )
                 return
 
-    def trainable_names(self) -> list[str]:
-        return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
-
     # An update
 
     def clear_gradients(self) -> None:
@@ -156,10 +198,14 @@ class Backend:
         if trainable != self._trainable:
             self._follow_freezing()
             self._trainable = trainable
-        if not self.model.training:
-            self.model.train()
+        self.modes.begin_window(self.checks)
+        self._window_length = length
         self.usage.used.clear()
         self._buffers_before = self.inventory.copy_buffers()
+        if self._power_iteration.slots:
+            self._power_iteration.begin_window()
+        if self._loss_parameters.parameters:
+            self._loss_parameters.begin_window()
         if self.scaler is not None:
             # accelerator.backward applies whichever it finds, and trainers may share an accelerator.
             self.accelerator.scaler = self.scaler.scaler
@@ -189,16 +235,35 @@ class Backend:
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add `weight` times this loss's gradient to the global gradient."""
+        first = not self._updates and self._progress is None
         self._progress = "accumulating"
         self.usage.visited.clear()
-        self._backward(loss, weight * comm.world.size)  # The backends divide by the ranks.
+        factor = weight * comm.world.size  # The backends divide by the ranks.
+        if first and (self._window_length > 1 or comm.world.size > 1 or self.precision == "fp16"):
+            self._checked_backward(loss, factor)
+        else:
+            self._backward(loss, factor)
+        if self._power_iteration.slots:
+            self._power_iteration.after_backward()
+
+    def _checked_backward(self, loss: Tensor, factor: float) -> None:
+        """The first of a run, where the gradient comes in parts or is scaled."""
+        if self._window_length > 1 and self.checks.wants("replicas"):
+            check_max_norm(self.checks, self.inventory.modules, loss)
+        with checking_linearity(self.checks, self.parameters if self.checks.wants("gradients") else {}):
+            self._backward(loss, factor)
 
     def _backward(self, loss: Tensor, factor: float) -> None:
         factor *= self.accelerator.gradient_accumulation_steps  # Accelerate divides by them.
         self.accelerator.backward(loss if factor == 1 else loss * factor)
 
     def end_window(self) -> None:
-        self._progress = "reduced"
+        self._progress, self._window_length = "reduced", 0
+        if self._power_iteration.slots:
+            self._power_iteration.end_window()
+        if self._loss_parameters.parameters:
+            scale = self.loss_scale()
+            self._loss_parameters.end_window(scale[0] if scale else 1.0, self.device)
         if self.scaler is not None:
             self.scaler.unscale([shard.data for shard in self.gradients() if shard.data is not None])
 
@@ -214,17 +279,30 @@ class Backend:
         return norm
 
     def usage_checksum(self) -> int:
-        """Equal on ranks whose backward passes reached the same parameters."""
+        """Equal on ranks whose backward passes reached the same parameters, and whose buffers have the same shapes."""
+        checksum = self._gradient_checksum()
+        return zlib.crc32(self.inventory.buffer_table.describe(), checksum) if self._buffers_before else checksum
+
+    def _gradient_checksum(self) -> int:
         return self.usage.checksum()
 
-    def step(self, usage_agrees: bool) -> None:
+    def step(self, checksums_agree: bool) -> None:
+        usage_agrees = checksums_agree
+        if not checksums_agree and self._buffers_before:
+            rows = comm.exchange("compare the used parameters", [self._gradient_checksum()])
+            usage_agrees = all(row == rows[0] for row in rows)
+        if comm.world.size > 1 and replicas.is_due(self._updates + 1):
+            self._check_gradients()
+            self._compare_replicas()
         self._step_optimizer(usage_agrees)
         self._progress = None
+        self._updates += 1
+        self._loss_parameters.keep()
         if self.scaler is not None:
             self.scaler.update(overflow=False)
         if self._buffers_before and comm.world.size > 1:
             # As DDP does: evaluation and checkpoints then see one model, on every backend.
-            copy_from_first_rank(list(self.inventory.buffers().values()), self.device)
+            self.inventory.buffer_table.share(checksums_agree, self.device)
 
     def _step_optimizer(self, usage_agrees: bool) -> None:
         if self.sharded or comm.world.size > 1:
@@ -237,15 +315,13 @@ class Backend:
         """Drop this window's update and what it did to the buffers. `overflow` lowers the loss scale."""
         self._progress = None
         self.inventory.restore_buffers(self._buffers_before)
+        self._loss_parameters.discard()
         if self.scaler is not None and overflow:
             self.scaler.update(overflow=True)
 
     def observe_gradients(self, observer: Callable[[Tensor], None] | None) -> None:
         """Show `observer` each parameter's whole gradient from each local micro-batch."""
         self.usage.observer = observer
-
-    def settle(self) -> None:
-        """Drop gathered copies of the weights: after an evaluation, and before the shards are written to."""
 
     def loss_scale(self) -> tuple[float, int] | None:
         """Under fp16, the scale and the number of updates since it last changed."""
@@ -258,101 +334,3 @@ class Backend:
     def load_loss_scale(self, scale: float, good_steps: int) -> None:
         if self.scaler is not None:
             self.scaler.load(scale, good_steps)
-
-    # Shards
-
-    def _local(self, name: str, tensor: Tensor) -> Tensor:
-        """This rank's elements of a tensor that is laid out like the parameter's holder."""
-        return tensor
-
-    def _holder(self, name: str) -> Tensor | None:
-        """The tensor that the optimizer steps for this parameter."""
-        return self.parameters[name]
-
-    def weights(self, names: Iterable[str] | None = None) -> list[Shard]:
-        """The master weights. After writing to them, call `weights_changed` on all ranks."""
-        chosen = self.parameters if names is None else names
-        with torch.no_grad():
-            return [Shard(self.places[name], self._weight(name).detach()) for name in chosen]
-
-    def _weight(self, name: str) -> Tensor:
-        return self._local(name, self.parameters[name])
-
-    def master_dtype(self, name: str) -> torch.dtype:
-        return self.parameters[name].dtype
-
-    def weights_changed(self) -> None:
-        self.settle()
-
-    def mark_used(self, name: str) -> None:
-        """Make the step apply this parameter's gradient, even if the backward pass gave it none."""
-        self.usage.used.add(name)
-        parameter = self.parameters[name]
-        if parameter.grad is None and self._holder(name) is parameter:
-            parameter.grad = torch.zeros_like(parameter)
-
-    def gradients(self, names: Iterable[str] | None = None) -> list[Shard]:
-        """The reduced gradients, between `end_window` and `step`."""
-        shards = []
-        with torch.no_grad():
-            for name in self.trainable_names() if names is None else names:
-                gradient = self.parameters[name].grad
-                shards.append(Shard(self.places[name], None if gradient is None else self._local(name, gradient)))
-        return shards
-
-    def group_names(self) -> list[list[str]]:
-        """The names of the parameters in each of the optimizer's groups."""
-        names = {id(parameter): name for name, parameter in self.parameters.items()}
-        return [[names[id(parameter)] for parameter in group["params"]] for group in self.optimizer.param_groups]
-
-    def optimizer_states(self) -> Any:
-        return self.optimizer.state
-
-    @torch.no_grad()
-    def optimizer_state(self, name: str) -> dict[str, Any]:
-        """A parameter's optimizer state here: a `Shard` for what exists per element, else the value."""
-        holder = self._holder(name)
-        state = {}
-        for key, value in self.optimizer_states().get(holder, {}).items() if holder is not None else ():
-            per_element = isinstance(value, Tensor) and value.shape == holder.shape and key not in _SCALAR_STATE  # type: ignore[union-attr]
-            state[key] = Shard(self.places[name], self._local(name, value)) if per_element else value
-        return state
-
-    def clear_optimizer_state(self) -> None:
-        self.optimizer_states().clear()
-
-    @torch.no_grad()
-    def allocate_optimizer_state(self, name: str, key: str, dtype: torch.dtype | None = None) -> Shard:
-        holder = self._holder(name)
-        if holder is None:
-            return Shard(self.places[name], None)
-        state = self.optimizer_states()[holder]
-        if key not in state:
-            state[key] = torch.zeros_like(holder, dtype=dtype)
-        return Shard(self.places[name], self._local(name, state[key]))
-
-    def set_optimizer_value(self, name: str, key: str, value: Any) -> None:
-        holder = self._holder(name)
-        if holder is None:
-            return
-        if isinstance(value, Tensor):
-            # As torch does: a step count stays on the host unless the optimizer's kernel reads it.
-            in_kernel = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
-            value = value.to(holder.device if key != "step" or in_kernel else "cpu", copy=True)
-        state = self.optimizer_states()[holder]
-        # Parameters that share a holder share its step count.
-        state[key] = max(state[key], value) if key == "step" and key in state else value
-
-    def _take_optimizer_state(self) -> dict[str, dict[str, Any]]:
-        """Remove the state that an optimizer had before sharding, for `_give_optimizer_state`."""
-        state = self.optimizer.state
-        return {name: state.pop(p) for name, p in self.inventory.parameters().items() if p in state}
-
-    def _give_optimizer_state(self, whole: dict[str, dict[str, Any]]) -> None:
-        for name, state in whole.items():
-            place = self.places[name]
-            for key, value in state.items():
-                if not isinstance(value, Tensor) or key in _SCALAR_STATE:
-                    self.set_optimizer_value(name, key, value)
-                elif (local := self.allocate_optimizer_state(name, key).data) is not None:
-                    local.copy_(value.reshape(-1)[place.start : place.start + place.length].view(local.shape))

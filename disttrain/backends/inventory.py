@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from disttrain import comm
+from disttrain.backends.buffers import Buffers
+from disttrain.backends.layers import power_iteration_vectors
 from disttrain.errors import ConfigurationError, RankMismatchError
 
 # Private: the attributes under which torch.compile, activation checkpointing and FSDP1 keep a module.
 _WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?:\.|$)")
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
 _ELEMENTWISE = {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD", "Adagrad", "Adadelta"}
-_ELEMENTWISE |= {"FusedAdam", "DeepSpeedCPUAdam", "Lion"}
+_ELEMENTWISE |= {"FusedAdam", "DeepSpeedCPUAdam", "Lion", "SGDScheduleFree", "AdamWScheduleFree", "RAdamScheduleFree"}
 _NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "SparseAdam", "Lamb", "FusedLamb", "LARS", "Shampoo"}
 
 
@@ -43,20 +45,29 @@ def compile_in_place(module: Any) -> nn.Module:
 class Inventory:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        # Where a buffer goes that was None. A backend sets its own.
+        self.device = next((p.device for p in model.parameters()), torch.device("cpu"))
         self.modules = {plain_name(name): module for name, module in model.named_modules()}
         # ZeRO-3 may have partitioned the model as it was built; ds_shape is then the true shape.
         self.shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.parameters().items()}
         first_name = {id(p): name for name, p in self.parameters().items()}
         everything = {plain_name(n): first_name[id(p)] for n, p in model.named_parameters(remove_duplicate=False)}
         self.aliases = {name: first for name, first in everything.items() if name != first}
-        self.state_keys = [plain_name(key) for key in model.state_dict(keep_vars=True)]
-        saved = set(self.state_keys)
-        names = (plain_name(name) for name, _ in model.named_buffers(remove_duplicate=False))
-        self._buffers = {name: self.owner(name) for name in names if name in saved}
-        self._with_extra_state = {key: self.owner(key)[0] for key in saved if key.endswith("_extra_state")}
-        self.has_running_statistics = any(getattr(m, "track_running_stats", False) for m in model.modules())
+        paths = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
+        self.buffer_table = Buffers(paths.items())
+        self._with_extra_state = {
+            f"{path}._extra_state".lstrip("."): module
+            for path, module in paths.items()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+        self._keys = [key for path, module in paths.items() for key in _keys_of(path, module)]
+        # Such buffers stay in fp32, and cannot be mixed with weights that were cast to 16 bits.
+        self.has_running_statistics = any(
+            getattr(module, "track_running_stats", False) or power_iteration_vectors(module)
+            for module in self.modules.values()
+        )
         self.sparse = {
-            everything[f"{name}.weight".lstrip(".")]
+            everything.get(key := f"{name}.weight".lstrip("."), key)
             for name, module in self.modules.items()
             if isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
         }
@@ -68,21 +79,22 @@ class Inventory:
         path, _, attribute = name.rpartition(".")
         return self.modules[path] if path in self.modules else self.model.get_submodule(path), attribute
 
+    @property
+    def state_keys(self) -> list[str]:
+        """The keys of the model's state dict, in order, before any hook has changed them."""
+        present = self.shapes.keys() | self.aliases.keys() | self.buffers().keys() | self._with_extra_state.keys()
+        return [key for key in self._keys if key in present]
+
     def buffers(self) -> dict[str, Tensor]:
         """The buffers that belong in a state dict. Looked up anew, since a module may replace one."""
-        return {name: getattr(module, attribute) for name, (module, attribute) in self._buffers.items()}
+        return self.buffer_table.current()
 
-    def copy_buffers(self) -> dict[str, Tensor]:
-        return {name: buffer.detach().clone() for name, buffer in self.buffers().items()} if self._buffers else {}
+    def copy_buffers(self) -> dict[str, Tensor | None]:
+        return self.buffer_table.copy()
 
-    def restore_buffers(self, copies: dict[str, Tensor]) -> None:
-        for name, values in copies.items():
-            module, attribute = self._buffers[name]
-            buffer = getattr(module, attribute)
-            if buffer.shape == values.shape:
-                buffer.detach().copy_(values)
-            else:
-                setattr(module, attribute, values.to(buffer.device, copy=True))
+    def restore_buffers(self, copies: Mapping[str, Tensor | None]) -> None:
+        if copies:
+            self.buffer_table.restore(copies, self.device)
 
     def extra_state(self) -> dict[str, Any]:
         return {key: module.get_extra_state() for key, module in self._with_extra_state.items()}
@@ -107,6 +119,12 @@ class Inventory:
                     f"The ranks built different models. For {name}, {comm.describe_ranks(found)}. "
                     "Build the same model on every rank."
                 )
+
+
+def _keys_of(path: str, module: nn.Module) -> list[str]:
+    # Private: these tables also name what is None now, and what two attributes share.
+    names = [*module._parameters.keys(), *module._buffers.keys(), "_extra_state"]
+    return [f"{path}.{name}".lstrip(".") for name in names]
 
 
 def refuse_wrapped(model: nn.Module) -> None:
@@ -149,21 +167,3 @@ def check_optimizer(model: nn.Module, optimizer: Optimizer, sharded: bool) -> No
             f"{kinds[0]} will see shards, not whole tensors. That gives the one-process update only if it treats "
             "each element alone; `disttrain verify` checks it."
         )
-
-
-@torch.no_grad()
-def copy_from_first_rank(tensors: list[Tensor], device: torch.device) -> None:
-    """Overwrite `tensors` with rank 0's, a few megabytes per collective."""
-    bundles: dict[torch.dtype, list[list[Tensor]]] = defaultdict(lambda: [[]])
-    filled: dict[torch.dtype, int] = defaultdict(int)
-    for tensor in tensors:
-        if filled[tensor.dtype] > 2**22:
-            bundles[tensor.dtype].append([])
-            filled[tensor.dtype] = 0
-        bundles[tensor.dtype][-1].append(tensor)
-        filled[tensor.dtype] += tensor.numel()
-    for bundle in (bundle for of_one_type in bundles.values() for bundle in of_one_type):
-        flat = torch.cat([tensor.reshape(-1) for tensor in bundle]).to(device)
-        torch.distributed.broadcast(flat.view(torch.uint8), src=0)
-        for tensor, values in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
-            tensor.copy_(values.view(tensor.shape))

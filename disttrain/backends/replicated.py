@@ -17,6 +17,7 @@ _DECIDED_HERE = ("find_unused_parameters", "static_graph", "broadcast_buffers", 
 
 class Replicated(Backend):
     name = "single process"
+    whole_weights = True
 
     def _distribute(self) -> None:
         self.module = self.model.to(self.device)
@@ -116,6 +117,9 @@ class DataParallel(Replicated):
                 used = self.usage.used.copy()
                 self._zero_from(missing).backward()
                 self.usage.used = used
+
+    def _check_gradients(self) -> None:
+        self._replicas.compare_gradients(self.checks, self.parameters)
 
     def _zero_from(self, names: Iterable[str]) -> Tensor:
         """A loss whose gradient is zero for the named parameters, sparse where DDP expects that."""

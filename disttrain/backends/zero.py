@@ -5,12 +5,9 @@ so this backend drives the engine itself. DeepSpeed's public getters gather or c
 parameter; the local pieces are reached through its private attributes, pinned by tests/test_private_apis.py.
 """
 
-import functools
 import math
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,19 +15,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from disttrain import comm
-from disttrain.backends import zero_config
+from disttrain.backends import replicas, zero_config, zero_precision
 from disttrain.backends.base import Backend, ModelFn
-from disttrain.backends.inventory import compile_in_place, uncompiled
-from disttrain.backends.precision import run_in
+from disttrain.backends.zero_edits import Edits
+from disttrain.backends.zero_order import ReductionOrder
 from disttrain.errors import ConfigurationError, NonFiniteError, RankMismatchError
-from disttrain.nested import map_tensors
 from disttrain.shards import Shard
 
 
-class _Zero(Backend):
-    sharded = True
+class Zero(Backend):
+    sharded = runs_parts = True
     accelerate_clips = ()
     module: Any
+    _gradient_hooks: Sequence[Any] = ()
 
     def _distribute(self) -> None:
         self.parameters = self.inventory.parameters()
@@ -43,19 +40,34 @@ class _Zero(Backend):
             self._start_from_first_rank()
             if self.low_dtype is not None:
                 # DeepSpeed rounds the model first and makes its master weights from the rounded one.
-                self._exact_weights = {name: self.parameters[name].data for name in self._stepped}
+                self._exact_weights = {name: self.parameters[name].data for name in self.stepped}
         self._start_engine()
-        self._order = 0
+        self._order = ReductionOrder(self.zero, {n: p for n, p in self.parameters.items() if n in self.stepped})
+        # The engine's own forward is passed by: it would halve the gradients that torch.autograd.grad returns.
+        self._runs = self.model
+        self._engine_started()
+        self.edits = Edits(self, self._masters())
+        # A parameter that got a gradient outside the trainer's backward passes.
+        self._stray_gradient: str | None = None
+        self._in_backward = False
         if self.low_dtype is not None:
-            self._cast_at_the_edges()
+            zero_precision.cast_at_the_edges(self.model, self.low_dtype, self.device)
+
+    def _engine_started(self) -> None:
+        raise NotImplementedError
 
     def _check_model(self) -> None:
         grouped = [name for group in self._groups for name in group]
-        self._stepped = {n for n in grouped if self.parameters[n].requires_grad and all(self.inventory.shapes[n])}
-        if sparse := self.inventory.sparse & self._stepped:
+        self.stepped = {n for n in grouped if self.parameters[n].requires_grad and all(self.inventory.shapes[n])}
+        if sparse := self.inventory.sparse & self.stepped:
             raise ConfigurationError(
                 f"ZeRO cannot reduce the sparse gradient of {min(sparse)}. Set sparse=False, or use DDP."
             )
+        for name, parameter in self.parameters.items():
+            if parameter.is_complex() and name in self.stepped:
+                raise ConfigurationError(
+                    f"{name} is complex, but ZeRO's master weights are real. Store its view_as_real, or use DDP."
+                )
         if outside := set(self.trainable_names()) - set(grouped):
             raise ConfigurationError(
                 f"{min(outside)} requires a gradient but is not in the optimizer, so ZeRO would not reduce it. "
@@ -73,7 +85,7 @@ class _Zero(Backend):
         padded_size = sum(math.prod(shape) + 2 * comm.world.size for shape in self.inventory.shapes.values())
         plugin.deepspeed_config = plugin.hf_ds_config.config = zero_config.for_engine(shared, self.model, padded_size)
         groups = zip(self.optimizer.param_groups, self._groups, strict=True)
-        self._live_groups = [index for index, (_, names) in enumerate(groups) if self._stepped.intersection(names)]
+        self._live_groups = [index for index, (_, names) in enumerate(groups) if self.stepped.intersection(names)]
         steps = self.accelerator.gradient_accumulation_steps
         # Else Accelerate tells the user that it replaced their accumulation, which the trainer decides alone.
         self.accelerator.gradient_accumulation_steps = plugin.deepspeed_config["gradient_accumulation_steps"]
@@ -85,10 +97,11 @@ class _Zero(Backend):
             plugin.deepspeed_config = plugin.hf_ds_config.config = shared
             self.accelerator.gradient_accumulation_steps = steps
         self.zero = self.module.optimizer
+        replicas.trainers_optimizers.add(self.zero.optimizer)
         self.name = f"DeepSpeed ZeRO-{self.module.zero_optimization_stage()}"
 
     def _model_for_engine(self) -> nn.Module:
-        return self.model
+        raise NotImplementedError
 
     @contextmanager
     def _only_live_groups(self) -> Iterator[None]:
@@ -100,33 +113,29 @@ class _Zero(Backend):
         finally:
             self.optimizer.param_groups = groups
 
-    def _cast_at_the_edges(self) -> None:
-        """DeepSpeed casts the weights, but neither the inputs nor BatchNorm's statistics."""
-        dtype, device = self.low_dtype, self.device
-        assert dtype is not None
-
-        def forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_tensors(lambda x: x.to(dtype) if x.is_floating_point() else x, (args, kwargs))
-            return run_in(dtype, device, type(model).forward, model, *args, **kwargs)
-
-        # A bound method, so that a copy of the model runs its own weights.
-        model = uncompiled(self.model)
-        model.forward = MethodType(functools.wraps(type(model).forward)(forward), model)
-        for module in self.model.modules():
-            if getattr(module, "track_running_stats", False) and module.weight is not None:
-                module.running_mean, module.running_var = module.running_mean.to(dtype), module.running_var.to(dtype)
-
     def _take_stock(self) -> None:
         super()._take_stock()
         if self._earlier_state:
-            self.clear_optimizer_state()
+            for holder in [key for key in self.optimizer_states() if isinstance(key, Tensor)]:
+                del self.optimizer_states()[holder]
             self._give_optimizer_state(self._earlier_state)
         for shard in self.weights(self._exact_weights):
             place = shard.place
             assert shard.data is not None
             shard.data.copy_(self._exact_weights[place.name].reshape(-1)[place.start : place.start + place.length])
         self._earlier_state, self._exact_weights = {}, {}
-        self.usage.watch({name: self.parameters[name] for name in self._stepped})
+        self.usage.watch({name: self.parameters[name] for name in self.stepped})
+        for handle in self._gradient_hooks:
+            handle.remove()
+        self._gradient_hooks = [
+            self.parameters[name].register_post_accumulate_grad_hook(lambda _, name=name: self._note_gradient(name))
+            for name in self.stepped
+        ]
+        self.edits.forget()
+
+    def _note_gradient(self, name: str) -> None:
+        if not self._in_backward:
+            self._stray_gradient = name
 
     def _replace_optimizer(self, optimizer: Optimizer) -> None:
         known = set(map(id, self.parameters.values()))
@@ -135,20 +144,21 @@ class _Zero(Backend):
                 "ZeRO has rebuilt this model for a newer trainer, and cannot go back to an older one. "
                 "Create each trainer when its turn comes."
             )
-        masters = {s.place.name: (s.place, s.data.clone()) for s in self.weights(self._stepped) if s.data is not None}
+        masters = {s.place.name: (s.place, s.data.clone()) for s in self.weights(self.stepped) if s.data is not None}
         self.settle()
         self.module.destroy()
         self.accelerator.deepspeed_engine_wrapped = None
         self.optimizer = optimizer
         self._distribute()
         self._take_stock()
-        for shard in self.weights(self._stepped & masters.keys()):
+        for shard in self.weights(self.stepped & masters.keys()):
             place, values = masters[shard.place.name]
             if place == shard.place and shard.data is not None:
                 shard.data.copy_(values)
+        self.edits.forget()
 
     def _follow_freezing(self) -> None:
-        changed = min(self._stepped.symmetric_difference(self.trainable_names()))
+        changed = min(self.stepped.symmetric_difference(self.trainable_names()))
         raise ConfigurationError(
             f"{changed} was frozen or unfrozen during the run, which ZeRO cannot follow. Use FSDP or DDP, or "
             "create a new optimizer and trainer after the change."
@@ -158,7 +168,14 @@ class _Zero(Backend):
         return self._groups
 
     def forward(self, model_fn: ModelFn, x: Any) -> Any:
-        return model_fn(self.module, x)
+        if not self._window_length:
+            self.edits.publish()
+        if self.low_dtype is not None and isinstance(self.model, torch.jit.ScriptModule):
+            x = zero_precision.cast(x, self.low_dtype)
+        return super().forward(model_fn, x)
+
+    def _call(self, model_fn: ModelFn, x: Any) -> Any:
+        return model_fn(self._runs, x)
 
     def _forget_unfinished_update(self) -> None:
         self._drop_gradients()
@@ -166,19 +183,49 @@ class _Zero(Backend):
 
     def _backward(self, loss: Tensor, factor: float) -> None:
         self.module.set_gradient_accumulation_boundary(self.accelerator.sync_gradients)
-        self.module.backward(loss * factor, scale_wrt_gas=False)
-        if self.module.zero_optimization_partition_gradients():
-            self._order = zlib.crc32("\n".join(self.usage.visited).encode(), self._order)
+        self.zero.clear_backward_seen_flag()
+        self._in_backward = True
+        try:
+            # The engine's forward would have left a hook for this.
+            self.module._backward_prologue()
+            self.module.backward(loss * factor, scale_wrt_gas=False)
+        except AssertionError as error:
+            if "already been reduced" not in str(error):
+                raise
+            raise ConfigurationError(
+                "A parameter got two gradients in one backward pass, which ZeRO cannot reduce. Reentrant "
+                "checkpointing of a layer that is used twice does this: pass use_reentrant=False."
+            ) from error
+        finally:
+            self._in_backward = False
 
     def begin_window(self, length: int, sync_each_batch: bool) -> None:
         if len(self.optimizer.param_groups) != len(self._groups):
             raise ConfigurationError("ZeRO cannot take a new parameter group during the run. Use FSDP or DDP.")
+        self.edits.sync()
         super().begin_window(length, sync_each_batch=False)
-        self._order = 0
+        self._order.clear()
 
-    def usage_checksum(self) -> int:
-        # From stage 2 on, gradients are reduced in the order in which each backward pass makes them.
-        return self._order ^ super().usage_checksum()
+    def end_window(self) -> None:
+        super().end_window()
+        self.edits.take_gradient_read()
+
+    def _gradient_checksum(self) -> int:
+        return self._order.checksum ^ super()._gradient_checksum()
+
+    def _tell_of_missed_gradients(self) -> None:
+        if name := self._stray_gradient:
+            self.checks.tell(
+                "gradients",
+                f"{name} got a gradient from a backward() call of the script's own, which ZeRO does not reduce as "
+                "the trainer's. Add the term to loss_fn instead.",
+            )
+        if name := self.edits.take_gradient_read():
+            self.checks.tell(
+                "gradients",
+                f"A handler used the .grad of {name}, but ZeRO keeps the reduced gradients elsewhere, so reading or "
+                "editing it has no effect. Use trainer.gradients.",
+            )
 
     def gradients(self, names: Iterable[str] | None = None) -> list[Shard]:
         chosen = self.trainable_names() if names is None else names
@@ -190,8 +237,35 @@ class _Zero(Backend):
     def _gradient(self, name: str) -> Tensor:
         raise NotImplementedError
 
+    def weights(self, names: Iterable[str] | None = None) -> list[Shard]:
+        chosen = list(self.parameters if names is None else names)
+        self.edits.absorb(chosen)
+        return super().weights(chosen)
+
+    def weights_changed(self) -> None:
+        self._copy_masters_to_model()
+        self.edits.forget()
+
+    def _copy_masters_to_model(self) -> None:
+        raise NotImplementedError
+
+    def _masters(self) -> list[Tensor]:
+        """The flat tensors that the optimizer steps."""
+        raise NotImplementedError
+
+    def model_part(self, name: str) -> Tensor:
+        """The model's own copy of the elements whose master weights this rank holds."""
+        raise NotImplementedError
+
+    def master_part(self, name: str) -> Tensor:
+        return self._weight(name)
+
+    def collect_edit(self, name: str, written: bool, has_aliases: bool) -> bool:
+        """Whether `model_part` may hold an edit, given what the parameter's `Watch` saw."""
+        raise NotImplementedError
+
     def _weight(self, name: str) -> Tensor:
-        if name not in self._stepped:
+        if name not in self.stepped:
             return self._frozen_weight(name)
         holder = self._holder(name)
         return torch.empty(0, device=self.device) if holder is None else self._local(name, holder)
@@ -212,23 +286,36 @@ class _Zero(Backend):
     def _step_optimizer(self, usage_agrees: bool) -> None:
         if not usage_agrees:
             raise RankMismatchError(
-                "The ranks used different parameters in this update, so ZeRO mixed up their gradients. "
-                "Use DDP for a model whose branches depend on the batch."
+                "The ranks used different parameters in this update, or their modules in a different order, so ZeRO "
+                "mixed up their gradients. Use DDP for a model whose branches depend on the batch."
             )
+        self._tell_of_missed_gradients()
+        self.edits.sync()
+        if replicas.is_due(self._updates + 1):
+            self.edits.check()
         # ZeRO steps one flat tensor, unused parameters included. Put those back afterwards.
-        unused = sorted(self._stepped - self.usage.used)
+        unused = sorted(self.stepped - self.usage.used)
         before = [self._copy_of(name) for name in unused]
         with self._only_live_groups():
-            self.module.step()
+            self._step_engine()
+        self.edits.forget()
         if self.zero.overflow:
             raise NonFiniteError(
                 "DeepSpeed found an overflow in gradients that a handler had repaired, and refused them."
             )
         for name, copies in zip(unused, before, strict=True):
             for key, current in self._tensors_of(name).items():
-                current.copy_(copies[key]) if key in copies else current.zero_()
+                if key in copies:
+                    current.copy_(copies[key])
+                elif key == "z":  # A schedule-free optimizer's second sequence starts at the weights.
+                    current.copy_(copies[""])
+                else:
+                    current.zero_()
         if unused:
             self.weights_changed()
+
+    def _step_engine(self) -> None:
+        self.module.step()
 
     def _tensors_of(self, name: str) -> dict[str, Tensor]:
         state = self.optimizer_state(name) | {"": self.weights([name])[0]}
@@ -261,81 +348,3 @@ class _Zero(Backend):
         scaler = self.zero.loss_scaler
         if self.precision == "fp16" and scaler.dynamic:
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
-
-
-class WholeWeights(_Zero):
-    """Stages 1 and 2: each rank owns a range of each group's flat master weights."""
-
-    def _holder(self, name: str) -> Tensor | None:
-        fragment = getattr(self.parameters[name], "_hp_mapping", None)
-        return None if fragment is None else self.zero.single_partition_of_fp32_groups[fragment.param_group_index]
-
-    def _local(self, name: str, tensor: Tensor) -> Tensor:
-        address = self.parameters[name]._hp_mapping.hp_fragment_address  # type: ignore[attr-defined]
-        return tensor.narrow(0, address.start, address.numel)
-
-    def _gradient(self, name: str) -> Tensor:
-        parameter: Any = self.parameters[name]
-        gradient: Tensor = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group)
-        return gradient
-
-    def weights_changed(self) -> None:
-        self.zero.update_lp_params()
-
-    def _drop_gradients(self) -> None:
-        # Only its overflow path clears all that an offloaded optimizer has accumulated.
-        checked = self.zero.check_grad_overflow
-        self.zero.check_grad_overflow = True
-        self.zero.has_overflow = lambda *_, **__: True
-        self.zero._update_scale = lambda _: None
-        try:
-            self.zero.step()
-        finally:
-            self.zero.check_grad_overflow = checked
-            del self.zero.has_overflow, self.zero._update_scale
-        self.zero.all_grad_tensors.clear()  # The sums of a window that never reached its end.
-
-
-class PartitionedWeights(_Zero):
-    """Stage 3: each rank owns an equal, padded slice of every parameter."""
-
-    def _model_for_engine(self) -> nn.Module:
-        # Stage 3 swaps each module's table of parameters, which torch.compile's wrapper does not allow.
-        return compile_in_place(self.model)
-
-    def _real_length(self, name: str) -> int:
-        parameter: Any = self.parameters[name]
-        size = parameter.ds_tensor.ds_numel
-        return int(max(0, min(size, parameter.ds_numel - comm.world.rank * size)))
-
-    def _position(self, name: str) -> tuple[int, int, int]:
-        return self.zero.grad_position[self.zero.get_param_id(self.parameters[name])]
-
-    def _holder(self, name: str) -> Tensor | None:
-        return self.zero.fp32_partitioned_groups_flat[self._position(name)[0]] if name in self._stepped else None
-
-    def _local(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.narrow(0, self._position(name)[1], self._real_length(name))
-
-    def _frozen_weight(self, name: str) -> Tensor:
-        return self.parameters[name].ds_tensor[: self._real_length(name)]  # type: ignore[attr-defined]
-
-    def _gradient(self, name: str) -> Tensor:
-        padded, _ = self.zero._get_fp32_grad_state_partition(self.parameters[name], release_swap_buffers=False)
-        return padded[: self._real_length(name)]
-
-    def settle(self) -> None:
-        self.zero._partition_all_parameters()
-
-    def weights_changed(self) -> None:
-        self.settle()
-        for index in range(len(self.zero.fp32_partitioned_groups_flat)):
-            self.zero._reassign_or_swap_out_partitioned_parameters(index)
-        self.zero.invalidate_secondary_tensor()
-
-    def _drop_gradients(self) -> None:
-        self.zero._pre_step()
-        self.zero._overflow_clean_up(self.zero.loss_scale)
-        # Its overflow check reads the whole buffer, padding included.
-        for buffer in self.zero.grad_partitions_flat_buffers.values():
-            buffer.zero_()

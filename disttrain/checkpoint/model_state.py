@@ -2,9 +2,14 @@
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from disttrain import comm
-from disttrain.backends import Backend
+from disttrain.backends import Backend, state_dicts
+from disttrain.backends.buffers import is_sparse
 from disttrain.backends.inventory import Inventory
+from disttrain.checkpoint import custom_keys
 from disttrain.checkpoint.reading import Stored
 from disttrain.checkpoint.tensors import whole
 from disttrain.errors import CheckpointError
@@ -15,8 +20,34 @@ def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
     inventory = backend.inventory
     backend.settle()
     shards = {f"model/{shard.place.name}": shard for shard in backend.weights()}
-    shards |= {f"model/{name}": whole(name, b, comm.world.rank == 0) for name, b in inventory.buffers().items()}
-    return {"keys": inventory.state_keys, "aliases": inventory.aliases, "extra": inventory.extra_state()}, shards
+    sparse = {}
+    for name, buffer in inventory.buffers().items():
+        if is_sparse(buffer):
+            sparse[name] = _sparse_parts(buffer)
+        else:
+            shards[f"model/{name}"] = whole(name, buffer, comm.world.rank == 0)
+    described = {
+        "keys": inventory.state_keys,
+        "aliases": inventory.aliases,
+        "extra": inventory.extra_state(),
+        "sparse": sparse,
+        "modes": backend.modes.changed_in_run(),
+    }
+    if state_dicts.saves_in_its_own_way(inventory):
+        described["custom"] = custom_keys.capture(backend)
+    return described, shards
+
+
+def _sparse_parts(buffer: Tensor) -> dict[str, Any]:
+    coordinates = buffer.detach().to_sparse().coalesce()
+    return {"indices": coordinates.indices(), "values": coordinates.values(), "shape": list(buffer.shape)}
+
+
+def _sparse_buffers(stored: Stored) -> dict[str, Tensor]:
+    return {
+        name: torch.sparse_coo_tensor(parts["indices"], parts["values"], parts["shape"], check_invariants=True)
+        for name, parts in stored.state["model"].get("sparse", {}).items()
+    }
 
 
 def weight_keys(stored: Stored, ema: str | None) -> dict[str, str]:
@@ -34,8 +65,13 @@ def weight_keys(stored: Stored, ema: str | None) -> dict[str, str]:
 
 def require_same_model(stored: Stored, inventory: Inventory) -> None:
     theirs = {name: stored.tensors.shapes[key] for name, key in weight_keys(stored, None).items()}
-    # A module may resize a buffer as it trains.
-    ours = inventory.shapes | {name: theirs.get(name, ()) for name in inventory.buffers()}
+    described = stored.state["model"]
+    theirs |= {name: tuple(parts["shape"]) for name, parts in described.get("sparse", {}).items()}
+    # A module may resize a buffer as it trains, or fill one that was None. Older checkpoints lack those that a hook
+    # keeps out of the state dict.
+    slots = inventory.buffer_table.slots
+    needed = set() if state_dicts.saves_in_its_own_way(inventory) else inventory.buffer_table.at_first
+    ours = inventory.shapes | {name: theirs.get(name, ()) for name in slots if name in theirs or name in needed}
     faults = [f"it lacks {name}" for name in ours if name not in theirs]
     faults += [f"the model lacks {name}" for name in theirs if name not in ours]
     faults += [
@@ -43,8 +79,8 @@ def require_same_model(stored: Stored, inventory: Inventory) -> None:
         for name, shape in ours.items()
         if theirs.get(name, shape) != shape
     ]
-    described = stored.state["model"]
-    if not faults and (described["aliases"] != inventory.aliases or set(described["keys"]) != {*inventory.state_keys}):
+    same_extra_state = described["extra"].keys() == inventory.extra_state().keys()
+    if not faults and (described["aliases"] != inventory.aliases or not same_extra_state):
         faults = ["it ties other weights, or has other extra state"]
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
@@ -57,6 +93,32 @@ def require_same_model(stored: Stored, inventory: Inventory) -> None:
 def restore(stored: Stored, inventory: Inventory, weights: list[Shard], ema: str | None = None) -> None:
     keys = weight_keys(stored, ema)
     stored.tensors.read_into({keys[shard.place.name]: shard for shard in weights})
-    buffers = stored.tensors.read_whole([keys[name] for name in inventory.buffers()])
-    inventory.restore_buffers({name: buffers[keys[name]] for name in inventory.buffers()})
-    inventory.load_extra_state(stored.state["model"]["extra"])
+    slots, described = inventory.buffer_table.slots, stored.state["model"]
+    dense = stored.tensors.read_whole([keys[name] for name in slots if name in keys])
+    inventory.restore_buffers({name: dense[keys[name]] for name in slots if name in keys} | _sparse_buffers(stored))
+    inventory.load_extra_state(described["extra"])
+    if described.get("custom", {}).get("values") and state_dicts.loads_in_its_own_way(inventory):
+        tensors = _whole_tensors(stored, None)
+        state_dicts.run_load_hooks(inventory, tensors, custom_keys.state_dict(described["custom"], tensors))
+
+
+def _whole_tensors(stored: Stored, ema: str | None) -> dict[str, Tensor]:
+    keys = weight_keys(stored, ema)
+    tensors = stored.tensors.read_whole(keys.values())
+    return {name: tensors[key] for name, key in keys.items()} | _sparse_buffers(stored)
+
+
+def state_dict_of(stored: Stored, ema: str | None) -> dict[str, Any]:
+    """The state dict of the model that was saved, without that model."""
+    tensors, described = _whole_tensors(stored, ema), stored.state["model"]
+    if "custom" in described:
+        if ema is not None and described["custom"]["from_weights"]:
+            raise CheckpointError(
+                f"The model in {stored.path} computes entries of its state dict from the weights, and they were not "
+                "computed for the average. Use load_weights(model, ..., ema=True), and save model.state_dict()."
+            )
+        return custom_keys.state_dict(described["custom"], tensors)
+    values = tensors | described["extra"]
+    names = {key: described["aliases"].get(key, key) for key in described["keys"]}
+    # An older checkpoint lists the keys that a hook added, but does not hold them.
+    return {key: values[name] for key, name in names.items() if name in values}

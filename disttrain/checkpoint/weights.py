@@ -10,9 +10,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from disttrain import backends, comm, rehearsal
+from disttrain.backends import parts
+from disttrain.backends.buffers import is_sparse
 from disttrain.backends.inventory import Inventory, refuse_wrapped
 from disttrain.checkpoint import model_state
-from disttrain.checkpoint.reading import Stored, find, open_checkpoint
+from disttrain.checkpoint.reading import find, open_checkpoint
 from disttrain.checkpoint.tensors import whole
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.paths import local_path
@@ -33,6 +35,7 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
     path = local_path("checkpoint", checkpoint)
     backend = backends.backend_of(model)
     if backend is None:
+        parts.refuse_shards(model, "Load the weights before creating the trainer, or into the trainer's model.")
         refuse_wrapped(model)
     else:
         backend.settle()
@@ -74,7 +77,7 @@ def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str
         raise ConfigurationError(f"The trainer has no average named {name!r}. Attach an EMAHandler.")
     with comm.failing_together(f"write {file}", CheckpointError):
         if comm.world.rank == 0:
-            _write(state if stored is None else _state_dict_of(stored, _average_named(ema)), path)
+            _write(state if stored is None else model_state.state_dict_of(stored, _average_named(ema)), path)
     origin = f"update {source.state.iteration}" if stored is None else stored.path
     comm.announce(f"wrote the {'averaged ' * bool(ema)}weights of {origin} to {file}")
 
@@ -83,22 +86,17 @@ def _average_named(ema: bool | str) -> str | None:
     return ema if isinstance(ema, str) else "ema" if ema else None
 
 
-def _state_dict_of(stored: Stored, ema: str | None) -> dict[str, Any]:
-    keys = model_state.weight_keys(stored, ema)
-    tensors, described = stored.tensors.read_whole(keys.values()), stored.state["model"]
-    values = {name: tensors[key] for name, key in keys.items()} | described["extra"]
-    return {key: values[described["aliases"].get(key, key)] for key in described["keys"]}
-
-
 def _write(state: dict[str, Any], file: Path) -> None:
     tensors, seen = {}, set()
     for key, value in state.items():
-        if not isinstance(value, Tensor):
-            comm.announce(f"{key} is no tensor, so safetensors cannot hold it; load the file with strict=False")
+        if not isinstance(value, Tensor) or is_sparse(value):
+            kind = "dense tensor" if isinstance(value, Tensor) else "tensor"
+            comm.announce(f"{key} is no {kind}, so safetensors cannot hold it; load the file with strict=False")
             continue
         # Strict loading wants a tied weight under each of its names, and safetensors wants no shared memory.
-        tensors[key] = (value.clone() if id(value) in seen else value).contiguous()
-        seen.add(id(value))
+        memory = value.untyped_storage().data_ptr()
+        tensors[key] = (value.clone() if memory in seen else value).contiguous()
+        seen.add(memory)
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=file.parent, prefix=f".{file.name}.") as scratch:
         unfinished = Path(scratch) / file.name

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import backends, comm
-from disttrain.backends import Backend
+from disttrain.backends import Backend, parts
 from disttrain.backends.inventory import plain_name, refuse_wrapped
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
@@ -47,13 +47,13 @@ def choose(whitelist: Whitelist, candidates: Mapping[str, Any], what: str) -> li
     elif callable(whitelist):
         chosen = [name for name, candidate in candidates.items() if whitelist(name, candidate)]
     else:
-        parts = [whitelist] if isinstance(whitelist, str) else whitelist
-        if not isinstance(parts, (list, tuple, set, frozenset)) or not all(isinstance(part, str) for part in parts):
+        pieces = [whitelist] if isinstance(whitelist, str) else whitelist
+        if not isinstance(pieces, (list, tuple, set, frozenset)) or not all(isinstance(part, str) for part in pieces):
             raise ConfigurationError(
                 f"whitelist must be a list of substrings or a function (name, {what}) -> bool, but is {whitelist!r}."
             )
-        chosen = [name for name in candidates if any(part in name for part in parts)]
-        if chosen and (idle := [part for part in parts if not any(part in name for name in chosen)]):
+        chosen = [name for name in candidates if any(part in name for part in pieces)]
+        if chosen and (idle := [part for part in pieces if not any(part in name for name in chosen)]):
             comm.warn(f"The whitelist's {idle[0]!r} is in no {what}'s name.")
     if not candidates:
         raise ConfigurationError(f"The model has no {what} to log.")
@@ -87,6 +87,8 @@ class Selection:
         if backend is None:
             around = (getattr(found, "backend", None) for found in (engine, *Engine.running))
             backend = next((b for b in around if b is not None and path_in(b, self._model) is not None), None)
+        if backend is None:
+            backend = next((b for b in parts.owners_of(self._model) if path_in(b, self._model) is not None), None)
         if backend is not self._backend or not self._names:
             self._backend = backend
             self._select()
@@ -102,6 +104,7 @@ class Selection:
     def _select(self) -> None:
         backend = self._backend
         if backend is None:
+            parts.refuse_shards(self._model, "Pass the trainer's model, and choose with a whitelist.")
             refuse_wrapped(self._model)
             first = {id(parameter): name for name, parameter in self._model.named_parameters()}
             found = self._model.named_parameters(remove_duplicate=False)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from disttrain import comm
-from disttrain.backends import Backend
+from disttrain.backends import Backend, state_dicts
 from disttrain.backends.kernels import fused_multiply_
 from disttrain.errors import ConfigurationError, DisttrainError
 from disttrain.shards import Shard
@@ -112,6 +112,8 @@ class Weights(TensorView):
         if comm.world.rank:
             return {}
         whole |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in inventory.buffers().items()}
+        if state_dicts.saves_in_its_own_way(inventory):
+            return state_dicts.state_dict_from(inventory, whole)
         whole |= inventory.extra_state()
         return {key: whole[inventory.aliases.get(key, key)] for key in inventory.state_keys}
 

@@ -1,0 +1,84 @@
+"""Modules that are a part of a sharded model, or that hold one."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from disttrain import comm
+from disttrain.backends.buffers import copy_from_first_rank
+from disttrain.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from disttrain.backends.base import Backend, ModelFn
+
+_MARK = "_disttrain_part"
+
+
+class Link:
+    """Ties a module to its backend, for as long as the module lives. A copy of the module is tied to none."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return tuple, ()
+
+
+def mark(backend: Backend) -> None:
+    """Let each module that holds parameters of a sharded model lead to its backend."""
+    for name in [*backend.parameters, *backend.inventory.aliases]:
+        vars(backend.inventory.owner(name)[0])[_MARK] = Link(backend)
+
+
+def owners_of(model: nn.Module) -> list[Backend]:
+    """The sharded backends that hold some of the model's parameters."""
+    links = (vars(module).get(_MARK) for module in model.modules())
+    return list(dict.fromkeys(link.backend for link in links if isinstance(link, Link)))
+
+
+def own_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """Those that belong to no sharded model."""
+    free = (module for module in model.modules() if not isinstance(vars(module).get(_MARK), Link))
+    found = (parameter for module in free for parameter in module.parameters(recurse=False))
+    # Private: FSDP1's mark on the flat parameter that it adds to a unit.
+    return list({id(p): p for p in found if not getattr(p, "_is_flat_param", False)}.values())
+
+
+def refuse_shards(model: nn.Module, fix: str) -> None:
+    """Refuse a model whose parameters are shards of another, and would be taken for the whole."""
+    for owner in owners_of(model):
+        if not owner.whole_weights:
+            raise ConfigurationError(
+                f"This {type(model).__name__} is a part of a model that {owner.name} has sharded, or holds one, so "
+                f"its weights are not whole on any rank. {fix}"
+            )
+
+
+class Borrowed:
+    """Evaluates such a module through the backend that owns its parameters, and is that backend otherwise."""
+
+    def __init__(self, model: nn.Module, owners: list[Backend]) -> None:
+        self._model, self._owners = model, owners
+        owned = {id(module) for owner in owners for module in owner.model.modules()}
+        for module in model.modules():
+            if id(module) not in owned:
+                # Private: `to` would also move the children, which their backend has placed.
+                module._apply(lambda tensor: tensor.to(owners[0].device), recurse=False)
+        if comm.world.size > 1:
+            copy_from_first_rank(list(own_parameters(model)), owners[0].device)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._owners[0], name)
+
+    def forward(self, model_fn: ModelFn, x: Any) -> Any:
+        call = functools.partial(model_fn, self._model)
+        for owner in self._owners:
+            call = functools.partial(owner.forward, lambda _, x, inner=call: inner(x))
+        return call(x)
+
+    def settle(self) -> None:
+        for owner in self._owners:
+            owner.settle()

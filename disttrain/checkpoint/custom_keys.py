@@ -1,0 +1,67 @@
+"""What a model's state-dict hooks add, rename and drop, noted so that an export needs no model."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttrain import comm
+from disttrain.backends import Backend, state_dicts
+from disttrain.backends.buffers import is_sparse
+from disttrain.checkpoint import plain
+from disttrain.errors import CheckpointError
+from disttrain.stats.views import Weights
+
+
+def capture(backend: Backend) -> dict[str, Any]:
+    """All ranks call this, and rank 0's result counts. The weights are gathered only if a hook computes with them."""
+    inventory, described = backend.inventory, {}
+    empty = {
+        name: torch.empty(shape, dtype=backend.master_dtype(name), device="meta")
+        for name, shape in inventory.shapes.items()
+    }
+    # A hook that reads values fails on these. Any other failure comes again below.
+    with contextlib.suppress(Exception):
+        described = _describe(backend, empty)
+    from_weights = not described or any(getattr(value, "is_meta", False) for value in described["values"].values())
+    if comm.broadcast_object("look at the state dict", from_weights):
+        weights, whole = Weights(backend), {}
+        for name in weights.names():
+            tensor = weights.full(name)
+            if comm.world.rank == 0:
+                whole[name] = tensor.cpu()
+        with comm.failing_together("run the model's state_dict", CheckpointError):
+            described = _describe(backend, whole) if comm.world.rank == 0 else {}
+    return described | {"from_weights": from_weights}
+
+
+def _describe(backend: Backend, weights: dict[str, Tensor]) -> dict[str, Any]:
+    tensors = weights | backend.inventory.buffers()
+    storages = {name: tensor.untyped_storage() for name, tensor in tensors.items() if not is_sparse(tensor)}
+    names = {_identity(tensors[name]): name for name in storages}
+    keys, sources, values = [], {}, {}
+    for key, value in state_dicts.state_dict_from(backend.inventory, tensors).items():
+        if isinstance(value, Tensor) and is_sparse(value):
+            if key not in tensors:
+                continue
+            sources[key] = key
+        elif isinstance(value, Tensor) and _identity(value) in names:
+            sources[key] = names[_identity(value)]
+        elif isinstance(value, Tensor) or plain.is_plain(value):
+            values[key] = value
+        else:
+            continue
+        keys.append(key)
+    return {"keys": keys, "sources": sources, "values": values}
+
+
+def _identity(tensor: Tensor) -> tuple[Any, ...]:
+    """Equal for a tensor and its `detach()`, while its storage object is held."""
+    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def state_dict(described: dict[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    values = described["values"] | {key: tensors[name] for key, name in described["sources"].items()}
+    return {key: values[key] for key in described["keys"]}
