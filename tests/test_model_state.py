@@ -133,7 +133,8 @@ class Classifier(nn.Module):
         from transformers import BertConfig, BertModel
 
         super().__init__()
-        BertModel(BertConfig(9, 8, 1, 2, 8, max_position_embeddings=8)).save_pretrained(folder)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+        BertModel(BertConfig(vocab_size=9, **sizes)).save_pretrained(folder)
         self.bert, self.head = BertModel.from_pretrained(folder), nn.Linear(8, 2)
 
     def forward(self, x):

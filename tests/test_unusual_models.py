@@ -234,7 +234,7 @@ def test_a_layer_that_is_recomputed_twice_with_reentrant_checkpoints(ranks):
         hidden = checkpoint(model.blocks[0], model.embed(x), use_reentrant=True)
         return model.finish(checkpoint(model.blocks[0], hidden, use_reentrant=True))
 
-    if ranks.layout == ZERO2:
+    if ranks.layout != ZERO1:
         with pytest.raises(ConfigurationError, match="use_reentrant=False"):
             check(Net, cross_entropy, twice)
     else:

@@ -190,7 +190,7 @@ class Zero(Backend):
             self.module._backward_prologue()
             self.module.backward(loss * factor, scale_wrt_gas=False)
         except AssertionError as error:
-            if "already been reduced" not in str(error):
+            if len(set(self.usage.visited)) == len(self.usage.visited):
                 raise
             raise ConfigurationError(
                 "A parameter got two gradients in one backward pass, which ZeRO cannot reduce. Reentrant "
