@@ -36,8 +36,8 @@ def train(script, epochs, evaluated_ids, dtype=torch.float64):
             fire("ITERATION_STARTED")
             model.zero_grad()
             optimizer.zero_grad()
-            loss = _loss(script, model, loss_fn, ids, dtype) if ids else None
-            if loss is None or loss.isnan():
+            loss = _loss(script, model, loss_fn, ids, dtype)
+            if loss.isnan():
                 expected.losses.append(None)
             else:
                 expected.losses.append(loss.item())

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
@@ -73,6 +74,12 @@ class Script:
     def index_batches(self, epoch):
         return self.kind("source").cut(list(range(self.samples_in(epoch))), self.batch_size)
 
+    def windows(self, epoch):
+        """The ids of each update, before shuffling. A window of which nothing could be read is no update."""
+        batches, size = self.index_batches(epoch), self.batches_per_window
+        windows = (chain(*batches[first : first + size]) for first in range(0, len(batches), size))
+        return [kept for ids in windows if (kept := self.kind("collate").kept(ids))]
+
     def item(self, id):
         one = sample(self.seed, id)
         return self.kind("collate").item(id, self.kind("batch").item(one, self.kind("loss").task.target(one)))
@@ -93,13 +100,17 @@ class Script:
     def wraps_loss(self):
         return self.kind("batch").read_target is not None or self.kind("model").has_penalty
 
+    @property
+    def leaves_size_open(self):
+        indices_tell = self.kind("source").has_indices and self.collate == "plain"
+        return self.kind("batch").hides_size and not indices_tell and not self.states_size
+
     def may_be_told(self):
         """What this script may be told of on its layout. With nothing, it is a right script."""
         found = [self.kind(table).told for table in ("loss", "model", "handler")]
         if self.wraps_loss and self.kind("loss").adds_up:
             found.append(HIDDEN_SUM)
-        indices_tell = self.kind("source").has_indices and self.collate == "plain"
-        if self.kind("batch").hides_size and not indices_tell and not self.states_size:
+        if self.leaves_size_open:
             found.append(UNKNOWN_SIZE)
         return [told for told in found if told and told.where(self)]
 
@@ -108,6 +119,12 @@ class Script:
         if self.model == "sparse" and self.optimizer in ("momentum", "adamw"):
             return False
         if self.kind("model").has_penalty and self.kind("loss").adds_up:
+            return False
+        # With time first in every part, a batch looks just like an ordinary one of other sizes.
+        if self.batch == "time_first_target_too" and self.leaves_size_open:
+            return False
+        # A second `run` continues only an unfinished one, and an epoch with dropped batches may be one update.
+        if self.run in ("continued", "resumed") and self.collate.startswith("drops") and self.stop_after >= EPOCHS:
             return False
         # A checkpoint holds a loss only if it is in `to_save`.
         return not (self.run == "resumed" and self.loss == "own_parameter")

@@ -20,6 +20,19 @@ class Items(Dataset):
         return self.script.item(id)
 
 
+class Growth:
+    """Lets a checkpoint hold how far the data set has grown."""
+
+    def __init__(self, items):
+        self.items = items
+
+    def state_dict(self):
+        return {"size": self.items.size}
+
+    def load_state_dict(self, state):
+        self.items.size = state["size"]
+
+
 class ItemStream(IterableDataset):
     def __init__(self, items):
         self.items = items

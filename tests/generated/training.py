@@ -15,7 +15,7 @@ from disttrain.metrics import Loss
 from tests.generated.handlers import EVALUATED_UPDATE
 from tests.generated.samples import ids_in
 from tests.generated.script import EPOCHS, VALIDATION_IDS
-from tests.generated.sources import Items
+from tests.generated.sources import Growth, Items
 
 
 @dataclass
@@ -112,7 +112,8 @@ class _Training:
             trainer.add_event_handler(Events[event], self.grow, event == "EPOCH_COMPLETED")
         self.attach_handler(trainer, model, optimizer)
         if script.run == "resumed":
-            Checkpoint(self.folder / "checkpoints").attach(trainer, Events.ITERATION_COMPLETED(once=script.stop_after))
+            checkpoint = Checkpoint(self.folder / "checkpoints", to_save={"growth": Growth(self.items)})
+            checkpoint.attach(trainer, Events.ITERATION_COMPLETED(once=script.stop_after))
         return trainer
 
     def target(self, y):

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from tests.generated import reference, training
+from tests.generated.handlers import EVALUATED_UPDATE
 from tests.generated.script import EPOCHS, VALIDATION_IDS, simplifications
 
 WEIGHT_BOUND, LOSS_BOUND = 1e-5, 1e-4
@@ -42,7 +43,7 @@ def minimise(script, verdict, examine_one):
     """The plainest script found that is still wrong, and its verdict."""
     for name, value in simplifications(script).items():
         plainer = dataclasses.replace(script, **{name: value})
-        if (found := examine_one(plainer)).outcome == "wrong":
+        if plainer.makes_sense() and (found := examine_one(plainer)).outcome == "wrong":
             script, verdict = plainer, found
     return script, verdict
 
@@ -80,23 +81,17 @@ def _trained_windows(everyone):
     return epochs
 
 
-def _planned_windows(script, epoch):
-    batches, size = script.index_batches(epoch), script.batches_per_window
-    windows = (chain.from_iterable(batches[first : first + size]) for first in range(0, len(batches), size))
-    return [script.kind("collate").kept(ids) for ids in windows]
-
-
 def _fault_in_data(script, everyone):
     positions = [[update.epoch for update in seen.updates] for seen in everyone]
     if any(found != positions[0] for found in positions) or not set(positions[0]) <= set(range(EPOCHS)):
         return f"The ranks' updates were in the epochs {positions}."
     epochs = _trained_windows(everyone)
     for epoch, trained in enumerate(epochs):
-        planned = _planned_windows(script, epoch)
+        planned = script.windows(epoch)
         if not script.kind("source").shuffled:
             agrees = trained == planned
         else:
-            agrees = len(trained) == len(planned) and Counter(chain(*trained)) == Counter(chain(*planned))
+            agrees = Counter(chain(*trained)) == Counter(chain(*planned))
             if script.collate == "plain":
                 agrees &= [len(ids) for ids in trained] == [len(ids) for ids in planned]
         if not agrees:
@@ -118,7 +113,7 @@ def _fault_in_numbers(script, everyone):
     epochs = _trained_windows(everyone)
     evaluated = script.kind("collate").kept(VALIDATION_IDS)
     if script.kind("handler").evaluates == "training":
-        evaluated = list(chain(*epochs[0]))
+        evaluated = list(chain(*epochs[everyone[0].updates[EVALUATED_UPDATE - 1].epoch]))
     expected = reference.train(script, epochs, evaluated)
     moved = _distance(expected.start, expected.weights)
     for rank, seen in enumerate(everyone):
