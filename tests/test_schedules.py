@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import DataLoader
 
 from disttrain import DisttrainWarning, Events, create_supervised_trainer
 from disttrain.handlers import Checkpoint
@@ -186,6 +187,25 @@ def test_a_total_that_changes_during_the_run_is_followed_and_resumes(tmp_path, f
     with pytest.raises(Crash):
         train(tmp_path, crash_at)
     assert_same_tensors(train(tmp_path)[0], expected)
+
+
+@on_ranks(MAIN)
+def test_a_data_set_that_grows_is_followed_and_resumes(ranks):
+    warnings.simplefilter("error", DisttrainWarning)
+
+    def train(folder, resume=True):
+        trainer, rates = build(cosine, global_batch_size=2)
+        samples = [(torch.tensor([float(n)]), 0.0) for n in range(8)]
+        data = samples[: 4 if resume is True or "00000002" in resume.name else 8]
+        trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: data.extend(samples[4:]))
+        Checkpoint(ranks.tmp / folder, None, resume).attach(trainer, Events.ITERATION_COMPLETED(once=[2, 3]))
+        trainer.run(DataLoader(data), max_epochs=3)
+        return weights_of(trainer), rates
+
+    expected, rates = train("unbroken")
+    assert rates == plain_rates(cosine, 6)[:2] + plain_rates(cosine, 10)[2:]
+    for name in ("update-00000002-epoch-0001", "update-00000003-epoch-0002"):
+        assert_same_tensors(train(name, ranks.tmp / "unbroken" / name)[0], expected)
 
 
 def test_skipped_updates_do_not_advance_a_rebuilt_schedule(tmp_path):

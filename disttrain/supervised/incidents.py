@@ -14,8 +14,6 @@ import torch
 
 from disttrain import comm, nested, rehearsal
 from disttrain.data import MicroBatch, Window
-from disttrain.errors import ConfigurationError
-from disttrain.paths import local_path
 from disttrain.supervised.blame import STAGES, Finding, replay
 
 if TYPE_CHECKING:
@@ -73,8 +71,8 @@ class IncidentLog:
         if comm.world.rank or folder is None or rehearsal.observer is not None:
             return incident.message
         try:
-            return incident.message + _write(incident, batch, local_path("run_dir", folder) / "incidents")
-        except (OSError, ConfigurationError) as error:  # A record is not worth the run.
+            return incident.message + _write(incident, batch, folder / "incidents")
+        except OSError as error:  # A record is not worth the run.
             return f"{incident.message} Its record could not be written: {error}."
 
     def _blame(self, incident: Incident, window: Window, local_losses: dict[int, float]) -> bytes | None:

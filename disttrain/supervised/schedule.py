@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from disttrain import comm
+from disttrain import comm, rehearsal
 from disttrain.checkpoint.differences import Difference, differences
 from disttrain.checks import Checks
 from disttrain.engine import State
@@ -97,7 +97,7 @@ class Schedule:
                 )
         elif (total := state.total_iterations) is not None and total != self._total and total > self._steps:
             self._follow(total, state.iteration)
-        elif self._total and self._steps >= self._total:
+        elif self._total and self._steps >= self._total and rehearsal.observer is None:
             self._checks.tell(
                 "schedule",
                 f"The lr_scheduler function was given {self._total} updates, but the data has gone on for longer. "
