@@ -34,7 +34,8 @@ def assert_agrees(verdict):
     assert verdict.difference is None
     assert [row.update for row in verdict.updates] == list(range(1, UPDATES + 1))
     assert all(row.same_samples and not row.skipped for row in verdict.updates)
-    assert verdict.plain_check is not None
+    assert [row.added for row in verdict.added_updates if row.same_samples] == ["short", "uneven"]
+    assert verdict.plain_check is not None and len(verdict.plain_checks) == UPDATES + 2
 
 
 def assert_caught(verdict, script):

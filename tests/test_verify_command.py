@@ -48,7 +48,7 @@ finally:
     assert status == 0, out + err
     assert "ZeRO-2, 2 ranks, cpu, fp32, global batch 8" in out and "1 rank, cpu, fp32, global batch 8" in out
     assert "Dropout was switched off" in out and "clips at 0.05" in out
-    assert "AGREE: both runs made the same 3 updates, and the first matches one plain large batch." in out
+    assert "AGREE: both runs made the same 3 updates and 2 added ones, and each matches one plain large batch." in out
     assert not (tmp_path / "saved").exists()
 
 

@@ -79,7 +79,7 @@ class Recurrent(Net):
 
 
 def test_dropout_inside_an_rnn_does_not_prevent_the_plain_check():
-    assert not isinstance(record(lambda: train(Recurrent()), Request(1, plain_check=True)).plain, str)
+    assert not isinstance(record(lambda: train(Recurrent()), Request(1, plain_check=True)).updates[0].plain, str)
 
 
 def test_the_plain_gradient_is_that_of_float64_pytorch():
@@ -88,7 +88,7 @@ def test_the_plain_gradient_is_that_of_float64_pytorch():
     loss = nn.functional.cross_entropy(model(x[:24].double()), y[:24])
     loss.backward()
     # A wrong count leaves the plain gradient right.
-    found = record(lambda: train(loader=loader_of(x, y), count_fn=len), Request(1, plain_check=True)).plain
+    found = record(lambda: train(loader=loader_of(x, y), count_fn=len), Request(1, plain_check=True)).updates[0].plain
     assert found.loss == pytest.approx(loss.item(), rel=1e-6)
     for name, parameter in model.named_parameters():
         torch.testing.assert_close(found.sketches[name], sketch_of(parameter.grad.flatten()), rtol=0, atol=1e-6)
@@ -137,7 +137,7 @@ def double_the_loss(trainer):
 
 
 NOT_PLAIN = {
-    "differ in shape": lambda: train(loader=list(DATA["padded"]())),
+    "differ in shape": lambda: train(Recurrent(), loader=[pad(sequences()[i : i + 2]) for i in range(0, 50, 2)]),
     "draws random numbers": lambda: train(model_transform=lambda y_pred: y_pred + torch.randn_like(y_pred)),
     "a handler changes": lambda: train(handlers={Events.LOSS_COMPUTED: double_the_loss}),
     "raised RuntimeError": lambda: train(

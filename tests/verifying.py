@@ -55,7 +55,7 @@ def against_one_process(config, script, plain_check=True):
 
 def verify_here(script, plain_check=True):
     """Both runs in this process."""
-    return against_one_process(record(script, Request(UPDATES)), script, plain_check)
+    return against_one_process(record(script, Request(UPDATES, add_windows=True)), script, plain_check)
 
 
 def verified_on(layouts, scripts):
@@ -63,7 +63,7 @@ def verified_on(layouts, scripts):
 
     def decorate(check):
         def body(ranks, script):
-            found = record(script, Request(UPDATES))
+            found = record(script, Request(UPDATES, add_windows=True))
             assert found.ranks == ranks.size
             if ranks.rank == 0:
                 (ranks.tmp / f"{ranks.layout.id}.record").write_bytes(pickle.dumps(found))

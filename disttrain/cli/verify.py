@@ -65,15 +65,16 @@ def _verify(arguments: argparse.Namespace) -> Verdict:
         script = [arguments.script, *arguments.script_arguments]
         return record_run(title, settings, flags, script, request, arguments.timeout)
 
-    first = record(f"run under {arguments.config_file}", config, arguments.num_processes, Request(arguments.updates))
+    request = Request(arguments.updates, add_windows=True)
+    first = record(f"run under {arguments.config_file}", config, arguments.num_processes, request)
     request = first.request_for_reference(arguments.updates, plain_check=not arguments.no_plain_check)
     # With other threads, a sum in the data's preparation would round differently.
     threads = ("--num_cpu_threads_per_process", first.threads)
     other = other or one_process_config(first, config)
     second = record("reference run", other, arguments.reference_num_processes, request, *threads)
     verdict = compare(first, second)
-    if len(first.updates) < arguments.updates:
-        verdict.notes.append(f"The script's run ended after {len(first.updates)} of {arguments.updates} updates.")
+    if (made := len(first.script_updates)) < arguments.updates:
+        verdict.notes.append(f"The script's run ended after {made} of {arguments.updates} updates.")
     return verdict
 
 

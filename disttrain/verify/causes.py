@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from disttrain.verify import measure
-from disttrain.verify.record import Record
+from disttrain.verify.record import RANDOM, Gradient, Record
 from disttrain.verify.samples import paired
 
 
@@ -27,11 +27,52 @@ DATA = Cause(
     "ranks before building the data, pass the same data on every rank, and keep the loader's batch size fixed.",
 )
 LENGTH = Cause("run length", "The script's limits, or a handler that stops it, depend on the layout.")
+BATCH_SIZE = Cause(
+    "batch size",
+    "The trainer miscounts a batch's samples, which also weights the batches wrongly. Pass a size_fn that returns "
+    "the number of samples in a batch.",
+)
+GLOBAL_BATCH = Cause(
+    "global batch",
+    "global_batch_size needs batches of one size that the trainer knows. Pass a size_fn if it miscounts them, or "
+    "gradient_accumulation_steps instead if their size varies.",
+)
+WEIGHT_EDIT = Cause(
+    "weight edit",
+    "The script changes weights outside the optimizer's step, and the layouts do not take that alike. Under FSDP "
+    "and ZeRO a parameter may be a shard, or a copy of the master weights: edit through trainer.weights, and put "
+    "all parameters into the trainer's optimizer.",
+)
+BUFFER = Cause(
+    "buffer",
+    "One process leaves this buffer as it is. Do not write to it on some ranks only, and give every buffer the same "
+    "shape on all ranks.",
+)
+FAILURE = Cause(
+    "incomplete window",
+    "A real run would fail likewise on such a window, as at the end of an epoch. If the model or the loss needs a "
+    "full batch on every rank, pass drop_last=True to the loader and drop_last_window=True to the trainer.",
+)
+_LOSS_WEIGHTS = Cause(
+    "loss parameters",
+    "Nothing reduces the gradients of parameters outside the model, so each rank trains its own. Move them into the "
+    "model and its optimizer.",
+)
 _PRECISION = Cause(
     "precision",
     "Backends round at different places, and this model magnifies that. Verify with --mixed_precision no and a "
     "float32 model to tell rounding from a fault.",
 )
+
+
+def of_drift(name: str) -> Cause:
+    if name.startswith("loss_fn."):
+        return _LOSS_WEIGHTS
+    return Cause(
+        "ranks drift apart",
+        f"The ranks' copies of {name} are no longer equal. Make every edit to weights or gradients on all ranks "
+        "alike. A forward pass that writes to a weight, as Embedding(max_norm=...) does, is such an edit.",
+    )
 
 
 def of_update(config: Record, reference: Record, number: int, quantity: str, error: float, precision: str) -> Cause:
@@ -40,12 +81,15 @@ def of_update(config: Record, reference: Record, number: int, quantity: str, err
     if "overflow" in (first.skip_reason, second.skip_reason):
         return _PRECISION
     if drifted := next((name for update in config.updates[:number] for name in update.drifted), None):
-        return Cause(
-            "ranks drift apart",
-            f"The ranks' copies of {drifted} are no longer equal. Make every edit to weights or gradients on all "
-            "ranks alike.",
-        )
+        return of_drift(drifted)
+    if (
+        max(measure.edit_errors(config, reference, number, measure.edit_rounding(precision)).values())
+        > tolerance.tensor
+    ):
+        return WEIGHT_EDIT
     if quantity == "change":
+        if max(measure.loss_weight_errors(config, reference, number).values(), default=0) >= error:
+            return _LOSS_WEIGHTS
         return _of_the_step(config, reference, number)
     if quantity == "gradient":
         raw = measure.gradient_errors(first.raw_gradients, second.raw_gradients, tolerance)
@@ -59,7 +103,7 @@ def of_update(config: Record, reference: Record, number: int, quantity: str, err
     if reference.batch_norms and len(pairs) < len(first.batches):
         return _batch_norm(reference)
     if not pairs:
-        return _weighting("The runs cut the window into different batches. ")
+        return _weighting(reference, "The runs cut the window into different batches. ")
     scale, by_rank = measure.loss_scale(second.batches), defaultdict(list)
     for batch, same in pairs:
         by_rank[batch.rank].append(measure.relative(batch.loss, same.loss, scale))
@@ -70,15 +114,34 @@ def of_update(config: Record, reference: Record, number: int, quantity: str, err
     limit = tolerance.tensor if quantity == "gradient" else tolerance.loss
     if precision != "fp32" and (everywhere or not ranks) and error < 3 * limit:
         return _PRECISION
+    if first.fillers and number > 1 and not any(update.fillers for update in config.updates[: number - 1]):
+        return Cause(
+            "filler",
+            "The runs agree until a rank has no batch left, and repeats an old one with a weight of 0. A collective "
+            "in the model or the loss counts that one too. Pass drop_last_window=True.",
+        )
+    if ranks and any(update.plain == RANDOM for update in reference.updates):
+        return Cause(
+            "random numbers",
+            "The model or the loss draws other numbers for the same batch. Draw from the global generators of torch, "
+            "NumPy or Python, which are seeded for each batch, and not from a generator of your own.",
+        )
     if ranks:
         where = "every rank" if everywhere else f"rank {', '.join(map(str, ranks))}"
         return Cause(
             "rank-dependent loss",
             f"The same batch gives another loss on {where}. The model or loss_fn depends on the rank, on the number "
-            "of ranks, on a shard of the weights, or on state that each process keeps for itself.",
+            "of ranks, on a shard of the weights, on a collective, or on state that each process keeps for itself.",
         )
     if any(measure.relative(a.count, b.count) > 1e-6 for a, b in pairs):
         return Cause("count_fn", "The same batch is counted differently. count_fn must depend on y alone.")
+    raw = first.raw_gradients
+    if lost := [n for n, row in second.raw_gradients.items() if row.any() and n in raw and not raw[n].any()]:
+        return Cause(
+            "lost gradient",
+            f"{lost[0]} gets a gradient in the reference, and none under the config. Use each weight only inside "
+            "its module's forward, and return every tensor that the loss needs from the model's forward.",
+        )
     return Cause(
         "backward pass",
         "Each batch's loss agrees, but its gradient does not. Look for a hook or a custom backward that depends on "
@@ -86,10 +149,19 @@ def of_update(config: Record, reference: Record, number: int, quantity: str, err
     )
 
 
-def of_plain_check(reference: Record, error_is_small: bool) -> Cause:
+def of_plain_check(reference: Record, plain: Gradient, error_is_small: bool) -> Cause:
     if reference.batch_norms:
         return _batch_norm(reference)
-    return _PRECISION if error_is_small and reference.precision != "fp32" else _weighting("")
+    if error_is_small and reference.precision != "fp32":
+        return _PRECISION
+    cause = _weighting(reference, "")
+    if plain.changed_buffers and cause.name != "count_fn":
+        return Cause(
+            "state",
+            f"Each forward pass changes {plain.changed_buffers[0]}, so the update depends on the number of batches. "
+            "Change it once per update, from a handler; or keep the batches fixed and pass --no_plain_check.",
+        )
+    return cause
 
 
 def _of_the_step(config: Record, reference: Record, number: int) -> Cause:
@@ -118,7 +190,15 @@ def _batch_norm(record: Record) -> Cause:
     )
 
 
-def _weighting(opening: str) -> Cause:
+def _weighting(reference: Record, opening: str) -> Cause:
+    in_parts = [u.plain for u in reference.updates if isinstance(u.plain, Gradient) and len(u.plain.parts) > 1]
+    if in_parts and measure.beyond_any_weighting(in_parts[0]) > measure.TOLERANCES[reference.precision].loss * 10:
+        return Cause(
+            "coupled samples",
+            f"{opening}No weighting of the batches gives the gradient of one large batch, so no count_fn can help. "
+            "Samples affect each other, as with a contrastive loss, batch Dice or unmasked padding; or the loss adds "
+            "means over different items. If that is intended, keep the batch size fixed and pass --no_plain_check.",
+        )
     return Cause(
         "count_fn",
         f"{opening}The batches' losses do not add up to that of one large batch. Pass a count_fn that returns the "

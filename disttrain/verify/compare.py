@@ -1,11 +1,12 @@
 """From two records to a verdict."""
 
+import math
 from dataclasses import dataclass, field
 
 from disttrain.errors import DisttrainError
-from disttrain.verify import causes, measure
+from disttrain.verify import causes, counts, coverage, measure
 from disttrain.verify.measure import TOLERANCES, Tolerance
-from disttrain.verify.record import Gradient, Record
+from disttrain.verify.record import RANDOM, SWITCHED_OFF, Gradient, Record, Update
 from disttrain.verify.recorder import FP16_LOSS_SCALE
 from disttrain.verify.samples import paired, sample_difference
 
@@ -26,6 +27,8 @@ class Row:
     gradient_error: float | None
     change_error: float | None
     skipped: str | None = None
+    # "short" or "uneven", for a window that verify added.
+    added: str | None = None
 
 
 @dataclass
@@ -44,10 +47,17 @@ class Verdict:
     config: str
     reference: str
     tolerance: Tolerance
+    # The script's own updates, and those that verify added after them.
     updates: list[Row] = field(default_factory=list)
-    # The reference's first update against plain PyTorch.
+    added_updates: list[Row] = field(default_factory=list)
+    # The reference against plain PyTorch: its first update, and all that could be checked.
     plain_check: Row | None = None
+    plain_checks: list[Row] = field(default_factory=list)
+    # Whether those could have shown a fault that both runs share. A window of one batch hides most.
+    independent: bool = False
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    not_covered: list[str] = field(default_factory=list)
     difference: Difference | None = None
 
 
@@ -59,26 +69,19 @@ class _Comparison:
     def __init__(self, config: Record, reference: Record) -> None:
         self._config, self._reference = config, reference
         self._precision = max(config.precision, reference.precision, key=list(TOLERANCES).index)
-        self.verdict = Verdict(config.describe(), reference.describe(), TOLERANCES[self._precision])
+        self.verdict = verdict = Verdict(config.describe(), reference.describe(), TOLERANCES[self._precision])
+        verdict.warnings = list(dict.fromkeys(config.warnings + reference.warnings))
         self._add_notes()
         if not self._same_model():
+            verdict.not_covered = ["Every update: the runs built different models."]
             return
         self._compare_initial_weights()
-        lengths = len(config.updates), len(reference.updates)
-        for number in range(1, min(lengths) + 1):
-            self._compare_update(number)
-        if lengths[0] != lengths[1]:
-            text = f"the config ran {lengths[0]} updates and the reference {lengths[1]}"
-            self._differ(min(lengths) + 1, "length", None, text, causes.LENGTH)
-        if isinstance(reference.plain, str):
-            self.verdict.notes.append(f"The plain large-batch check was not made: {reference.plain}.")
-        elif not reference.updates[0].skip_reason:
-            self._compare_with_plain(reference.plain)
-        else:
-            self.verdict.notes.append("The plain large-batch check was not made: the first update was skipped.")
-        if self.verdict.difference is None and all(row.skipped for row in self.verdict.updates):
+        compared = self._compare_updates()
+        unchecked = self._compare_with_plain(compared)
+        verdict.not_covered = coverage.not_covered(config, reference, compared, unchecked, verdict.tolerance.tensor)
+        if verdict.difference is None and all(row.skipped for row in verdict.updates):
             raise DisttrainError(
-                f"Both runs skipped every update ({self.verdict.updates[0].skipped}), so there is nothing to compare. "
+                f"Both runs skipped every update ({verdict.updates[0].skipped}), so there is nothing to compare. "
                 "Fix that first, or raise --updates."
             )
 
@@ -109,7 +112,38 @@ class _Comparison:
         limit = self.verdict.tolerance.loss
         if name := _first_above(errors, limit):
             text = f"the initial value of {name} is off by {errors[name]:.1e}"
-            self._differ(0, "initial weights", name, text, causes.INITIAL_WEIGHTS)
+            created = measure.weight_errors(self._config.created_weights, self._reference.created_weights)
+            cause = causes.INITIAL_WEIGHTS if created.get(name, math.inf) > limit else causes.WEIGHT_EDIT
+            self._differ(0, "initial weights", name, text, cause)
+
+    def _compare_updates(self) -> int:
+        """Return how many were compared."""
+        config, reference = self._config, self._reference
+        own = len(config.script_updates), len(reference.script_updates)
+        compared = min(len(config.updates), len(reference.updates)) if own[0] == own[1] else min(own)
+        for number in range(1, compared + 1):
+            self._compare_counts(number)
+            self._compare_update(number)
+            self._compare_copies(number)
+        if own[0] != own[1]:
+            text = f"the config ran {own[0]} updates and the reference {own[1]}"
+            self._differ(compared + 1, "length", None, text, causes.LENGTH)
+        elif config.failure and len(reference.updates) > compared:
+            # A loader that drops its last batch never gives the script a smaller one.
+            may_happen = reference.updates[compared].added == "short" or not config.drops_last_batch
+            if may_happen:
+                text = f"the reference made this update, but the run under the config {config.failure}"
+                self._differ(compared + 1, "failure", None, text, causes.FAILURE)
+        return compared
+
+    def _compare_counts(self, number: int) -> None:
+        if self._reference.updates[number - 1].plain == SWITCHED_OFF:
+            return
+        for record in (self._config, self._reference):
+            if text := counts.miscount(record.updates[number - 1]):
+                self._differ(number, "sample count", None, text, causes.BATCH_SIZE)
+            if text := counts.wrong_global_batch(record, number):
+                self._differ(number, "sample count", None, text, causes.GLOBAL_BATCH)
 
     def _compare_update(self, number: int) -> None:
         records, tolerance = (self._config, self._reference), self.verdict.tolerance.at(number)
@@ -118,13 +152,23 @@ class _Comparison:
         skipped = first.skip_reason or second.skip_reason
         loss = measure.relative(first.loss, second.loss, measure.loss_scale(second.batches))
         gradients = {} if skipped else measure.gradient_errors(first.gradients, second.gradients, tolerance)
-        changes = measure.change_errors(*records, number, tolerance)
-        self.verdict.updates.append(
-            Row(
-                number, sum(len(batch.checksums) for batch in first.batches), None if samples is None else not samples,
-                first.loss, second.loss, loss, max(gradients.values(), default=None), max(changes.values()), skipped,
-            )
-        )  # fmt: skip
+        edits = measure.edit_errors(*records, number, measure.edit_rounding(self._precision))
+        steps = measure.change_errors(*records, number, tolerance)
+        changes = {name: max(error, edits[name]) for name, error in steps.items()}
+        changes |= measure.loss_weight_errors(*records, number)
+        row = Row(
+            update=number,
+            samples=counts.true_samples(first) or counts.true_samples(second) or first.samples,
+            same_samples=None if samples is None else not samples,
+            loss=first.loss,
+            reference_loss=second.loss,
+            loss_error=loss,
+            gradient_error=max(gradients.values(), default=None),
+            change_error=max(changes.values()),
+            skipped=skipped,
+            added=first.added,
+        )
+        (self.verdict.added_updates if first.added else self.verdict.updates).append(row)
         if samples:
             self._differ(number, "samples", None, f"the runs saw different samples ({samples})", causes.DATA)
         if first.skip_reason != second.skip_reason:
@@ -137,17 +181,61 @@ class _Comparison:
             cause = causes.DATA if unpaired else causes.of_update(*records, number, quantity, error, self._precision)
             self._differ(number, quantity, name, text, cause)
 
-    def _compare_with_plain(self, plain: Gradient) -> None:
-        update, tolerance = self._reference.updates[0], self.verdict.tolerance
+    def _compare_copies(self, number: int) -> None:
+        """Faults that have not reached the loss yet."""
+        first, second = self._config.updates[number - 1], self._reference.updates[number - 1]
+        for name in first.drifted + second.drifted:
+            self._differ(number, "change", name, f"the ranks hold different values of {name}", causes.of_drift(name))
+        for name, change in first.buffer_changes.items():
+            constant = not any(update.buffer_changes.get(name, 1) for update in self._reference.updates)
+            if constant and change > self.verdict.tolerance.loss:
+                text = f"the buffer {name} changed by {change:.1e} under the config, and not in the reference"
+                self._differ(number, "buffer", name, text, causes.BUFFER)
+
+    def _compare_with_plain(self, compared: int) -> dict[int, str]:
+        """Return, by the update's number, why a check was not made."""
+        verdict, updates, unchecked = self.verdict, self._reference.updates[:compared], {}
+        # Two passes may have drawn alike by chance, so one window that shows draws speaks for all.
+        draws = any(update.plain == RANDOM for update in updates)
+        for number, update in enumerate(updates, 1):
+            if draws or isinstance(update.plain, str):
+                unchecked[number] = RANDOM if draws else str(update.plain)
+            elif update.skip_reason and not (update.skip_reason == "nonfinite" and math.isnan(update.loss)):
+                unchecked[number] = "the update was skipped"
+            else:
+                self._compare_one_with_plain(number, update, update.plain)
+        if 1 in unchecked:
+            verdict.notes.append(f"The plain large-batch check was not made: {unchecked[1]}.")
+        else:
+            verdict.plain_check = verdict.plain_checks[0]
+        longest = max(len(update.batches) for update in updates)
+        verdict.independent = any(
+            len(updates[row.update - 1].batches) >= min(2, longest) for row in verdict.plain_checks
+        )
+        return unchecked
+
+    def _compare_one_with_plain(self, number: int, update: Update, plain: Gradient) -> None:
+        # Both start from the same weights, so the tolerance does not grow.
+        tolerance = self.verdict.tolerance
         loss = measure.relative(update.loss, plain.loss, measure.loss_scale(update.batches))
         gradients = measure.gradient_errors(update.raw_gradients, plain.sketches, tolerance)
-        samples = sum(len(batch.checksums) for batch in update.batches)
-        self.verdict.plain_check = Row(1, samples, True, update.loss, plain.loss, loss, max(gradients.values()), None)
+        row = Row(
+            update=number,
+            samples=counts.true_samples(update) or update.samples,
+            same_samples=True,
+            loss=update.loss,
+            reference_loss=plain.loss,
+            loss_error=loss,
+            gradient_error=max(gradients.values()),
+            change_error=None,
+            added=update.added,
+        )
+        self.verdict.plain_checks.append(row)
         if excess := _first_excess(loss, gradients, {}, tolerance):
             _, name, _, text = excess
             small = loss < tolerance.loss and max(gradients.values()) < 2 * tolerance.tensor
             text = f"the layouts agree, but against one plain large batch {text}"
-            self._differ(1, "plain check", name, text, causes.of_plain_check(self._reference, small))
+            self._differ(number, "plain check", name, text, causes.of_plain_check(self._reference, plain, small))
 
 
 def _first_excess(

@@ -66,9 +66,11 @@ def record_run(
         command += ["--rdzv_backend", "static", "--main_process_ip", "127.0.0.1", "--main_process_port", _free_port()]
         command += ["--max_restarts", 0, "-m", "disttrain.verify.rank", folder, *script]
         status = _run([str(part) for part in command], folder / "output", timeout)
-        if status == 0 and (folder / "record").exists():
-            record: Record = pickle.loads((folder / "record").read_bytes())
-            return record
+        # A run that failed in an update that verify added has still recorded the script's own.
+        for file in (folder / "record", folder / "record-so-far"):
+            if status is not None and file.exists():
+                record: Record = pickle.loads(file.read_bytes())
+                return record
         if status is None:
             problem = f"did not finish within {timeout:g} s. It hangs, or needs a higher --timeout"
         elif status:

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from disttrain.verify.record import Batch, Record, Sketches, Update
+from disttrain.verify.record import Batch, Gradient, Record, Sketches, Update
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ def relative(first: float, second: float, scale: float = 0.0) -> float:
     return _ratio(abs(first - second), max(abs(first), abs(second), scale))
 
 
+def edit_rounding(precision: str) -> float:
+    """The share of a weight by which an edit may be off: some backends apply it to a copy in low precision."""
+    return 1e-6 if precision == "fp32" else TOLERANCES[precision].loss
+
+
 def loss_scale(batches: list[Batch]) -> float:
     """A loss that takes both signs may average to nearly nothing; its rounding does not."""
     sizes = [abs(batch.loss) for batch in batches if math.isfinite(batch.loss)]
@@ -59,7 +65,7 @@ def gradient_errors(first: Sketches, second: Sketches, tolerance: Tolerance) -> 
 
 def change_errors(config: Record, reference: Record, number: int, tolerance: Tolerance) -> dict[str, float]:
     first, second = config.updates[number - 1], reference.updates[number - 1]
-    before = [r.updates[number - 2].weights if number > 1 else r.initial_weights for r in (config, reference)]
+    before = first.weights_before_step, second.weights_before_step
     floor, errors = _floor(second.gradients, tolerance), {}
     for name, weight in second.weights.items():
         size = _largest_gradient([first, second], name)
@@ -76,6 +82,42 @@ def change_errors(config: Record, reference: Record, number: int, tolerance: Tol
         # The step of a gradient that is mostly rounding is mostly rounding too.
         errors[name] = error * min(1.0, _ratio(size, floor)) if size else error
     return errors
+
+
+def edit_errors(config: Record, reference: Record, number: int, rounding: float) -> dict[str, float]:
+    """Of what the script did to the weights since the last update, apart from the step."""
+
+    def stages(record: Record) -> list[tuple[Sketches, Sketches]]:
+        update = record.updates[number - 1]
+        earlier = record.updates[number - 2].weights if number > 1 else record.initial_weights
+        return [(earlier, update.weights_before_step), (update.weights_after_step, update.weights)]
+
+    errors = dict.fromkeys(reference.initial_weights, 0.0)
+    for (first, first_edited), (second, second_edited) in zip(stages(config), stages(reference), strict=True):
+        for name in errors:
+            # An edit may depend on the weights, which differ a little already.
+            allowance = 3 * _norm(first[name] - second[name]) + rounding * _norm(second[name])
+            edits = first_edited[name] - first[name], second_edited[name] - second[name]
+            errors[name] = max(errors[name], _error(*edits, allowance=allowance))
+    return errors
+
+
+def loss_weight_errors(config: Record, reference: Record, number: int) -> dict[str, float]:
+    """Of how far the loss's own parameters have moved since the start."""
+    first, second = (
+        {name: row - r.initial_loss_weights.get(name, 0) for name, row in r.updates[number - 1].loss_weights.items()}
+        for r in (config, reference)
+    )
+    weights = reference.updates[number - 1].loss_weights
+    return {n: _error(first[n], second[n], allowance=1e-6 * _norm(weights[n])) for n in second if n in first}
+
+
+def beyond_any_weighting(plain: Gradient) -> float:
+    """How far the large batch's gradient is from the nearest weighted sum of its batches' own."""
+    whole = torch.cat(list(plain.sketches.values()))
+    # A batch without targets may have a gradient of NaN.
+    parts = torch.stack([torch.cat(list(part.values())) for part in plain.parts], dim=1).nan_to_num(0, 0, 0)
+    return _error(parts @ (torch.linalg.pinv(parts) @ whole.nan_to_num(0, 0, 0)), whole)
 
 
 def _largest_gradient(updates: list[Update], name: str) -> float:

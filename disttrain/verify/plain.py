@@ -1,47 +1,52 @@
-"""A window as one large batch, through plain PyTorch: no weighting, no accumulation, no backend."""
+"""A window as one large batch, through plain PyTorch: no weighting, no accumulation, no backend.
+
+Nothing here may rely on the trainer's counts of samples or targets, nor on its batch size. They are what is checked.
+"""
 
 import math
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import pickle
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from disttrain import nested, rng
-from disttrain.data import MicroBatch, Window
-from disttrain.data.indexed import IndexedSource
-from disttrain.supervised.totals import loss_terms
+from disttrain.data import MicroBatch
 from disttrain.supervised.trainer import Trainer
-from disttrain.verify.record import Gradient
+from disttrain.verify import axes, untouched
+from disttrain.verify.loading import Loaded, pair_of
+from disttrain.verify.measure import TOLERANCES
+from disttrain.verify.record import RANDOM, Gradient, Sketches
 from disttrain.verify.sketch import sketch_all
+from disttrain.verify.structure import copied, tensors
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _TOO_LARGE = "the window does not fit in memory as one batch"
+
+Pair = tuple[Any, Any]
 
 
 class _Impossible(Exception):
     pass
 
 
-def plain_gradient(trainer: Trainer, window: Window) -> Gradient | str:
-    """Return the loss and gradients, or why there are none. Call it before the window's first forward pass."""
-    backend = trainer.backend
+def plain_gradient(
+    trainer: Trainer, batches: list[MicroBatch], loaded: list[Loaded | None], precision: str, in_parts: bool
+) -> Gradient | str:
+    """Return the loss and gradients, or why there are none. Call it before the window's first forward pass.
+
+    `loaded` has each batch's samples, where they are known. `in_parts` also takes each batch's own gradient.
+    """
     try:
-        with rng.preserved(backend.device):
-            x, y = nested.to_device(_one_batch(trainer, window), backend.device)
-            scale = (backend.loss_scale() or (1.0,))[0]
-            with _buffers_kept(trainer):
-                with _memory_limit(backend.device):
-                    loss = _loss(trainer, x, y, seed=0)
-                (loss * scale).backward()
-            with _buffers_kept(trainer):
-                again = _loss(trainer, x, y, seed=1).item()
-        if not math.isfinite(again):
-            return "its loss is not finite"
-        if not math.isclose(loss.item(), again, rel_tol=1e-6):
-            return "the model or the loss draws random numbers other than torch's dropout"
-        return Gradient(loss.item(), {name: row / scale for name, row in sketch_all(backend.gradients()).items()})
+        with rng.preserved(trainer.backend.device), untouched.attributes_kept(trainer.model, trainer.loss_fn):
+            if not trainer.model.training:
+                trainer.model.train()
+            return _Plain(trainer, batches, precision).gradient(loaded, in_parts)
     except _Impossible as reason:
         return str(reason)
     except (torch.OutOfMemoryError, MemoryError):
@@ -49,79 +54,190 @@ def plain_gradient(trainer: Trainer, window: Window) -> Gradient | str:
     except Exception as error:  # The script's code need not work at another batch size.
         return f"the large batch raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     finally:
+        trainer.backend.clear_gradients()
+
+
+class _Plain:
+    def __init__(self, trainer: Trainer, batches: list[MicroBatch], precision: str) -> None:
+        self._trainer, self._batches = trainer, batches
+        self._pairs = [(micro.x, micro.y) for micro in batches]
+        self._tolerance = TOLERANCES[precision].loss
+
+    def gradient(self, loaded: list[Loaded | None], in_parts: bool) -> Gradient:
+        sizes: list[tuple[int, ...]] = []
+        if not self._pairs:
+            raise _Impossible("the window has no samples")
+        if len(self._pairs) == 1:
+            pair = self._pairs[0]
+        elif (collated := self._collated(loaded)) is not None:
+            pair = collated
+        else:
+            pair, sizes = self._joined()
+        loss, sketches, changed = self._backward(pair)
+        if not math.isfinite(loss):
+            raise _Impossible("its loss is not finite")
+        self._require_no_draws(pair, loss)
+        parts = [self._backward(part)[1] for part in self._pairs] if in_parts else []
+        return Gradient(loss, sketches, sizes, changed, parts)
+
+    def _require_no_draws(self, pair: Pair, loss: float) -> None:
+        with self._buffers_kept():
+            again = self._forward(pair, seed=1)[1].item()
+        if math.isfinite(loss) and not math.isclose(loss, again, rel_tol=1e-6):
+            raise _Impossible(RANDOM)
+
+    def _backward(self, pair: Pair) -> tuple[float, Sketches, list[str]]:
+        backend = self._trainer.backend
+        scale = (backend.loss_scale() or (1.0,))[0]
         backend.clear_gradients()
+        with self._buffers_kept() as changed:
+            _, loss = self._forward(pair)
+            with untouched.gradients_kept(loss):
+                (loss * scale).backward()
+                sketches = {name: row / scale for name, row in sketch_all(backend.gradients()).items()}
+        return loss.item(), sketches, changed
 
+    def _forward(self, pair: Pair, seed: int = 0) -> tuple[Any, Tensor]:
+        """The model's output, and the loss."""
+        trainer = self._trainer
+        recipe, device, dtype = trainer.recipe, trainer.backend.device, trainer.backend.low_dtype
+        # Copies, since a model may write to its input.
+        x, y = nested.to_device(copied(pair), device)
+        rng.seed_all(seed, device)
+        with _memory_limit(device):
+            with torch.autocast(device.type, dtype) if dtype else nullcontext():
+                output = recipe.model_fn(trainer.model, x) if recipe.model_fn else trainer.model(x)
+            if dtype:
+                output = nested.map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
+            loss = trainer.loss_fn(recipe.model_transform(output) if recipe.model_transform else output, y)
+        return output, (loss["loss"] if isinstance(loss, Mapping) else loss).reshape(())
 
-def _loss(trainer: Trainer, x: Any, y: Any, seed: int) -> Tensor:
-    recipe, device, dtype = trainer.recipe, trainer.backend.device, trainer.backend.low_dtype
-    rng.seed_all(seed, device)
-    # Copies, since a model may write to its input.
-    x, y = nested.map_tensors(Tensor.clone, (x, y))
-    with torch.autocast(device.type, dtype) if dtype else nullcontext():
-        output = recipe.model_fn(trainer.model, x) if recipe.model_fn else trainer.model(x)
-    if dtype:
-        output = nested.map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
-    y_pred = recipe.model_transform(output) if recipe.model_transform else output
-    return loss_terms(trainer.loss_fn(y_pred, y))["loss"]
+    def _buffers_kept(self) -> AbstractContextManager[list[str]]:
+        return untouched.buffers_kept(self._trainer.model, self._trainer.loss_fn)
 
+    def _collated(self, loaded: list[Loaded | None]) -> Pair | None:
+        """What the loader would give at a larger batch size; None if that would not be the window's data."""
+        known = [batch for batch in loaded if batch is not None]
+        if len(known) < len(loaded):
+            return None
 
-def _one_batch(trainer: Trainer, window: Window) -> tuple[Any, Any]:
-    batches = window.local_batches
-    if len(batches) == 1:
-        return batches[0].x, batches[0].y
-    assert trainer.feed is not None
-    source = trainer.feed.source
-    if isinstance(source, IndexedSource) and (pair := _collated(trainer, source, window)):
-        return pair
-    return _concatenated(batches, source.batch_size)
+        def load(batches: list[Loaded]) -> Pair:
+            with _without_draws():
+                return pair_of(self._trainer, batches[0].collate([s for batch in batches for s in batch.samples()]))
 
+        try:
+            if nested.fingerprint([load([batch]) for batch in known]) != nested.fingerprint(self._pairs):
+                return None
+            whole = load(known)
+            # A collate function with a budget of its own leaves out what is too much.
+            if nested.fingerprint(whole) in (nested.fingerprint(load(part)) for part in (known[1:], known[:-1])):
+                return None
+        except Exception:  # It draws random numbers, or takes only samples that fit together.
+            return None
+        return whole
 
-def _collated(trainer: Trainer, source: IndexedSource, window: Window) -> tuple[Any, Any] | None:
-    """What the loader would give at a larger batch size; None if that would not be the window's data."""
-
-    def load(micros: list[MicroBatch]) -> tuple[Any, Any]:
-        samples = []
-        for micro in micros:
-            samples += source.fetcher.samples(source.seed_of(window.data_pass, micro.position), micro.indices)
-        # Other seeds than the run's, so that random collating or preparing fails the comparison below.
-        rng.seed_all(0)
-        joined = MicroBatch(source.loader.collate_fn(samples), 0)
-        trainer.recipe.split(joined, trainer.state.seed + 1, 0)
-        return joined.x, joined.y
-
-    batches = window.local_batches
-    try:
-        repeatable = all(nested.fingerprint(load([m])) == nested.fingerprint((m.x, m.y)) for m in batches)
-        return load(batches) if repeatable and source.loader.batch_sampler is not None else None
-    except Exception:  # The dataset hands out whole batches, or works only inside a worker.
-        return None
-
-
-def _concatenated(batches: list[MicroBatch], batch_size: int | None) -> tuple[Any, Any]:
-    def outline(micro: MicroBatch) -> list[Any]:
-        found: list[Any] = []
-        for leaf in nested.leaves((micro.x, micro.y)):
-            if isinstance(leaf, Tensor) and leaf.ndim and len(leaf) == micro.samples <= (batch_size or math.inf):
-                found.append(leaf.shape[1:])
-            elif leaf is None or isinstance(leaf, bool):
-                found.append(leaf)
-            else:
-                raise _Impossible("the batches hold more than tensors with one row per sample")
-        return found
-
-    if any(outline(micro) != outline(batches[0]) for micro in batches):
+    def _joined(self) -> tuple[Pair, list[tuple[int, ...]]]:
+        """The batches, joined along the axis of their samples; and the numbers of samples that they may have."""
+        batches: list[Any] = self._pairs
+        prepare: Callable[[Any], Pair] = tuple
+        if not axes.readings(batches) and (raw := self._unprepared()):
+            batches, prepare = raw, lambda batch: pair_of(self._trainer, copied(batch))
+        readings = axes.readings(batches)
+        if not readings:
+            raise _Impossible("the batches cannot be collated again, and their parts have no axis in common")
+        with untouched.attributes_kept(self._trainer.model):
+            for module in self._trainer.model.modules():
+                if isinstance(module, BATCH_NORMS):
+                    module.eval()
+            confirmed = self._confirmed(readings, batches, prepare)
+        for reading in confirmed:
+            with suppress(RuntimeError, ValueError):
+                return prepare(reading.join(batches)), [reading.sizes for reading in confirmed]
         raise _Impossible("the batches differ in shape, and cannot be collated again as one")
-    columns = zip(*(nested.tensors((micro.x, micro.y)) for micro in batches), strict=True)
-    return nested.map_tensors(lambda _: torch.cat(next(columns)), (batches[0].x, batches[0].y))
+
+    def _confirmed(
+        self, readings: list[axes.Reading], batches: list[Any], prepare: Callable[[Any], Pair]
+    ) -> list[axes.Reading]:
+        """Shapes alone cannot tell the axis. Along the right one, the model gives each batch's output unchanged."""
+        # Two batches are enough, and a whole window along a wrong axis might fill the memory.
+        two = batches[:2]
+        if len({reading.sizes for reading in readings}) > 1:
+            # Cut to one shape, so that a reading is not ruled out only because the batches are padded differently.
+            for reading in readings:
+                two = [reading.first(batch, min(reading.sizes[:2])) for batch in two]
+        outputs, losses = zip(*(self._outputs(prepare(batch)) for batch in two), strict=True)
+        self._require_no_draws(prepare(two[0]), losses[0])
+        confirmed, joined_losses = [], []
+        for reading in readings:
+            with suppress(Exception):
+                output, loss = self._outputs(prepare(reading.join(two)))
+                if _holds(output, outputs, self._tolerance):
+                    confirmed.append(reading)
+                    joined_losses.append(loss)
+        # A model that treats each token alone passes on two axes. Then the loss must not care either.
+        if not confirmed or max(joined_losses) - min(joined_losses) > self._tolerance * abs(joined_losses[0]):
+            raise _Impossible(
+                "the batches cannot be collated again, and differ in shape or leave the axis of their samples in doubt"
+            )
+        return confirmed
+
+    def _unprepared(self) -> list[Any]:
+        """The batches before `prepare_batch`, if it can be repeated. A graph's targets can be joined only there."""
+        raw = [micro.batch for micro in self._batches]
+        try:
+            with _without_draws():
+                again = [pair_of(self._trainer, copied(batch)) for batch in raw]
+        except Exception:
+            return []
+        return raw if nested.fingerprint(again) == nested.fingerprint(self._pairs) else []
+
+    def _outputs(self, pair: Pair) -> tuple[list[Tensor], float]:
+        with self._buffers_kept():
+            output, loss = self._forward(pair)
+        return [tensor.detach() for tensor in tensors(output) if tensor.ndim and tensor.requires_grad], loss.item()
+
+
+def _holds(whole: list[Tensor], parts: tuple[list[Tensor], ...], tolerance: float) -> bool:
+    """Whether the output of joined batches is made of the outputs of each."""
+
+    def close(first: Tensor, second: Tensor, tolerance: float) -> bool:
+        first, second = (tensor.nan_to_num(0, 0, 0).double() for tensor in (first, second))
+        return first.shape == second.shape and bool((first - second).norm() <= tolerance * second.norm())
+
+    def holds(joined: Tensor, pieces: tuple[Tensor, ...]) -> bool:
+        if joined.numel() != sum(piece.numel() for piece in pieces):
+            return False
+        for axis in range(joined.ndim):
+            fits = len({piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces}) == 1
+            if fits and close(joined, torch.cat(pieces, axis), tolerance):
+                return True
+        # Packed or flattened outputs interleave their samples.
+        values = torch.cat([piece.flatten() for piece in pieces])
+        return close(joined.flatten().sort().values, values.sort().values, tolerance / 10)
+
+    if not whole:
+        return not any(parts)
+    if len(whole) == sum(map(len, parts)):
+        # One tensor per sample.
+        return all(close(a, b, tolerance) for a, b in zip(whole, [t for part in parts for t in part], strict=True))
+    if any(len(part) != len(whole) for part in parts):
+        return False
+    # An output such as a learnt scale is the same for every batch.
+    varying = [(joined, p) for joined, *p in zip(whole, *parts, strict=True) if not all(map(joined.equal, p))]
+    return bool(varying) and all(holds(joined, tuple(pieces)) for joined, pieces in varying)
 
 
 @contextmanager
-def _buffers_kept(trainer: Trainer) -> Iterator[None]:
-    before = trainer.backend.inventory.copy_buffers()
-    try:
-        yield
-    finally:
-        trainer.backend.inventory.restore_buffers(before)
+def _without_draws() -> Iterator[None]:
+    """Collating or preparing that draws random numbers would give the large batch other values."""
+
+    def states() -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+
+    before = states()
+    yield
+    if states() != before:
+        raise _Impossible("the batches are made with random numbers")
 
 
 def _memory_limit(device: torch.device) -> AbstractContextManager[Any]:

@@ -4,6 +4,8 @@ import os
 import pickle
 import runpy
 import sys
+import threading
+import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -13,22 +15,48 @@ from disttrain import comm
 from disttrain.verify.record import Record
 from disttrain.verify.recorder import recording
 
+_PATIENCE_SECONDS = 60
+
 
 def main() -> None:
     folder, script = Path(sys.argv[1]), sys.argv[2]
 
-    def finish(record: Record) -> NoReturn:
+    started = time.monotonic()
+    deadline: threading.Timer | None = None
+
+    def write(record: Record, name: str) -> None:
+        """Whole or not at all, since the launcher may end this rank at any moment."""
+        draft = folder / f"draft-{comm.world.rank}"
+        draft.write_bytes(pickle.dumps(record))
+        draft.replace(folder / name)
+
+    def keep(record: Record) -> None:
+        nonlocal deadline
         if comm.world.rank == 0:
-            (folder / "record").write_bytes(pickle.dumps(record))
-        comm.meet("end the rehearsal")
+            write(record, "record-so-far")
+        comm.meet("add an update")
+        if deadline is None:
+            # The script's own collectives may hang on a window that it has never met.
+            deadline = threading.Timer(_PATIENCE_SECONDS + 4 * (time.monotonic() - started), os._exit, [1])
+            deadline.daemon = True
+            deadline.start()
+
+    def finish(record: Record) -> NoReturn:
+        if record.failure is None:
+            if comm.world.rank == 0:
+                write(record, "record")
+            comm.meet("end the rehearsal")
+        elif not (folder / "record").exists():
+            # The first rank to fail has the cause; the others fail because it has gone.
+            write(record, "record")
         sys.stdout.flush()
         sys.stderr.flush()
         # An exception would run the script's `finally` blocks, which may save over a real model.
-        os._exit(0)
+        os._exit(0 if record.failure is None else 1)
 
     # As `python SCRIPT` would set them.
     sys.argv, sys.path[0] = sys.argv[2:], str(Path(script).resolve().parent)
-    with recording(pickle.loads((folder / "request").read_bytes()), int(os.environ.get("RANK", 0)), finish):
+    with recording(pickle.loads((folder / "request").read_bytes()), int(os.environ.get("RANK", 0)), finish, keep):
         try:
             runpy.run_path(script, run_name="__main__")
         except Exception:

@@ -8,15 +8,35 @@ from torch import Tensor
 # By parameter name.
 Sketches = dict[str, Tensor]
 
+# Two reasons why there is no plain check.
+SWITCHED_OFF = "it was switched off"
+RANDOM = "the model or the loss draws random numbers other than torch's dropout"
+
+
+@dataclass
+class AddedWindow:
+    """The data of an update that verify adds after the script's."""
+
+    # "short" or "uneven".
+    kind: str
+    # Pickles, since only a process that runs the script can open them. Each is a list of samples, or a whole batch.
+    batches: list[bytes]
+    collated: bool
+    # Of each batch, in samples. 0 where that is unknown.
+    sizes: list[int]
+
 
 @dataclass
 class Request:
     updates: int
     plain_check: bool = False
+    # Whether to cut windows from the script's data, and add their updates.
+    add_windows: bool = False
     # The rest makes a reference run match the run before it.
     global_batches: int | None = None
     batch_size: int | None = None
     max_grad_norm: float | None = None
+    windows: list[AddedWindow] = field(default_factory=list)
 
 
 @dataclass
@@ -25,40 +45,68 @@ class Batch:
     position: int
     # None unless they index a dataset that all ranks share.
     indices: list[int] | None
-    # One per sample.
-    checksums: list[int]
-    # Of its tensors, less the batch dimension. They vary where batches are padded.
+    # Of its input and target.
+    checksum: int
+    # One for each of the data set's samples; None if those are not known.
+    sample_checksums: list[int] | None
+    # One for each row of its tensors, and the rows' shapes, which vary where batches are padded.
+    row_checksums: list[int]
     shapes: str
+    # How many samples it can be said to have, the likeliest first. Empty if only the trainer has an opinion.
+    sizes: list[int]
+    # The trainer's numbers.
+    samples: int
     count: float
     loss: float
 
 
 @dataclass
 class Gradient:
-    """A window's loss and gradients."""
+    """A window's loss and gradients, as one batch in plain PyTorch."""
 
     loss: float
     sketches: Sketches
+    # If the batches were joined: their numbers of samples, for each axis that passed for the samples'.
+    sizes: list[tuple[int, ...]]
+    # The buffers that the forward pass changed.
+    changed_buffers: list[str]
+    # Each batch's own gradient, for some windows.
+    parts: list[Sketches]
 
 
 @dataclass
 class Update:
+    # The kind of window, if verify added it.
+    added: str | None
+    data_pass: int
     batches: list[Batch]
+    fillers: int
+    # As `state` had them.
+    samples: int
     loss: float
     skip_reason: str | None
     learning_rates: list[float]
     # As the backward passes left them, and after the script's handlers.
     raw_gradients: Sketches
     gradients: Sketches
-    # After the step.
+    # Right before and right after the step; and after the script's handlers.
+    weights_before_step: Sketches
+    weights_after_step: Sketches
     weights: Sketches
     # Each element's change times the size of its gradient. Adam takes full steps on gradients that
     # are only rounding noise, and no two layouts share that noise.
     changes: Sketches
     # How far rounding the weights alone can move each of `changes`.
     resolutions: dict[str, float]
+    # Those that a loss module owns.
+    loss_weights: Sketches
     # Parameters whose copies on different ranks are no longer equal.
     drifted: list[str]
+    # The first rank's; and how far each is from its initial value, on the rank where that is farthest.
+    buffers: Sketches
+    buffer_changes: dict[str, float]
+    # Or why there is none.
+    plain: Gradient | str
 
 
 @dataclass
@@ -72,19 +120,42 @@ class Record:
     precision: str
     global_batches: int
     batch_size: int | None
+    # What the script or the config file asked for.
+    global_batch_size: int | None
+    drops_last_window: bool
+    drops_last_batch: bool
     # The trainer's arguments that shape an update.
     settings: dict[str, Any]
     # A clip limit that came from the config file, which a reference run would lack.
     file_max_grad_norm: float | None
     batch_norms: list[str]
     shapes: dict[str, tuple[int, ...]]
+    # When the trainer was created, and when its first update began.
+    created_weights: Sketches
     initial_weights: Sketches
+    initial_loss_weights: Sketches
+    # The messages of the DisttrainWarnings.
+    warnings: list[str]
+    # The script's, and then the added ones.
     updates: list[Update] = field(default_factory=list)
-    # The first window as one batch in plain PyTorch, or why that was not tried.
-    plain: Gradient | str = "it was switched off"
+    # Those to be added, or why none could be cut.
+    windows: list[AddedWindow] | str = "none was asked for"
+    # How the run failed in the first of `windows` that has no update.
+    failure: str | None = None
+
+    @property
+    def script_updates(self) -> list[Update]:
+        return [update for update in self.updates if not update.added]
 
     def request_for_reference(self, updates: int, plain_check: bool) -> Request:
-        return Request(updates, plain_check, self.global_batches, self.batch_size, self.file_max_grad_norm)
+        return Request(
+            updates,
+            plain_check,
+            global_batches=self.global_batches,
+            batch_size=self.batch_size,
+            max_grad_norm=self.file_max_grad_norm,
+            windows=[] if isinstance(self.windows, str) else self.windows,
+        )
 
     def describe(self) -> str:
         size = self.global_batches * self.batch_size if self.batch_size else f"of {self.global_batches} batches"

@@ -1,53 +1,76 @@
-"""Watches the first run of a script's trainer, on every rank."""
+"""Watches the first run of a script's trainer, on every rank, and adds updates of its own at the end."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
+from unittest.mock import patch
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from disttrain import backends, comm, rehearsal, rng
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events
 from disttrain.supervised.trainer import Trainer
-from disttrain.verify import dropout
-from disttrain.verify.plain import plain_gradient
-from disttrain.verify.record import Batch, Record, Request, Sketches, Update
+from disttrain.verify import added, dropout, snapshots
+from disttrain.verify.loading import Loaders
+from disttrain.verify.plain import BATCH_NORMS, plain_gradient
+from disttrain.verify.record import SWITCHED_OFF, AddedWindow, Gradient, Record, Request, Update
 from disttrain.verify.samples import describe_batch
-from disttrain.verify.sketch import combine, sketch, sketch_all, values_of
+from disttrain.verify.sketch import sketch_all
 
 # Layouts start from different scales and overflow at different ones, so they would skip different updates.
 FP16_LOSS_SCALE = 1024.0
 _SETTINGS = ("max_grad_norm", "norm_type", "max_grad_value")
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @contextmanager
-def recording(request: Request, rank: int, finish: Callable[[Record], NoReturn]) -> Iterator[None]:
-    """Record the script that runs inside this block, and end it by calling `finish` on every rank."""
+def recording(
+    request: Request,
+    rank: int,
+    finish: Callable[[Record], NoReturn],
+    keep: Callable[[Record], None] = lambda record: None,
+) -> Iterator[None]:
+    """Record the script that runs inside this block, and end it by calling `finish`.
+
+    All ranks call `finish`, unless the record has a `failure`. They call `keep` before each added update,
+    with the record that stands if that one never ends.
+    """
     # Rank 0 draws alike in both runs. The others draw differently from it, as they would in a real run.
     rng.seed_all(rank)
     torch.manual_seed(rank)
-    rehearsal.observer = _Observer(request, finish)
+    rehearsal.observer = observer = _Observer(request, finish, keep)
+    warn = comm.warn
+
+    def note_and_warn(message: str) -> None:
+        observer.warnings.append(message)
+        warn(message)
+
     try:
-        with dropout.functions_without_dropout():
+        with (
+            dropout.functions_without_dropout(),
+            observer.loaders.watching(),
+            patch.object(comm, "warn", note_and_warn),
+        ):
             yield
     finally:
         rehearsal.observer = None
 
 
 class _Observer:
-    def __init__(self, request: Request, finish: Callable[[Record], NoReturn]) -> None:
-        self._request, self._finish = request, finish
+    def __init__(self, request: Request, finish: Callable[[Record], NoReturn], keep: Callable[[Record], None]) -> None:
+        self.request, self.finish, self.keep = request, finish, keep
+        self.loaders = Loaders()
+        self.warnings: list[str] = []
 
     def attach(self, trainer: Trainer) -> None:
         if trainer.options.max_grad_norm is None:
-            trainer.options.max_grad_norm = self._request.max_grad_norm
-        _Recorder(trainer, self._request, self._finish)
+            trainer.options.max_grad_norm = self.request.max_grad_norm
+        _Recorder(trainer, self)
 
     def accumulation_steps(self, batch_size: int | None) -> int | None:
-        request = self._request
+        request = self.request
         if request.global_batches is None:
             return None
         wanted, turn = request.global_batches, comm.world.size
@@ -64,28 +87,31 @@ class _Observer:
 class _Recorder:
     """Its handlers are attached first, so each runs before the script's; what it defers runs after them."""
 
-    def __init__(self, trainer: Trainer, request: Request, finish: Callable[[Record], NoReturn]) -> None:
-        self._trainer, self._request, self._finish = trainer, request, finish
+    def __init__(self, trainer: Trainer, observer: _Observer) -> None:
+        self._trainer, self._observer, self._request = trainer, observer, observer.request
         trainer.add_event_handler(Events.ITERATION_STARTED, lambda: trainer.defer(self._begin_update))
         trainer.add_event_handler(Events.FORWARD_COMPLETED, self._note_prediction)
         trainer.add_event_handler(Events.LOSS_COMPUTED, self._note_loss)
         trainer.add_event_handler(Events.GRADIENTS_COMPUTED, self._note_gradients)
+        trainer.add_event_handler(Events.STEP_COMPLETED | Events.STEP_SKIPPED, self._note_step)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: trainer.defer(self._end_update))
         # Before the script goes on to save a model that has barely trained.
         trainer.add_event_handler(Events.TERMINATE | Events.COMPLETED, self._end_run)
+        self._created_weights = sketch_all(trainer.backend.weights())
         self._record: Record | None = None
+        self._stock = added.Stock()
+        # The kind of window that is being added.
+        self._adding: str | None = None
 
     def _start(self) -> Record:
         trainer, backend = self._trainer, self._trainer.backend
-        assert trainer.feed is not None and trainer.window is not None
+        assert trainer.feed is not None
         dropout.clear_rates(trainer.model)
         if backend.loss_scale() is not None:
             backend.load_loss_scale(FP16_LOSS_SCALE, 0)
-        # The trainer is about to do the same; only then is it known which BatchNorms use the batch.
-        if not trainer.model.training:
-            trainer.model.train()
+        self._initial_buffers = snapshots.buffers(trainer)
         stored = {parameter.dtype for parameter in backend.parameters.values()}
-        record = Record(
+        return Record(
             backend=backend.name,
             ranks=comm.world.size,
             device=backend.device.type,
@@ -94,25 +120,40 @@ class _Recorder:
             precision="bf16" if torch.bfloat16 in stored else "fp16" if torch.float16 in stored else backend.precision,
             global_batches=comm.world.size * trainer.feed.batches_per_rank,
             batch_size=trainer.feed.source.batch_size,
+            global_batch_size=trainer.options.global_batch_size,
+            drops_last_window=getattr(trainer.options, "drop_last_window", False),
+            drops_last_batch=getattr(trainer.feed.data, "drop_last", False) is True,
             settings={name: getattr(trainer.options, name) for name in _SETTINGS},
             file_max_grad_norm=backends.settings_of(trainer.accelerator).max_grad_norm,
-            batch_norms=[name for name, module in backend.inventory.modules.items() if _uses_the_batch(module)],
+            batch_norms=[],
             shapes=dict(backend.inventory.shapes),
+            created_weights=self._created_weights,
             initial_weights=sketch_all(backend.weights()),
+            initial_loss_weights=sketch_all(snapshots.loss_weights(trainer)),
+            warnings=self._observer.warnings,
         )
-        if self._request.plain_check:
-            alone = comm.world.size == 1 and not backend.sharded
-            record.plain = plain_gradient(trainer, trainer.window) if alone else "the reference is not one process"
-        return record
 
     def _begin_update(self) -> None:
-        trainer = self._trainer
-        assert trainer.feed is not None and trainer.window is not None
-        real = [micro for micro in trainer.window.local_batches if not micro.is_filler]
-        self._batches = {micro.position: describe_batch(micro, trainer.feed.source.shared) for micro in real}
+        trainer, window = self._trainer, self._trainer.window
+        assert trainer.feed is not None and window is not None
         self._record = self._record or self._start()
-        trainable = trainer.backend.weights(trainer.backend.trainable_names())
-        self._before = {shard.place.name: values_of(shard) for shard in trainable}
+        real = [micro for micro in window.local_batches if not micro.is_filler]
+        self._batches, loaded = {}, []
+        for micro in real:
+            samples, sizes = self._observer.loaders.find(trainer, micro, window.data_pass)
+            self._batches[micro.position] = describe_batch(micro, samples, sizes, trainer.feed.source.shared)
+            loaded.append(samples)
+        if not self._adding:
+            self._stock.offer(real, loaded)
+
+        self._plain: Gradient | str = SWITCHED_OFF
+        if self._request.plain_check and (comm.world.size > 1 or trainer.backend.sharded):
+            self._plain = "the reference is not one process"
+        elif self._request.plain_check:
+            self._plain = plain_gradient(trainer, real, loaded, self._record.precision, self._adding == "uneven")
+        if isinstance(self._plain, Gradient) and self._plain.sizes:
+            for batch, sizes_by_axis in zip(self._batches.values(), zip(*self._plain.sizes, strict=True), strict=True):
+                batch.sizes = batch.sizes or list(sizes_by_axis)
 
     def _note_prediction(self) -> None:
         micro: Any = self._trainer.state.micro_batch
@@ -124,67 +165,107 @@ class _Recorder:
         del self._pair
 
         def after_the_handlers() -> None:
-            assert self._record is not None
             self._batches[micro.position].loss = final = micro.loss.item()
-            edited = micro.y_pred is not y_pred or micro.y is not y or abs(final - loss) > 0
-            if edited and not self._record.updates and not isinstance(self._record.plain, str):
-                self._record.plain = "a handler changes the prediction or the loss of each batch"
+            same_loss = final == loss or (math.isnan(final) and math.isnan(loss))
+            if isinstance(self._plain, Gradient) and not (same_loss and micro.y_pred is y_pred and micro.y is y):
+                self._plain = "a handler changes the prediction or the loss of each batch"
 
         self._trainer.defer(after_the_handlers)
 
     def _note_gradients(self) -> None:
-        backend = self._trainer.backend
+        backend, record = self._trainer.backend, self._record
+        assert record is not None
+        if not record.updates:
+            record.batch_norms = [name for name, module in backend.inventory.modules.items() if _uses_the_batch(module)]
         self._raw_gradients = sketch_all(backend.gradients())
+        self._weights_before_step, self._step = sketch_all(backend.weights()), snapshots.Step(self._trainer)
 
         def after_the_handlers() -> None:
             shards = backend.gradients()
             self._gradients = sketch_all(shards)
-            self._sizes = {shard.place.name: values_of(shard).abs() for shard in shards}
+            self._step.weigh_by(shards)
 
         self._trainer.defer(after_the_handlers)
 
+    def _note_step(self) -> None:
+        self._weights_after_step = sketch_all(self._trainer.backend.weights())
+
     def _end_update(self) -> None:
-        state, record = self._trainer.state, self._record
-        assert record is not None
+        trainer, state, record = self._trainer, self._trainer.state, self._record
+        assert record is not None and trainer.window is not None
         everyone = comm.gather_objects("compare the batches", list(self._batches.values()))
-        batches: list[Batch] = sorted((batch for found in everyone for batch in found), key=lambda b: b.position)
-        weights, drifted = self._weights()
-        changes, resolutions = self._changes()
-        record.updates.append(
-            Update(
-                batches, state.loss, state.skip_reason, list(state.learning_rates), self._raw_gradients,
-                self._gradients, weights, changes, resolutions, drifted,
-            )
-        )  # fmt: skip
-        if len(record.updates) == self._request.updates:
-            self._finish(record)
+        batches = sorted((batch for found in everyone for batch in found), key=lambda batch: batch.position)
+        weights, drifted = snapshots.weights_and_drift(trainer.backend.weights())
+        loss_weights, loss_drifted = snapshots.weights_and_drift(snapshots.loss_weights(trainer))
+        changes, resolutions = self._step.changes()
+        buffers = snapshots.buffers(trainer)
+        update = Update(
+            added=self._adding,
+            data_pass=trainer.window.data_pass,
+            batches=batches,
+            fillers=comm.world.size * len(trainer.window.local_batches) - len(batches),
+            samples=state.samples,
+            loss=state.loss,
+            skip_reason=state.skip_reason,
+            learning_rates=list(state.learning_rates),
+            raw_gradients=self._raw_gradients,
+            gradients=self._gradients,
+            weights_before_step=self._weights_before_step,
+            weights_after_step=self._weights_after_step,
+            weights=weights,
+            changes=changes,
+            resolutions=resolutions,
+            loss_weights=loss_weights,
+            drifted=drifted + loss_drifted,
+            buffers=buffers,
+            buffer_changes=snapshots.buffer_changes(self._initial_buffers, buffers),
+            plain=self._plain,
+        )
+        record.updates.append(update)
+        if len(record.updates) == self._request.updates and not self._adding:
+            # Once more, so that it also comes after what the script's handlers deferred.
+            trainer.defer(self._end_run)
 
     def _end_run(self) -> None:
-        if self._record is not None:
-            self._finish(self._record)
+        record, request = self._record, self._request
+        if record is None:
+            return
+        if request.add_windows:
+            record.windows = self._stock.windows(record.global_batches, with_fillers=not record.drops_last_window)
+        elif request.windows:
+            record.windows = request.windows
+        if isinstance(record.windows, list):
+            self._add(record, record.windows)
+        self._observer.finish(record)
 
-    def _weights(self) -> tuple[Sketches, list[str]]:
-        shards = self._trainer.backend.weights()
-        places = [shard.place for shard in shards]
-        local = [sketch(shard.place, values_of(shard)) for shard in shards]
-        weights = combine(places, local)
-        owners = comm.reduce_(torch.stack([row * place.owned for place, row in zip(places, local, strict=True)]))
-        pairs = zip(weights.items(), owners, strict=True)
-        return weights, [name for (name, mean), owned in pairs if (mean - owned).norm() > 1e-9 * mean.norm()]
+    def _add(self, record: Record, windows: list[AddedWindow]) -> None:
+        # A script whose batch size follows the number of ranks may rely on having one batch per rank.
+        resized = self._request.batch_size not in (None, record.batch_size)
+        # Some schedulers raise when they are stepped past their end.
+        with patch.object(self._trainer.schedule, "step"):
+            for window in windows:
+                record.failure = "hung or crashed"
+                self._observer.keep(record)
+                self._adding = window.kind
+                try:
+                    data = added.data_of(window, self._stock.collate, record.batch_size if resized else None)
+                    _run_window_of(self._trainer, data)
+                except Exception as error:
+                    record.failure = f"raised {type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
+                    return
+        record.failure = None
 
-    def _changes(self) -> tuple[Sketches, dict[str, float]]:
-        places, rows = [], []
-        for shard in self._trainer.backend.weights(name for name in self._before if name in self._sizes):
-            place, after = shard.place, values_of(shard)
-            size, before = self._sizes.pop(place.name), self._before[place.name]
-            last_digit = torch.finfo(after.dtype if shard.data is None else shard.data.dtype).eps
-            squared: Tensor = (last_digit * torch.linalg.vector_norm(after * size).double()) ** 2
-            places.append(place)
-            rows.append(torch.cat([sketch(place, after.sub_(before).mul_(size)), squared.view(1)]))
-        self._before = {}
-        found = combine(places, rows)
-        return {name: row[:-1] for name, row in found.items()}, {n: row[-1].item() ** 0.5 for n, row in found.items()}
+
+def _run_window_of(trainer: Any, data: Any) -> None:
+    from disttrain.data import Feed
+
+    feed = Feed(data, trainer.state.seed, trainer._measure)
+    feed.batches_per_rank = trainer.feed.batches_per_rank
+    feed.start()
+    trainer.feed, trainer._stop, trainer._fixed_epoch_length = feed, type(trainer._stop).NO, None
+    trainer.state.max_iters = trainer.state.iteration + 1
+    trainer._run_windows(feed)
 
 
 def _uses_the_batch(module: nn.Module) -> bool:
-    return isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None)
+    return isinstance(module, BATCH_NORMS) and (module.training or module.running_mean is None)

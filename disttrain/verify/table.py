@@ -6,9 +6,9 @@ import math
 import textwrap
 from typing import Any
 
-from disttrain.verify.compare import Row, Verdict
+from disttrain.verify.compare import Difference, Row, Verdict
 
-_COLUMNS = "{:>6}  {:>12}  {:>11}  {:>11}  {:>10}  {:>14}  {:>12}"
+_COLUMNS = "{:>12}  {:>12}  {:>11}  {:>11}  {:>10}  {:>14}  {:>12}"
 _SAME = {True: "same", False: "differ", None: "?"}
 
 
@@ -16,21 +16,45 @@ def as_text(verdict: Verdict) -> str:
     lines = [f"config:    {verdict.config}", f"reference: {verdict.reference}", ""]
     if verdict.updates:
         titles = ("update", "samples", "loss", "reference", "loss error", "gradient error", "change error")
-        lines += [_COLUMNS.format(*titles), *(_line(row.update, row) for row in verdict.updates)]
-        lines += [_line("plain", verdict.plain_check)] if verdict.plain_check else []
+        lines.append(_COLUMNS.format(*titles))
+        lines += [_line(row.added or row.update, row) for row in verdict.updates + verdict.added_updates]
+        lines += [_line(f"plain {row.added or row.update}", row) for row in verdict.plain_checks]
         tolerance = verdict.tolerance
         limits = map(_error, (tolerance.loss, tolerance.tensor, tolerance.tensor))
         lines += [_COLUMNS.format("limit", "", "", "", *limits) + "  x sqrt(update)", ""]
-    lines += verdict.notes
+    lines += _list("The script gave these warnings:", verdict.warnings) + _list("Not covered:", verdict.not_covered)
+    lines += [note for note in verdict.notes if not note.startswith("The plain large-batch check")]
     if found := verdict.difference:
-        when = f"at update {found.update}" if found.update else "before the first update"
-        lines += [f"DIFFERENT {when}: {found.description}.", f"Likely cause: {found.cause}."]
+        lines += [f"DIFFERENT {_when(verdict, found)}: {found.description}.", f"Likely cause: {found.cause}."]
         lines += textwrap.wrap(found.advice, 100)
     else:
-        count = len(verdict.updates)
-        plain = ", and the first matches one plain large batch" if verdict.plain_check else ""
-        lines.append(f"AGREE: both runs made the same {f'{count} updates' if count > 1 else 'update'}{plain}.")
+        lines.append(_agreement(verdict))
     return "\n".join(lines)
+
+
+def _list(title: str, items: list[str]) -> list[str]:
+    return [title, *(f"- {item}" for item in items), ""] if items else []
+
+
+def _when(verdict: Verdict, found: Difference) -> str:
+    if not found.update:
+        return "before the first update"
+    added = next((row.added for row in verdict.added_updates if row.update == found.update), None)
+    if added or found.quantity == "failure":
+        return f"at update {found.update}, {f'the {added}' if added else 'a'} window that verify added"
+    return f"at update {found.update}"
+
+
+def _agreement(verdict: Verdict) -> str:
+    own, added, checked = len(verdict.updates), len(verdict.added_updates), len(verdict.plain_checks)
+    same = f"AGREE: both runs made the same {f'{own} updates' if own > 1 else 'update'}"
+    if added:
+        same += f" and {added} added one{'s' * (added > 1)}"
+    if not verdict.independent:
+        return f"{same}, but this is no proof: without the plain check, a fault that they share goes unseen."
+    if checked < own + added:
+        return f"{same}. The plain check was made for only {checked} of them, and passed."
+    return f"{same}, and each matches one plain large batch."
 
 
 def as_json(verdict: Verdict) -> str:

@@ -1,0 +1,118 @@
+"""The updates that verify adds after the script's own: a short window, and an uneven one.
+
+A script's first windows tend to be full and even, where a wrong weight or a filler cannot show.
+"""
+
+import itertools
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from disttrain import comm
+from disttrain.data import MicroBatch
+from disttrain.verify import axes
+from disttrain.verify.loading import Loaded
+from disttrain.verify.record import AddedWindow
+from disttrain.verify.structure import frozen
+
+
+@dataclass
+class _Kept:
+    position: int
+    samples: bytes | None
+    batch: bytes | None
+    claimed_size: int
+
+
+class Stock:
+    """The script's first batches, from all ranks. Added batches are parts of these, so their samples fit together."""
+
+    def __init__(self) -> None:
+        self._kept: list[_Kept] = []
+        self.collate: Callable[[list[Any]], Any] | None = None
+
+    def offer(self, batches: list[MicroBatch], loaded: list[Loaded | None]) -> None:
+        """Call on all ranks, before a window's first forward pass."""
+        self.collate = self.collate or next((found.collate for found in loaded if found is not None), None)
+        if len(self._kept) > 2 * comm.world.size:
+            return
+        local = [
+            _Kept(micro.position, found.pickled if found else None, _frozen_or_none(micro.batch), micro.samples)
+            for micro, found in zip(batches[:3], loaded, strict=False)
+        ]
+        everyone = comm.gather_objects("share the first batches", local)
+        self._kept += sorted(itertools.chain(*everyone), key=lambda kept: kept.position)
+
+    def windows(self, global_batches: int, with_fillers: bool) -> list[AddedWindow] | str:
+        """Or why there are none. They are small, so that the plain check can be made on them."""
+        ranks = comm.world.size
+        collated = not all(kept.samples for kept in self._kept)
+        if not self._kept or (collated and not all(kept.batch for kept in self._kept)):
+            return "the script's batches cannot be pickled"
+        cut = _WholeBatches(self._kept) if collated else _Samples(self._kept)
+
+        def window(kind: str, length: int, smaller: Callable[[int], bool]) -> AddedWindow:
+            numbers = [position % len(self._kept) for position in range(length)]
+            sizes = [_smaller(cut.sizes[n]) if smaller(length - p) else cut.sizes[n] for p, n in enumerate(numbers)]
+            return AddedWindow(kind, list(map(cut.first, numbers, sizes)), collated, sizes)
+
+        windows = []
+        if with_fillers and global_batches > 1:
+            length = ranks + 1 if global_batches > 2 * ranks else max(1, ranks - 1)
+            windows.append(window("short", length, lambda _: False))
+        length = min(global_batches, max(3, 2 * ranks))
+        if with_fillers and ranks > 1 and length > 2:
+            length -= 1
+        windows.append(window("uneven", length, lambda from_the_end: from_the_end % 2 == 1))
+        return windows
+
+
+def data_of(window: AddedWindow, collate: Callable[[list[Any]], Any] | None, batch_size: int | None) -> Any:
+    """What the trainer is to read. With `batch_size`, the samples are dealt into batches of that size instead."""
+    batches = [pickle.loads(batch) for batch in window.batches]
+    if window.collated:
+        return batches
+    samples = list(itertools.chain(*batches))
+    ends = [*range(batch_size, len(samples), batch_size), len(samples)] if batch_size else None
+    edges = itertools.pairwise([0, *(ends or itertools.accumulate(window.sizes))])
+    return DataLoader(samples, batch_sampler=[list(range(*edge)) for edge in edges], collate_fn=collate)  # type: ignore[arg-type]
+
+
+class _Samples:
+    def __init__(self, kept: list[_Kept]) -> None:
+        self._batches = [pickle.loads(batch.samples or b"") for batch in kept]
+        self.sizes = [len(batch) for batch in self._batches]
+
+    def first(self, number: int, samples: int) -> bytes:
+        return frozen(self._batches[number][:samples])
+
+
+class _WholeBatches:
+    def __init__(self, kept: list[_Kept]) -> None:
+        self._batches = [pickle.loads(batch.batch or b"") for batch in kept]
+        # Where the shapes allow several axes, cutting along the trainer's puts its choice to the test.
+        # The plain check finds the axis by itself.
+        claimed = tuple(batch.claimed_size for batch in kept)
+        self._reading = min(axes.readings(self._batches), key=lambda reading: reading.sizes != claimed, default=None)
+        self.sizes = list(self._reading.sizes) if self._reading else [0] * len(kept)
+
+    def first(self, number: int, samples: int) -> bytes:
+        batch = self._batches[number]
+        if self._reading is not None and samples < self.sizes[number]:
+            batch = self._reading.first(batch, samples)
+        return frozen(batch)
+
+
+def _smaller(size: int) -> int:
+    """About a third; but two if possible, since BatchNorm and `squeeze()` fail on one sample."""
+    return max(size // 3, 2) if size > 2 else min(size, 1)
+
+
+def _frozen_or_none(batch: Any) -> bytes | None:
+    try:
+        return frozen(batch)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None

@@ -1,0 +1,57 @@
+"""What a verdict does not cover, in sentences."""
+
+from collections import defaultdict
+
+from disttrain.verify import counts, measure
+from disttrain.verify.record import Record
+
+_NEVER = [
+    "Clipping, the optimizer's step and the order of the data, which are compared between the two runs only.",
+    "Later updates and epochs, a second run, checkpoints and resumes, evaluation, metrics, logs, and dropout.",
+]
+
+
+def not_covered(config: Record, reference: Record, compared: int, unchecked: dict[int, str], limit: float) -> list[str]:
+    """`compared` updates were compared. `unchecked` says, by number, why one had no plain check."""
+    found = _without_plain_check(config, compared, unchecked) + _windows(config, reference, compared)
+    pairs = list(zip(config.updates[:compared], reference.updates, strict=False))
+    own = [pair for pair in pairs if not pair[0].added]
+    if all(counts.true_samples(update) is None for pair in own for update in pair):
+        found.append("state.samples and global_batch_size: the true number of samples is not known.")
+    if pairs:
+        first, second = (update.buffers for update in pairs[-1])
+        errors = measure.weight_errors(first, {name: row for name, row in second.items() if name in first})
+        if names := [name for name, error in errors.items() if error > limit]:
+            more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+            found.append(f"Buffers that follow one rank's batches, and so differ between the runs: {names[0]}{more}.")
+    return found + _NEVER
+
+
+def _without_plain_check(config: Record, compared: int, unchecked: dict[int, str]) -> list[str]:
+    by_reason = defaultdict(list)
+    for number, reason in unchecked.items():
+        by_reason[reason].append(config.updates[number - 1].added or str(number))
+    found = []
+    for reason, labels in by_reason.items():
+        which = "" if len(labels) == compared else f" for update{'s' * (len(labels) > 1)} {', '.join(labels)}"
+        found.append(f"The plain large-batch check was not made{which}: {reason}.")
+    return found
+
+
+def _windows(config: Record, reference: Record, compared: int) -> list[str]:
+    if isinstance(config.windows, str):
+        return [f"A short and an uneven window: {config.windows}."]
+    found = []
+    if config.drops_last_window:
+        found.append("A short window, and fillers: the script passes drop_last_window=True.")
+    done = len([update for update in config.updates[:compared] if update.added])
+    for number, window in enumerate(config.windows):
+        if number >= done:
+            reason = "the runs parted before it"
+            for title, record in (("the reference", reference), ("the run under the config", config)):
+                if record.failure and len(record.updates) - len(record.script_updates) == number:
+                    reason = f"{title} {record.failure}"
+            found.append(f"The {window.kind} window: {reason}.")
+        elif window.kind == "uneven" and not all(window.sizes):
+            found.append("Batches of unequal size: the script's batches have no axis along which to cut them.")
+    return found
