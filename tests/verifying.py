@@ -48,22 +48,22 @@ def precision(name):
         reset()
 
 
-def against_one_process(config, script, plain_check=True):
+def against_one_process(config, script, plain_check=True, updates=UPDATES):
     with precision(config.mixed_precision):
-        return compare(config, record(script, config.request_for_reference(UPDATES, plain_check)))
+        return compare(config, record(script, config.request_for_reference(updates, plain_check)))
 
 
-def verify_here(script, plain_check=True):
+def verify_here(script, plain_check=True, updates=UPDATES):
     """Both runs in this process."""
-    return against_one_process(record(script, Request(UPDATES, add_windows=True)), script, plain_check)
+    return against_one_process(record(script, Request(updates, add_windows=True)), script, plain_check, updates)
 
 
-def verified_on(layouts, scripts):
+def verified_on(layouts, scripts, updates=UPDATES):
     """Record each script in its layout's shared launch, then the reference here. The test gets the verdict."""
 
     def decorate(check):
         def body(ranks, script):
-            found = record(script, Request(UPDATES, add_windows=True))
+            found = record(script, Request(updates, add_windows=True))
             assert found.ranks == ranks.size
             if ranks.rank == 0:
                 (ranks.tmp / f"{ranks.layout.id}.record").write_bytes(pickle.dumps(found))
@@ -75,7 +75,7 @@ def verified_on(layouts, scripts):
             on_the_ranks(case, launches)
             file = next(tmp_path_factory.getbasetemp().glob(f"*/{case.key}/{case.layout.id}.record"))
             script = case.arguments["script"]
-            check(against_one_process(pickle.loads(file.read_bytes()), script), script, case.layout)
+            check(against_one_process(pickle.loads(file.read_bytes()), script, updates=updates), script, case.layout)
 
         vars(test).update(vars(on_the_ranks))
         return test
