@@ -97,6 +97,33 @@ raise KeyError("the real cause")
     assert err.strip().endswith("KeyError: 'the real cause'")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [("raise KeyError('no batch')", "raised KeyError: 'no batch'"), ("time.sleep(900)", "hung or crashed")],
+)
+def test_a_rank_that_fails_in_an_added_window_still_leaves_a_verdict(verify, tmp_path, trouble, said):
+    script = f"""
+import time
+from disttrain import Events
+from tests.verify_scripts import train
+
+def refuse_fillers(trainer):
+    if trainer.window.local_batches[-1].is_filler:
+        {trouble}
+
+try:
+    train(handlers={{Events.GRADIENTS_COMPUTED: refuse_fillers}})
+finally:
+    open("saved", "w")
+"""
+    status, out, err = verify(CONFIGS / "ddp.yaml", script, "--updates", 1, "--json")
+    assert status == 1, out + err
+    found = json.loads(out)
+    assert (len(found["updates"]), found["added_updates"], found["difference"]["quantity"]) == (1, [], "failure")
+    assert found["difference"]["description"].endswith(said) and not (tmp_path / "saved").exists()
+
+
 def test_a_script_without_a_trainer_proves_nothing(verify):
     status, _, err = verify(CONFIGS / "cpu.yaml", "print('hello')")
     assert status == 2 and "must run a trainer" in err and "hello" in err

@@ -154,14 +154,13 @@ def of_plain_check(reference: Record, plain: Gradient, error_is_small: bool) -> 
         return _batch_norm(reference)
     if error_is_small and reference.precision != "fp32":
         return _PRECISION
-    cause = _weighting(reference, "")
-    if plain.changed_buffers and cause.name != "count_fn":
+    if plain.changed_buffers:
         return Cause(
             "state",
             f"Each forward pass changes {plain.changed_buffers[0]}, so the update depends on the number of batches. "
             "Change it once per update, from a handler; or keep the batches fixed and pass --no_plain_check.",
         )
-    return cause
+    return _weighting(reference, "")
 
 
 def _of_the_step(config: Record, reference: Record, number: int) -> Cause:

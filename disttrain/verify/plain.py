@@ -78,7 +78,13 @@ class _Plain:
             raise _Impossible("its loss is not finite")
         self._require_no_draws(pair, loss)
         parts = [self._backward(part)[1] for part in self._pairs] if in_parts else []
-        return Gradient(loss, sketches, sizes, changed, parts)
+        return Gradient(loss, sketches, sizes, changed if changed and self._remembers(pair, loss) else [], parts)
+
+    def _remembers(self, pair: Pair, loss: float) -> bool:
+        """Whether what one forward pass does to the buffers changes the loss of the next."""
+        with self._buffers_kept():
+            self._forward(pair)
+            return not math.isclose(loss, self._forward(pair)[1].item(), rel_tol=1e-6)
 
     def _require_no_draws(self, pair: Pair, loss: float) -> None:
         with self._buffers_kept():

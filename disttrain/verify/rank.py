@@ -5,7 +5,6 @@ import pickle
 import runpy
 import sys
 import threading
-import time
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +20,6 @@ _PATIENCE_SECONDS = 60
 def main() -> None:
     folder, script = Path(sys.argv[1]), sys.argv[2]
 
-    started = time.monotonic()
     deadline: threading.Timer | None = None
 
     def write(record: Record, name: str) -> None:
@@ -37,7 +35,7 @@ def main() -> None:
         comm.meet("add an update")
         if deadline is None:
             # The script's own collectives may hang on a window that it has never met.
-            deadline = threading.Timer(_PATIENCE_SECONDS + 4 * (time.monotonic() - started), os._exit, [1])
+            deadline = threading.Timer(_PATIENCE_SECONDS + 10 * record.seconds, os._exit, [1])
             deadline.daemon = True
             deadline.start()
 

@@ -10,7 +10,7 @@ Sketches = dict[str, Tensor]
 
 # Two reasons why there is no plain check.
 SWITCHED_OFF = "it was switched off"
-RANDOM = "the model or the loss draws random numbers other than torch's dropout"
+RANDOM = "the model or the loss draws random numbers other than torch's dropout, or changes with every call"
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Gradient:
     sketches: Sketches
     # If the batches were joined: their numbers of samples, for each axis that passed for the samples'.
     sizes: list[tuple[int, ...]]
-    # The buffers that the forward pass changed.
+    # The buffers that the forward pass changed, if the loss depends on them.
     changed_buffers: list[str]
     # Each batch's own gradient, for some windows.
     parts: list[Sketches]
@@ -138,6 +138,8 @@ class Record:
     warnings: list[str]
     # The script's, and then the added ones.
     updates: list[Update] = field(default_factory=list)
+    # How long the script's updates took.
+    seconds: float = 0.0
     # Those to be added, or why none could be cut.
     windows: list[AddedWindow] | str = "none was asked for"
     # How the run failed in the first of `windows` that has no update.

@@ -1,6 +1,7 @@
 """Watches the first run of a script's trainer, on every rank, and adds updates of its own at the end."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -109,7 +110,7 @@ class _Recorder:
         dropout.clear_rates(trainer.model)
         if backend.loss_scale() is not None:
             backend.load_loss_scale(FP16_LOSS_SCALE, 0)
-        self._initial_buffers = snapshots.buffers(trainer)
+        self._initial_buffers, self._began = snapshots.buffers(trainer), time.monotonic()
         stored = {parameter.dtype for parameter in backend.parameters.values()}
         return Record(
             backend=backend.name,
@@ -230,6 +231,7 @@ class _Recorder:
         record, request = self._record, self._request
         if record is None:
             return
+        record.seconds = time.monotonic() - self._began
         if request.add_windows:
             record.windows = self._stock.windows(record.global_batches, with_fillers=not record.drops_last_window)
         elif request.windows:
