@@ -135,8 +135,8 @@ def of_update(config: Record, reference: Record, number: int, quantity: str, err
         )
     if any(measure.relative(a.count, b.count) > 1e-6 for a, b in pairs):
         return Cause("count_fn", "The same batch is counted differently. count_fn must depend on y alone.")
-    raw = first.raw_gradients
-    if lost := [n for n, row in second.raw_gradients.items() if row.any() and n in raw and not raw[n].any()]:
+    zero = {name for name, row in first.raw_gradients.items() if not row.any()}
+    if lost := [name for name, row in second.raw_gradients.items() if name in zero and row.any()]:
         return Cause(
             "lost gradient",
             f"{lost[0]} gets a gradient in the reference, and none under the config. Use each weight only inside "

@@ -59,7 +59,7 @@ def lengths(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], int
         return {path: int(value.batch_sizes[0])}
     if is_graph_batch(value):
         return {path: value.num_graphs}
-    found = {}
+    found: dict[tuple[Any, ...], int] = {}
     for key, part in _parts_within_reach(value, len(path)).items():
         found |= lengths(part, (*path, key))
     if isinstance(value, (tuple, list)) and not hasattr(value, "_fields"):
