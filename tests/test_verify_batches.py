@@ -9,7 +9,7 @@ from disttrain.verify.table import as_text
 from tests.layouts import DDP, FSDP, ZERO2
 from tests.support import Net, loader_of, ragged_data, windows_of
 from tests.verify_batches import KINDS, Parts, row, script_of
-from tests.verify_scripts import train
+from tests.verify_scripts import sequences, train
 from tests.verifying import verified_on, verify_here
 
 OTHER_SOURCES = ["list(loader)", "stream", "stream in a worker", "data set of batches"]
@@ -86,6 +86,19 @@ def test_a_collate_function_with_a_budget_does_not_build_the_large_batch():
         return torch.utils.data.default_collate(samples[:6])
 
     verdict = verify_here(lambda: train(loader=loader_of(*ragged_data(), collate_fn=at_most_six)), updates=1)
+    assert_proven(verdict)
+
+
+def packed_into_rows(samples):
+    x, y = (torch.cat(part) for part in zip(*samples, strict=True))
+    missing = -len(y) % 9
+    return nn.functional.pad(x, (0, 0, 0, missing)).view(-1, 9, 6), nn.functional.pad(y, (0, missing), value=-100).view(
+        -1, 9
+    )
+
+
+def test_samples_that_share_rows_raise_no_alarm():
+    verdict = verify_here(lambda: train(loader=DataLoader(sequences(), 6, collate_fn=packed_into_rows)), updates=1)
     assert_proven(verdict)
 
 

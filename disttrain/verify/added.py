@@ -48,10 +48,16 @@ class Stock:
 
     def windows(self, global_batches: int, with_fillers: bool) -> list[AddedWindow] | str:
         """Or why there are none. They are small, so that the plain check can be made on them."""
-        ranks = comm.world.size
         collated = not all(kept.samples for kept in self._kept)
         if not self._kept or (collated and not all(kept.batch for kept in self._kept)):
             return "the script's batches cannot be pickled"
+        try:
+            return self._cut(collated, global_batches, with_fillers)
+        except Exception as error:
+            return f"cutting the script's batches raised {type(error).__name__}"
+
+    def _cut(self, collated: bool, global_batches: int, with_fillers: bool) -> list[AddedWindow]:
+        ranks = comm.world.size
         cut = _WholeBatches(self._kept) if collated else _Samples(self._kept)
 
         def window(kind: str, length: int, smaller: Callable[[int], bool]) -> AddedWindow:
@@ -114,5 +120,5 @@ def _smaller(size: int) -> int:
 def _frozen_or_none(batch: Any) -> bytes | None:
     try:
         return frozen(batch)
-    except (pickle.PicklingError, AttributeError, TypeError):
+    except Exception:  # An object's own __reduce__ may raise anything.
         return None

@@ -2,7 +2,7 @@
 
 import inspect
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 from disttrain import nested, rng
 from disttrain.data import MicroBatch
+from disttrain.data.collating import Collate
 from disttrain.data.indexed import IndexedSource
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify.structure import frozen, lengths
@@ -40,13 +41,21 @@ class Loaded:
         given = len(self.samples())
         once = lengths(self.collate(self.samples()))
         twice = lengths(self.collate([s for pair in zip(self.samples(), self.samples(), strict=True) for s in pair]))
-        growths = sorted({twice[place] - length for place, length in once.items() if twice.get(place, 0) > length})
-        if given in growths:
-            return [given, *(growth for growth in growths if growth > given and growth % given == 0)]
-        if not growths or growths[0] < given:
-            return growths
-        # Several views of each sample, or samples that are packed end to end.
-        return [given, *growths]
+        growing = {place: length for place, length in once.items() if twice.get(place, 0) > length}
+        if not growing:
+            return []
+        growths = [twice[place] - length for place, length in growing.items()]
+        kept = given if given in growths else sum(self._keeps(sample, growing) for sample in self.samples()) or given
+        # A sample may become several rows, or share one. Counting the input's rows is defensible then.
+        rows = next(iter(growing.values()))
+        return list(dict.fromkeys([kept, rows, *(growth for growth in growths if growth % kept == 0)]))
+
+    def _keeps(self, sample: Any, places: Iterable[Any]) -> bool:
+        try:
+            alone = lengths(self.collate([sample]))
+        except Exception:  # Nothing is left to stack.
+            return False
+        return any(alone.get(place) for place in places)
 
 
 def pair_of(trainer: Trainer, batch: Any) -> tuple[Any, Any]:
@@ -143,7 +152,11 @@ class _Batches:
         return len(self._pairs)
 
     def __next__(self) -> Any:
-        batch, pickled = next(self._pairs)
+        result, pickled = next(self._pairs)
+        batch, collate = result, self._collate
+        if isinstance(collate, Collate):
+            # The trainer reads a stream through a wrapper of its own around the script's collate function.
+            batch, collate = result.batch, collate.collate_fn
         if pickled:
-            self._seen[id(batch)] = batch, Loaded(pickled, self._collate)
-        return batch
+            self._seen[id(batch)] = batch, Loaded(pickled, collate)
+        return result

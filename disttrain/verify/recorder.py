@@ -122,7 +122,7 @@ class _Recorder:
             global_batches=comm.world.size * trainer.feed.batches_per_rank,
             batch_size=trainer.feed.source.batch_size,
             global_batch_size=trainer.options.global_batch_size,
-            drops_last_window=getattr(trainer.options, "drop_last_window", False),
+            drops_last_window=trainer.options.drop_last_window,
             drops_last_batch=getattr(trainer.feed.data, "drop_last", False) is True,
             settings={name: getattr(trainer.options, name) for name in _SETTINGS},
             file_max_grad_norm=backends.settings_of(trainer.accelerator).max_grad_norm,
@@ -243,6 +243,9 @@ class _Recorder:
     def _add(self, record: Record, windows: list[AddedWindow]) -> None:
         # A script whose batch size follows the number of ranks may rely on having one batch per rank.
         resized = self._request.batch_size not in (None, record.batch_size)
+        assert self._trainer.feed is not None
+        # A rank may have had nothing but fillers so far.
+        collate = self._stock.collate or getattr(self._trainer.feed.data, "collate_fn", None)
         # Some schedulers raise when they are stepped past their end.
         with patch.object(self._trainer.schedule, "step"):
             for window in windows:
@@ -250,23 +253,11 @@ class _Recorder:
                 self._observer.keep(record)
                 self._adding = window.kind
                 try:
-                    data = added.data_of(window, self._stock.collate, record.batch_size if resized else None)
-                    _run_window_of(self._trainer, data)
+                    self._trainer.run_window_of(added.data_of(window, collate, record.batch_size if resized else None))
                 except Exception as error:
                     record.failure = f"raised {type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
                     return
         record.failure = None
-
-
-def _run_window_of(trainer: Any, data: Any) -> None:
-    from disttrain.data import Feed
-
-    feed = Feed(data, trainer.state.seed, trainer._measure)
-    feed.batches_per_rank = trainer.feed.batches_per_rank
-    feed.start()
-    trainer.feed, trainer._stop, trainer._fixed_epoch_length = feed, type(trainer._stop).NO, None
-    trainer.state.max_iters = trainer.state.iteration + 1
-    trainer._run_windows(feed)
 
 
 def _uses_the_batch(module: nn.Module) -> bool:

@@ -5,6 +5,7 @@ import io
 import pickle
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ def parts(value: Any) -> dict[Any, Any]:
         return dict(value.items())
     if isinstance(value, (tuple, list)):
         return dict(enumerate(value))
-    if isinstance(value, (Tensor, np.ndarray)) or callable(value):
+    if isinstance(value, (Tensor, np.ndarray, ModuleType)) or callable(value):
         return {}
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ())]
     found = {name: getattr(value, name) for name in slots if not name.startswith("__") and hasattr(value, name)}
@@ -88,7 +89,7 @@ def frozen(value: Any) -> bytes:
 def copied(value: Any) -> Any:
     try:
         return pickle.loads(frozen(value))
-    except (pickle.PicklingError, AttributeError, TypeError):
+    except Exception:  # An object's own __reduce__ may raise anything.
         return nested.map_tensors(Tensor.clone, value)
 
 
