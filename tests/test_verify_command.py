@@ -180,6 +180,8 @@ def test_a_stop_signal_ends_the_ranks(tmp_path):
         ("distributed_type: FSDP", ["--timeout", 0], "--timeout must be"),
         ("distributed_type: FSDP", ["--reference_num_processes", 2], "needs --reference_config_file"),
         ("distributed_type: FSDP", ["--reference_config_file", os.devnull], "no Accelerate config"),
+        ("distributed_type: FSDP", ["--reference_config_file=~/absent.yaml"], os.path.expanduser("~/absent.yaml")),
+        ("distributed_type: FSDP", ["s3://bucket/train.py"], "local or mounted"),
         ("distributed_type: FSDP", ["absent.py"], "absent.py is no file"),
     ],
 )

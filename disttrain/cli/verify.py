@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from disttrain.errors import ConfigurationError, DisttrainError, require_count, require_positive
+from disttrain.paths import typed_path
 from disttrain.verify import table
 from disttrain.verify.compare import Verdict, compare
 from disttrain.verify.launch import one_process_config, read_config, record_run
@@ -79,6 +80,10 @@ def _verify(arguments: argparse.Namespace) -> Verdict:
 
 
 def _check(arguments: argparse.Namespace) -> None:
+    for name in ("config_file", "reference_config_file"):
+        if getattr(arguments, name) is not None:
+            setattr(arguments, name, typed_path(f"--{name}", getattr(arguments, name)))
+    arguments.script = str(typed_path("The script", arguments.script))
     for name in ("updates", "num_processes", "reference_num_processes"):
         if getattr(arguments, name) is not None:
             require_count(f"--{name}", getattr(arguments, name))

@@ -41,7 +41,9 @@ class Loaded:
         given = len(self.samples())
         once = lengths(self.collate(self.samples()))
         twice = lengths(self.collate([s for pair in zip(self.samples(), self.samples(), strict=True) for s in pair]))
-        growing = {place: length for place, length in once.items() if twice.get(place, 0) > length}
+        grown = {place: length for place, length in once.items() if twice.get(place, 0) > length}
+        # In a list that grew, the items have moved.
+        growing = {place: n for place, n in grown.items() if not any(place[:i] in grown for i in range(len(place)))}
         if not growing:
             return []
         growths = [twice[place] - length for place, length in growing.items()]
@@ -156,7 +158,7 @@ class _Batches:
         batch, collate = result, self._collate
         if isinstance(collate, Collate):
             # The trainer reads a stream through a wrapper of its own around the script's collate function.
-            batch, collate = result.batch, collate.collate_fn
+            batch, collate = result.batch, collate.function
         if pickled:
             self._seen[id(batch)] = batch, Loaded(pickled, collate)
         return result
