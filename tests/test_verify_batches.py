@@ -1,22 +1,29 @@
 """`disttrain verify` builds the large batch, and counts its samples, whatever a batch is."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from disttrain import DisttrainWarning
+from disttrain.verify.loading import Loaders
 from disttrain.verify.table import as_text
 from tests.layouts import DDP, FSDP, ZERO2
 from tests.support import Net, loader_of, ragged_data, windows_of
-from tests.verify_batches import KINDS, Parts, row, script_of
+from tests.verify_batches import KINDS, SOURCES, Parts, row, script_of
 from tests.verify_scripts import sequences, train
 from tests.verifying import verified_on, verify_here
 
-OTHER_SOURCES = ["list(loader)", "stream", "stream in a worker", "data set of batches"]
-QUICK = [(kind, source) for kind in KINDS for source in ("loader", "collated")]
-QUICK += [("time first", source) for source in OTHER_SOURCES]
-SLOW = [(kind, source) for kind in KINDS for source in OTHER_SOURCES if (kind, source) not in QUICK]
-CASES = QUICK + [pytest.param(*case, marks=pytest.mark.slow) for case in SLOW]
+
+def cases(is_quick):
+    """Every kind from every source. Each source is quick for one kind at least."""
+    return [
+        pytest.param(kind, source, marks=() if is_quick(kind, source) or kind == "time first" else pytest.mark.slow)
+        for kind in KINDS
+        for source in SOURCES
+    ]
 
 
 def assert_proven(verdict):
@@ -26,21 +33,31 @@ def assert_proven(verdict):
     assert not verdict.warnings and len(verdict.not_covered) == 2, as_text(verdict)
 
 
-@pytest.mark.parametrize(("kind", "source"), CASES)
+@pytest.mark.parametrize(("kind", "source"), cases(lambda kind, source: source in ("loader", "collated")))
 def test_a_right_script_matches_the_large_batch(kind, source):
     verdict = verify_here(script_of(kind, source), updates=1)
     assert_proven(verdict)
-    assert verdict.updates[0].samples in KINDS[kind].true_samples
+    assert verdict.updates[0].samples == KINDS[kind].true_samples
 
 
-@pytest.mark.parametrize(("kind", "source"), CASES)
+@pytest.mark.parametrize(("kind", "source"), cases(lambda kind, source: kind == "nested pairs" and source == "loader"))
 def test_a_wrong_size_and_wrong_weights_are_caught(kind, source):
     """Every batch is taken for three samples, and weighs the same. In a full window, the update is right."""
     script = script_of(kind, source, size_fn=lambda batch: 3, count_fn=lambda y: 1, skip_checks="all")
     verdict = verify_here(script, updates=1)
     found = verdict.difference
     assert (found.update, found.quantity, found.cause) == (1, "sample count", "batch size"), as_text(verdict)
-    assert verdict.plain_checks[-1].added == "uneven" and verdict.plain_checks[-1].gradient_error > 1e-2
+    if kind == "time first" and source in ("collated", "data set of batches"):
+        # Two axes fit these shapes, and the trainer's number is neither. The batches are cut in time.
+        assert "not made for the uneven window" in as_text(verdict)
+    else:
+        assert verdict.plain_checks[-1].added == "uneven" and verdict.plain_checks[-1].gradient_error > 1e-2
+
+
+@pytest.mark.parametrize("source", ["collated", "list(loader)"])
+def test_time_taken_for_the_samples_is_caught(source):
+    script = script_of("time first", source, size_fn=lambda batch: len(batch[0]))
+    assert verify_here(script, updates=1).difference.description == "state.samples is 28, but the update had 16 samples"
 
 
 @verified_on([DDP, FSDP, ZERO2], [script_of("nested pairs", "stream"), script_of("time first", "collated")], updates=1)
@@ -54,6 +71,12 @@ def test_fillers_and_own_classes_on_ranks(verdict, script, layout):
     assert_proven(verdict)
 
 
+def test_the_added_windows_bring_no_warning():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", DisttrainWarning)
+        assert_proven(verify_here(script_of("own class", "collated", global_batch_size=16), updates=1))
+
+
 def test_wrong_weights_show_only_in_the_window_that_verify_adds():
     verdict = verify_here(script_of("nested pairs", count_fn=lambda y: 2, skip_checks="all"), updates=1)
     assert verdict.plain_check.gradient_error < 1e-5
@@ -62,6 +85,7 @@ def test_wrong_weights_show_only_in_the_window_that_verify_adds():
 
 
 @pytest.mark.parametrize("claimed", [2, 8])
+@pytest.mark.filterwarnings("ignore::disttrain.DisttrainWarning")
 def test_a_list_whose_batches_are_mistaken_misses_the_global_batch_size(claimed):
     script = script_of("nested pairs", "list(loader)", global_batch_size=16, size_fn=lambda batch: claimed)
     found = verify_here(script, updates=2).difference
@@ -126,8 +150,6 @@ def test_two_axes_that_give_two_losses_leave_the_join_in_doubt():
 
 
 def test_the_scripts_loaders_give_the_same_batches_while_they_are_watched():
-    from disttrain.verify.loading import Loaders
-
     loader = DataLoader([row(i) for i in range(6)], 4)
     expected, collate = list(loader), loader.collate_fn
     with Loaders().watching():

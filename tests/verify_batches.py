@@ -24,7 +24,9 @@ class Kind:
     loss_fn: Callable = mse_loss
     options: dict = field(default_factory=dict)
     # In the first update.
-    true_samples: tuple = (BATCH_SIZE * BATCHES,)
+    true_samples: int = BATCH_SIZE * BATCHES
+    # What the trainer needs to be told, if it gets the batches ready-made.
+    size_fn: Callable | None = None
 
 
 class Parts(nn.Module):
@@ -130,11 +132,13 @@ KINDS = {
         default_collate,
         lambda model, x: (model.rows(x[0]), model.rows(x[0] * x[1])),
         lambda y_pred, y: mse_loss(y_pred[0], y[0]) + mse_loss(y_pred[1], y[1]),
+        size_fn=lambda batch: len(batch[0][0]),
     ),
     "time first": Kind(
         lambda i: (torch.randn(7, 5), torch.randn(7, 3)),
         lambda samples: [part.transpose(0, 1) for part in default_collate(samples)],
         lambda model, x: model.head(model.rnn(x)[0]),
+        size_fn=lambda batch: batch[0].shape[1],
     ),
     "packed": Kind(sequence, sequences_as(lambda x: pack_sequence(x, enforce_sorted=False)), Parts.last_state),
     "list of tensors": Kind(
@@ -146,9 +150,9 @@ KINDS = {
     "encoding": Kind(
         tokens, as_encoding, of_tokens, cross_entropy, {"prepare_batch": lambda batch: (batch, batch["labels"])}
     ),
-    "drops samples": Kind(lambda i: None if i % 7 == 1 else row(i), readable_only, Parts.rows, true_samples=(13,)),
-    "returns None": Kind(lambda i: None if i // 4 == 1 else row(i), readable_only, Parts.rows, true_samples=(12,)),
-    "multiplies": Kind(row, two_views, Parts.rows, true_samples=(32,)),
+    "drops samples": Kind(lambda i: None if i % 7 == 1 else row(i), readable_only, Parts.rows, true_samples=13),
+    "returns None": Kind(lambda i: None if i // 4 == 1 else row(i), readable_only, Parts.rows, true_samples=12),
+    "multiplies": Kind(row, two_views, Parts.rows, true_samples=32),
 }
 
 
@@ -203,7 +207,9 @@ def script_of(name, source="loader", **options):
         kind = KINDS[name]
         model = Parts(kind.forward)
         size = {} if "global_batch_size" in options else {"gradient_accumulation_steps": BATCHES // comm.world.size}
-        trainer = create_supervised_trainer(model, sgd(model, 0.1), kind.loss_fn, **kind.options, **size, **options)
+        if source in ("collated", "list(loader)", "data set of batches"):
+            size["size_fn"] = kind.size_fn
+        trainer = create_supervised_trainer(model, sgd(model, 0.1), kind.loss_fn, **kind.options | size | options)
         trainer.run(SOURCES[source](kind))
 
     script.__name__ = f"{name}, {source}".replace(" ", "_").replace(",", "")

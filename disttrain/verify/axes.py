@@ -97,4 +97,8 @@ def _items(value: Any) -> list[Any]:
 def _of_items(like: Any, items: list[Any]) -> Any:
     if isinstance(like, PackedSequence):
         return pack_sequence(items, enforce_sorted=False)
-    return type(like).from_data_list(items) if is_graph_batch(like) else type(like)(items)
+    if is_graph_batch(like):
+        # A batch's own class is made on the fly from `Batch` and the graphs' class.
+        batch_class = next(kind for kind in type(like).__mro__ if "from_data_list" in vars(kind))
+        return batch_class.from_data_list(items)
+    return type(like)(items)

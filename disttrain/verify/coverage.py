@@ -1,7 +1,5 @@
 """What a verdict does not cover, in sentences."""
 
-from collections import defaultdict
-
 from disttrain.verify import counts, measure
 from disttrain.verify.record import Record
 
@@ -28,12 +26,14 @@ def not_covered(config: Record, reference: Record, compared: int, unchecked: dic
 
 
 def _without_plain_check(config: Record, compared: int, unchecked: dict[int, str]) -> list[str]:
-    by_reason = defaultdict(list)
-    for number, reason in unchecked.items():
-        by_reason[reason].append(config.updates[number - 1].added or str(number))
     found = []
-    for reason, labels in by_reason.items():
-        which = "" if len(labels) == compared else f" for update{'s' * (len(labels) > 1)} {', '.join(labels)}"
+    for reason in dict.fromkeys(unchecked.values()):
+        numbers = [number for number in unchecked if unchecked[number] == reason]
+        kinds = [config.updates[number - 1].added for number in numbers]
+        own = [str(number) for number, kind in zip(numbers, kinds, strict=True) if not kind]
+        names = [f"update{'s' * (len(own) > 1)} {', '.join(own)}"] if own else []
+        names += [f"the {kind} window" for kind in kinds if kind]
+        which = "" if len(numbers) == compared else f" for {' and '.join(names)}"
         found.append(f"The plain large-batch check was not made{which}: {reason}.")
     return found
 

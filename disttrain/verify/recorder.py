@@ -246,8 +246,8 @@ class _Recorder:
         assert self._trainer.feed is not None
         # A rank may have had nothing but fillers so far.
         collate = self._stock.collate or getattr(self._trainer.feed.data, "collate_fn", None)
-        # Some schedulers raise when they are stepped past their end.
-        with patch.object(self._trainer.schedule, "step"):
+        # Some schedulers raise when they are stepped past their end. A warning would be about verify's batches.
+        with patch.object(self._trainer.schedule, "step"), patch.object(comm, "warn"):
             for window in windows:
                 record.failure = "hung or crashed"
                 self._observer.keep(record)
