@@ -6,7 +6,7 @@ A script's first windows tend to be full and even, where a wrong weight or a fil
 import itertools
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -32,11 +32,13 @@ class Stock:
 
     def __init__(self) -> None:
         self._kept: list[_Kept] = []
+        self._latest: MicroBatch | None = None
         self.collate: Callable[[list[Any]], Any] | None = None
 
     def offer(self, batches: list[MicroBatch], loaded: list[Loaded | None]) -> None:
         """Call on all ranks, before a window's first forward pass."""
         self.collate = self.collate or next((found.collate for found in loaded if found is not None), None)
+        self._latest = batches[-1] if batches else self._latest
         if len(self._kept) > 2 * comm.world.size:
             return
         local = [
@@ -45,6 +47,14 @@ class Stock:
         ]
         everyone = comm.gather_objects("share the first batches", local)
         self._kept += sorted(itertools.chain(*everyone), key=lambda kept: kept.position)
+
+    def refill(self, fillers: list[MicroBatch]) -> None:
+        """Make fillers repeat this rank's latest batch, as in a real run.
+
+        On new data they borrow another rank's, and a batch that counts twice leaves a mean as it is.
+        """
+        if (latest := self._latest) is not None:
+            fillers[:] = [replace(filler, batch=latest.batch, x=latest.x, y=latest.y) for filler in fillers]
 
     def windows(self, global_batches: int, with_fillers: bool) -> list[AddedWindow] | str:
         """Or why there are none. They are small, so that the plain check can be made on them."""

@@ -146,6 +146,8 @@ class _Recorder:
             loaded.append(samples)
         if not self._adding:
             self._stock.offer(real, loaded)
+        elif not real:
+            self._stock.refill(window.local_batches)
 
         self._plain: Gradient | str = SWITCHED_OFF
         if self._request.plain_check and (comm.world.size > 1 or trainer.backend.sharded):
