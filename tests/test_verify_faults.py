@@ -88,9 +88,10 @@ def batch_dice():
 
 
 @fault(1, "plain check", "state")
-def spectral_norm():
+def buffer_that_moves_with_each_batch():
     model = mlp()
-    nn.utils.spectral_norm(model[0])
+    model.register_buffer("shift", torch.zeros(()))
+    model.register_forward_hook(lambda module, x, y_pred: y_pred + module.shift.add_(0.1))
     train(model)
 
 
@@ -103,7 +104,7 @@ def spectral_norm():
         sum_taken_for_a_mean,
         info_nce,
         batch_dice,
-        spectral_norm,
+        buffer_that_moves_with_each_batch,
     ],
 )
 def test_faults_that_all_layouts_share_are_named(script):
@@ -264,10 +265,16 @@ def clamps_its_weights():
     train(model, set_up=on(Events.STEP_COMPLETED | Events.ITERATION_STARTED, clamp))
 
 
-@verified_on([DDP, FSDP, ZERO2], [clamps_its_weights, draws_from_numpy], UPDATES)
+def spectral_norm():
+    model = mlp()
+    nn.utils.parametrizations.spectral_norm(model[0])
+    train(model)
+
+
+@verified_on([DDP, FSDP, ZERO2], [clamps_its_weights, draws_from_numpy, with_a_loss_parameter, spectral_norm], UPDATES)
 def test_their_right_siblings_agree(verdict, script, layout):
     assert verdict.difference is None and len(verdict.added_updates) == 2, as_text(verdict)
-    assert verdict.independent == (script is clamps_its_weights)
+    assert verdict.independent == (script is not draws_from_numpy)
 
 
 @verified_on([DDP], [own_collective_without_fillers], UPDATES)

@@ -44,8 +44,8 @@ def plain_gradient(
     """
     try:
         with rng.preserved(trainer.backend.device), untouched.attributes_kept(trainer.model, trainer.loss_fn):
-            if not trainer.model.training:
-                trainer.model.train()
+            # A handler may have left the model in eval mode, which the trainer is about to undo.
+            trainer.backend.modes.train()
             return _Plain(trainer, batches, precision).gradient(loaded, in_parts)
     except _Impossible as reason:
         return str(reason)

@@ -148,6 +148,7 @@ class _Recorder:
             self._stock.offer(real, loaded)
         elif not real:
             self._stock.refill(window.local_batches)
+            trainer.state.batch = window.local_batches[0].batch
 
         self._plain: Gradient | str = SWITCHED_OFF
         if self._request.plain_check and (comm.world.size > 1 or trainer.backend.sharded):
