@@ -91,6 +91,8 @@ def main(argv: list[str] | None = None) -> float:
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(r=args.lora, target_modules="all-linear", task_type="CAUSAL_LM"))
+    # from_pretrained leaves eval mode, and peft's wrapper would hide that from the trainer.
+    model.train()
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     trainer = create_supervised_trainer(
         model,
