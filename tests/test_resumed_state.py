@@ -14,7 +14,7 @@ from disttrain.handlers import Checkpoint
 from disttrain.metrics import Accuracy, Average, Loss, Metric, RunningAverage, as_metric
 from tests.layouts import DDP, FSDP, FSDP1, HSDP, MAIN, SHIPPED, ZERO2, ZERO3, ZERO3_TIGHT, Layout
 from tests.ranks import on_ranks
-from tests.resuming import adamw, assert_same_tensors, edit_state
+from tests.resuming import Tied, adamw, assert_same_tensors, edit_state
 from tests.support import CLASSES, Net, loader_of, ragged_data, reference_run, sgd, update_error, weights_of, windows_of
 
 X, Y = ragged_data(48)
@@ -110,6 +110,19 @@ def test_a_metric_without_stored_state_is_told_within_an_epoch(tmp_path):
     measure(tmp_path, accuracy(), max_iters=2)
     with pytest.warns(DisttrainWarning, match="no state for the metric 'score'"):
         assert measure(tmp_path, accuracy()) == measure(None, accuracy(), slice(24, None))
+
+
+def test_a_mode_that_a_handler_set_for_the_epoch_resumes(tmp_path):
+    def train(folder, max_iters):
+        model = Tied(dropout=0.5)
+        trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss(), seed=0)
+        trainer.add_event_handler(Events.EPOCH_STARTED, model.dropout.eval)
+        Checkpoint(tmp_path / folder).attach(trainer)
+        trainer.run(loader_of(X, Y, 12), max_iters=max_iters)
+        return weights_of(trainer)
+
+    train("broken", 2)
+    assert_same_tensors(train("broken", 4), train("unbroken", 4))
 
 
 class Odd(torch.optim.SGD):

@@ -137,6 +137,7 @@ class RunState:
             # The handler that froze or unfroze these will not fire again.
             for name, trainable in state["requires_grad"].items():
                 backend.parameters[name].requires_grad_(trainable)
+            backend.modes.load(state["model"].get("modes", {}))
             model_state.restore(stored, backend.inventory, backend.weights())
             self._engine.schedule.restore(state["scheduler"])
             optimizer_state.restore(stored, backend)
