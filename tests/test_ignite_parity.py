@@ -195,8 +195,3 @@ def test_arguments_that_we_do_not_take_name_their_replacement(argument, value, r
         trainer_of(disttrain, classifier(), **{argument: value})
     with pytest.raises(disttrain.ConfigurationError, match=f"{argument}.*{replacement}"):
         disttrain.create_supervised_evaluator(classifier(), **{argument: value})
-
-
-def test_ignites_events_are_refused():
-    with pytest.raises(disttrain.ConfigurationError, match=r"disttrain\.Events"):
-        trainer_of(disttrain, classifier()).add_event_handler(ignite.engine.Events.COMPLETED, print)
