@@ -11,7 +11,7 @@ from disttrain.handlers import Checkpoint
 from tests.exactness import no_warning
 from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3
 from tests.ranks import on_ranks
-from tests.support import TOKENS, Net, loader_of, ragged_data, sgd
+from tests.support import TOKENS, Net, loader_of, ragged_data, record, sgd
 
 KINDS = [CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3]
 
@@ -57,8 +57,9 @@ def test_buffers_that_grow_are_sparse_or_start_as_none(ranks):
         model = Remembering()
         trainer = trainer_of(model)
         Checkpoint(ranks.tmp / "saved").attach(trainer)
+        updates = record(trainer, "iteration")
         trainer.run(batches)
-        assert ("resum" in ranks.stdout.getvalue() or "already" in ranks.stdout.getvalue()) >= (resumed > ranks.rank)
+        assert bool(updates) != resumed
         check(dict(model.named_buffers()))
         if whole := trainer.full_state_dict():
             check(whole)
@@ -177,3 +178,23 @@ def test_batchnorm_that_a_handler_froze_stays_frozen(ranks, event):
     with no_warning():
         trainer.run(loader_of(*ragged_data(8)), max_epochs=2)
     assert model[0].num_batches_tracked == 0 and modes and all(modes)
+
+
+def test_batchnorm_stays_frozen_after_a_resume_within_the_epoch(tmp_path):
+    for max_iters in (2, 4):
+        model = nn.Sequential(nn.BatchNorm1d(TOKENS), Net())
+        trainer = trainer_of(model)
+        trainer.add_event_handler(Events.EPOCH_STARTED, lambda model=model: model[0].eval())
+        Checkpoint(tmp_path).attach(trainer)
+        updates = record(trainer, "iteration")
+        trainer.run(loader_of(*ragged_data(12)), max_iters=max_iters)
+    assert updates == [3, 4] and model[0].num_batches_tracked == 0
+
+
+def test_batchnorm_can_be_frozen_in_a_later_epoch_after_a_handler_s_model_eval():
+    model = nn.Sequential(nn.BatchNorm1d(TOKENS), Net())
+    trainer = trainer_of(model)
+    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: model.eval())
+    trainer.add_event_handler(Events.EPOCH_STARTED(once=2), lambda: model[0].eval())
+    trainer.run(loader_of(*ragged_data(6)), max_epochs=3)
+    assert model[0].num_batches_tracked == 3

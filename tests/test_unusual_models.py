@@ -113,7 +113,11 @@ def test_weights_read_in_the_loss(ranks):
 
         return loss
 
-    check(Net, make_loss)
+    trainer, (x, y) = check(Net, make_loss), ragged_data(2)
+    plain = Net()
+    plain.load_state_dict(weights_of(trainer))
+    evaluator = create_supervised_evaluator(trainer.model, {"loss": Loss(make_loss(trainer.model))})
+    assert evaluator.run([(x, y)]).metrics["loss"] == pytest.approx(make_loss(plain)(plain(x), y).item(), rel=1e-5)
 
 
 @on_ranks(OURS)

@@ -74,7 +74,7 @@ class Modes:
         while name:
             name = name.rpartition(".")[0]
             train = type(self._modules.get(name, self._model)).train
-            if not train.__module__.startswith(("torch.", "transformers.")):
+            if not getattr(train, "__module__", "").startswith(("torch.", "transformers.", "peft.")):
                 return True
         return False
 

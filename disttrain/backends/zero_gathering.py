@@ -8,6 +8,7 @@ Private: all that this module takes from DeepSpeed.
 
 import numbers
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
@@ -34,8 +35,8 @@ class Gathering:
         self.in_our_backward = False
         self._offload, self._compiled = offload, compiled
         self._fetched: set[int] = set()
-        # By function and grad mode, whether a model_fn reads weights outside their modules.
-        self._reads_outside: dict[tuple[Any, bool], bool] = {}
+        # The latest model_fns, each with its grad mode and whether it reads weights outside their modules.
+        self._seen: deque[tuple[Any, bool, bool]] = deque(maxlen=16)
         self._fetch = offload.pre_sub_module_backward_function
         self._release = offload.post_sub_module_backward_function
         offload.pre_sub_module_backward_function = self._before_backward_of
@@ -57,6 +58,11 @@ class Gathering:
             elif parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
                 parameter.all_gather()
             parameter.ds_active_sub_modules.add(_US)
+
+    def let_go(self) -> None:
+        """For a window that ends without a step."""
+        for parameter in iter_params(self._offload.module, recurse=True):
+            parameter.ds_active_sub_modules.discard(_US)
 
     def _keep_module_whole(self, module: nn.Module) -> None:
         self.keep_whole(iter_params(module, recurse=z3_leaf_module(module)))
@@ -96,12 +102,14 @@ class Gathering:
 
     def call_model(self, model_fn: Callable[[Any, Any], Any], model: nn.Module, x: Any) -> Any:
         """Looking at every operation is slow, so after its first call that is done only if `model_fn` needs it."""
-        key = (getattr(model_fn, "__code__", type(model_fn)), torch.is_grad_enabled())
-        if self._compiled or not self._reads_outside.get(key, True):
+        training = torch.is_grad_enabled()
+        reads = next((reads for seen, mode, reads in self._seen if seen is model_fn and mode == training), None)
+        if self._compiled or reads is False:
             return model_fn(model, x)
-        with _GatherOnRead(self) as mode:
+        with _GatherOnRead(self) as watcher:
             output = model_fn(model, x)
-        self._reads_outside[key] = mode.gathered or self._reads_outside.get(key, False)
+        if reads is None:
+            self._seen.append((model_fn, training, watcher.gathered))
         return output
 
 

@@ -228,6 +228,7 @@ class PartitionedWeights(Zero):
         self._slice_versions = {name: self._slice_version(name) for name in self.parameters}
 
     def _drop_gradients(self) -> None:
+        self._gathering.let_go()
         self.zero._pre_step()
         self.zero._overflow_clean_up(self.zero.loss_scale)
         # Its overflow check reads the whole buffer, padding included.
