@@ -184,7 +184,7 @@ def test_batchnorm_stays_frozen_after_a_resume_within_the_epoch(tmp_path):
     for max_iters in (2, 4):
         model = nn.Sequential(nn.BatchNorm1d(TOKENS), Net())
         trainer = trainer_of(model)
-        trainer.add_event_handler(Events.EPOCH_STARTED, lambda model=model: model[0].eval())
+        trainer.add_event_handler(Events.EPOCH_STARTED, lambda engine: engine.model[0].eval())
         Checkpoint(tmp_path).attach(trainer)
         updates = record(trainer, "iteration")
         trainer.run(loader_of(*ragged_data(12)), max_iters=max_iters)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -74,11 +75,15 @@ class Borrowed:
         return getattr(self._owners[0], name)
 
     def forward(self, model_fn: ModelFn, x: Any) -> Any:
-        call = functools.partial(model_fn, self._model)
+        call: Callable[[Any], Any] = functools.partial(model_fn, self._model)
         for owner in self._owners:
-            call = functools.partial(owner.forward, lambda _, x, inner=call: inner(x))
+            call = functools.partial(owner.forward, _as_model_fn(call))
         return call(x)
 
     def settle(self) -> None:
         for owner in self._owners:
             owner.settle()
+
+
+def _as_model_fn(call: Callable[[Any], Any]) -> ModelFn:
+    return lambda model, x: call(x)

@@ -70,14 +70,14 @@ def _get_grad(tensor: Tensor) -> Any:
 
 
 class WatchedParameter(nn.Parameter):
-    data = property(_get_data, _set_data)  # type: ignore[assignment]
-    grad = property(_get_grad, _GRAD.__set__, _GRAD.__delete__)  # type: ignore[assignment]
+    data = property(_get_data, _set_data)
+    grad = property(_get_grad, _GRAD.__set__, _GRAD.__delete__)
 
 
 class WatchedTensor(Tensor):
     # Private: as for nn.Parameter, results are plain tensors.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
-    data = property(_get_data, _set_data)  # type: ignore[assignment]
+    data = property(_get_data, _set_data)
 
 
 def watch(tensor: Tensor) -> Watch:
