@@ -20,6 +20,23 @@ def nodes_behind(outputs: Iterable[Tensor], known: Container[Any] = ()) -> Itera
         waiting.extend(earlier for earlier, _ in node.next_functions)
 
 
+def readers(output: Tensor) -> dict[Any, list[Any]]:
+    """Map each operation and each leaf's node behind `output` to the operations that read its result."""
+    if output.grad_fn is None:
+        return {}
+    found: dict[Any, list[Any]] = {output.grad_fn: []}
+    waiting = [output.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        for earlier, _ in node.next_functions:
+            if earlier in found:
+                found[earlier].append(node)
+            elif earlier is not None:
+                found[earlier] = [node]
+                waiting.append(earlier)
+    return found
+
+
 def silence(loss: Tensor) -> None:
     """Make the backward pass from `loss` give exact zeros, while it still visits every parameter.
 

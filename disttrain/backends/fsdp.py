@@ -2,21 +2,29 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.experimental import implicit_replication
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from disttrain import comm
-from disttrain.backends.base import Backend
-from disttrain.backends.inventory import plain_name, uncompiled
+from disttrain.backends.base import Backend, ModelFn
+from disttrain.backends.fsdp_passes import Passes
+from disttrain.backends.fsdp_units import Unit, Unit1, Unit2
+from disttrain.backends.fsdp_weights import Role, Weight, weight_behind
 from disttrain.backends.precision import LOW_PRECISION, LossScaler
+from disttrain.checks import Checks
 from disttrain.errors import ConfigurationError, DisttrainError
 
+# The windows in which a pass is checked for edits of the weights. The check reads from the device.
+_CHECKED_WINDOWS = (1, 2, *(10**power for power in range(2, 9)))
 _TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
@@ -31,14 +39,14 @@ class _Fsdp(Backend):
                 f"FSDP cannot reduce the sparse gradient of {min(self.inventory.sparse)}. Set sparse=False, or use DDP."
             )
         self.parameters = self.inventory.parameters()
+        self._refuse_unusual_parameters()
         self._groups = self.group_names()
         self._earlier_state = self._take_optimizer_state()
         self.clear_gradients()
         with self._own_plugin() as plugin:
             self._configure(plugin)
-            self.module = self.accelerator.prepare(self.model)
+            self.module = self._prepare()
         self._units = self._find_units()
-        self.settle()
         now = self.inventory.parameters()
         if untied := self._untied():
             raise ConfigurationError(
@@ -49,7 +57,33 @@ class _Fsdp(Backend):
             group["params"][:] = [now[name] for name in names]
         if self.precision == "fp16":
             self.scaler = LossScaler(self.accelerator)
-        self._watch_usage()
+
+    def _refuse_unusual_parameters(self) -> None:
+        for name, module in self.inventory.modules.items():
+            if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
+                raise ConfigurationError(
+                    f"FSDP cannot shard {name or 'the model'}, which is TorchScript. Pass the module from before "
+                    "torch.jit.script or trace, or use DDP."
+                )
+        for name, parameter in self.parameters.items():
+            if not self._can_shard(parameter):
+                raise ConfigurationError(
+                    f"{type(self).__name__.upper()} cannot shard {name}, which is {parameter.dtype}. Make a constant a "
+                    "buffer, store complex weights as real pairs for torch.view_as_complex, or use DDP."
+                )
+
+    def _can_shard(self, parameter: nn.Parameter) -> bool:
+        raise NotImplementedError
+
+    def _prepare(self) -> nn.Module:
+        return self.accelerator.prepare(self.model)  # type: ignore[no-any-return]
+
+    def _mixed_types(self, names: Iterable[str]) -> ConfigurationError:
+        examples = {self.inventory.parameters()[name].dtype: name for name in names}
+        found = " and ".join(f"{name} is {dtype}" for dtype, name in examples.items())
+        return ConfigurationError(
+            f"FSDP needs one dtype for the parameters of a unit, but {found}. Give them one dtype, or use DDP."
+        )
 
     def holds_the_model(self) -> bool:
         self.settle()  # After a bare forward pass, the model lists gathered stand-ins.
@@ -64,9 +98,21 @@ class _Fsdp(Backend):
         super()._forget_unfinished_update()
 
     def _take_stock(self) -> None:
+        originals = self.parameters
         super()._take_stock()
         self._give_optimizer_state(self._earlier_state)
         self._earlier_state = {}
+        self._windows = 0
+        self._passes = Passes(self._units[""], list(dict.fromkeys(self._units.values())), self.usage, self._tell)
+        self._weights: dict[str, Weight] = {}
+        owners: dict[str, list[tuple[nn.Module, str]]] = {name: [self.inventory.owner(name)] for name in self.places}
+        for alias, name in self.inventory.aliases.items():
+            owners[name].append(self.inventory.owner(alias))
+        for name, place in self.places.items():
+            unit = self._units[self._unit_of(name)]
+            self._weights[name] = Weight(self._passes, unit, place, owners[name], originals[name])
+            self._passes.weights[unit].append(self._weights[name])
+        self._passes.install(self.model)
 
     @contextmanager
     def _own_plugin(self) -> Iterator[Any]:
@@ -101,8 +147,8 @@ class _Fsdp(Backend):
             cast = None if self.inventory.has_running_statistics else self.low_dtype
             plugin.mixed_precision_policy = type(policy)(param_dtype=cast, reduce_dtype=torch.float32)
 
-    def _find_units(self) -> dict[str, nn.Module]:
-        """By plain name, the modules that run with their own parameters gathered."""
+    def _find_units(self) -> dict[str, Unit]:
+        """By the plain name of the module that runs with the unit's parameters gathered."""
         raise NotImplementedError
 
     def _unit_of(self, path: str) -> str:
@@ -111,22 +157,82 @@ class _Fsdp(Backend):
     def _untied(self) -> set[str]:
         return self.inventory.parameters().keys() - self.parameters.keys()
 
-    def _watch_usage(self) -> None:
-        """FSDP computes with gathered stand-ins for the parameters, which exist only inside their unit."""
-        inside: dict[str, list[tuple[str, nn.Module, str]]] = {unit: [] for unit in self._units}
-        for path, name in ({name: name for name in self.parameters} | self.inventory.aliases).items():
-            inside[self._unit_of(path)].append((name, *self.inventory.owner(path)))
-        for unit, module in self._units.items():
-            module.register_forward_pre_hook(torch.compiler.disable(functools.partial(self._watch_unit, inside[unit])))
+    # An update
 
-    def _watch_unit(self, members: list[tuple[str, nn.Module, str]], *_: Any) -> None:
-        if not torch.is_grad_enabled():
+    @contextmanager
+    def training(self, optimizer: Optimizer, loss_fn: Callable[[Any, Any], Any], checks: Checks) -> Iterator[None]:
+        # FSDP2 warns that it loses track of an output that is edited in place. Passes does not.
+        warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
+        with super().training(optimizer, loss_fn, checks), register_optimizer_step_pre_hook(self._check_optimizer):
+            try:
+                yield
+            finally:
+                self._passes.reset()
+
+    def _parameters_of_the_loss(self, loss_fn: Any) -> list[nn.Parameter]:
+        # One that FSDP replaced still stands for the model's own.
+        return [p for p in super()._parameters_of_the_loss(loss_fn) if weight_behind(p, Role.REPLACED) is None]
+
+    def _check_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer is self.optimizer or not self.checks.wants("optimizers"):
             return
-        for name, module, attribute in members:
-            gathered = getattr(module, attribute)
-            if gathered.requires_grad and "_disttrain_watched" not in vars(gathered):
-                gathered._disttrain_watched = True
-                gathered.register_hook(functools.partial(self.usage.note, name))
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if weight := weight_behind(parameter, Role.REPLACED):
+                self.checks.tell(
+                    "optimizers",
+                    f"A second {type(optimizer).__name__} holds {weight.name} from before FSDP replaced it, so its "
+                    "step moves nothing. Create that optimizer after the trainer.",
+                )
+                return
+
+    def _tell(self, check: str, message: str) -> None:
+        self.checks.tell(check, message)
+
+    def begin_window(self, length: int, sync_each_batch: bool) -> None:
+        super().begin_window(length, sync_each_batch)
+        self._windows += 1
+        self._passes.reset()
+        self._passes.in_window = True
+        self._passes.looks_for_edits = self._windows in _CHECKED_WINDOWS and self.checks.wants("weight_edits")
+
+    def _call(self, model_fn: ModelFn, x: Any) -> Any:
+        return self._passes.forward(functools.partial(super()._call, model_fn, x))
+
+    def compute_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
+        return self._passes.loss(functools.partial(super().compute_loss, loss_fn, y_pred, y))
+
+    def _backward(self, loss: Tensor, factor: float) -> None:
+        with self._passes.backward(loss):
+            super()._backward(loss, factor)
+
+    def end_window(self) -> None:
+        super().end_window()
+        self._passes.in_window = self._passes.looks_for_edits = False
+        self._passes.look_for_unreduced()
+        for weight in self._weights.values():
+            if weight.accumulation_hooks:
+                self._run_accumulation_hooks(weight)
+        # The ranks compare what they used in any case, so a finding reaches them all at no cost.
+        self.usage.used |= {f"\0{check}\0{text}" for check, text in self._passes.findings if self.checks.wants(check)}
+
+    def _run_accumulation_hooks(self, weight: Weight) -> None:
+        raise NotImplementedError
+
+    def _step_optimizer(self, usage_agrees: bool) -> None:
+        self.usage.used = self.usage.used_on_any_rank(usage_agrees)
+        for finding in sorted(self.usage.used - self.parameters.keys()):
+            self.usage.used.remove(finding)
+            self.checks.tell(*finding.split("\0")[1:])
+        self._passes.findings.clear()
+        self.settle()  # A handler may have called the model since the backward pass.
+        with self._passes.unwatched():
+            super()._step_optimizer(usage_agrees=True)
+
+    def settle(self) -> None:
+        self._passes.settle()
+
+    def _weight(self, name: str) -> Tensor:
+        return self._weights[name].local()
 
 
 class Fsdp2(_Fsdp):
@@ -141,31 +247,38 @@ class Fsdp2(_Fsdp):
                 raise ConfigurationError(f"FSDP2 cannot shard {name}, which has no dimension. Give it the shape (1,).")
         super()._configure(plugin)
 
-    def _find_units(self) -> dict[str, nn.Module]:
-        units: dict[str, Any] = {plain_name(n): m for n, m in self.module.named_modules() if isinstance(m, FSDPModule)}
-        for unit in units.values():
-            # Else ranks that take different branches reduce different parameters into each other.
-            unit.set_reduce_scatter_unused_params(True, recurse=False)
-        return units
+    def _find_units(self) -> dict[str, Unit]:
+        return Unit2.find(self.module)
+
+    def _can_shard(self, parameter: nn.Parameter) -> bool:
+        # For mixed precision, Accelerate casts a trainable complex parameter to its real part.
+        return not (parameter.is_complex() and parameter.requires_grad and self.low_dtype is not None)
+
+    def _take_stock(self) -> None:
+        super()._take_stock()
+        for weights in self._passes.weights.values():
+            trainable = {weight.name: weight.shard.dtype for weight in weights if weight.shard.requires_grad}
+            if len(set(trainable.values())) > 1:
+                raise self._mixed_types(trainable)
 
     def _backward(self, loss: Tensor, factor: float) -> None:
+        units: list[Any] = list(self._passes.weights) if self.low_dtype else []
+        for unit in units:
+            # In low precision, FSDP's backward pass fails on a unit that it has never gathered.
+            if not unit.has_run():
+                unit.open()
+                unit.free()
         super()._backward(loss, factor)
-        if self.low_dtype and not self.accelerator.sync_gradients and self.usage.used != set(self.trainable_names()):
-            self._start_sums_of_unused()
+        if units and not self.accelerator.sync_gradients and self.usage.used != set(self.trainable_names()):
+            for unit in units:
+                unit.start_sums_of_unused()
 
-    def _start_sums_of_unused(self) -> None:
-        """Private: FSDP refuses to reduce a low-precision gradient beside the fp32 sums of a unit's others."""
-        units: list[Any] = list(self._units.values())
-        for group in (group for unit in units for group in unit._get_fsdp_state()._fsdp_param_groups):
-            sums = [member.unsharded_accumulated_grad for member in group.fsdp_params]
-            begun = next((found for found in sums if found is not None), None)
-            for member, found in zip(group.fsdp_params, sums, strict=True):
-                if begun is not None and found is None and member.sharded_param.requires_grad:
-                    member.unsharded_accumulated_grad = begun.new_zeros(member.sharded_param.shape)
-
-    def settle(self) -> None:
-        for unit in self._units.values():
-            unit.reshard()  # type: ignore[operator]
+    def _run_accumulation_hooks(self, weight: Weight) -> None:
+        """Once, on the reduced gradient, as after one large batch."""
+        if weight.shard.grad is not None:
+            with torch.no_grad(), implicit_replication():
+                for hook in list(weight.accumulation_hooks.values()):
+                    hook(weight.shard)
 
     def _local(self, name: str, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -177,6 +290,13 @@ class Fsdp1(_Fsdp):
     def _configure(self, plugin: Any) -> None:
         # Without it, parameters lose their names and optimizer groups.
         plugin.use_orig_params = True
+        for name, module in self.inventory.modules.items():
+            is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
+            if is_table and module.max_norm is not None and any(p.requires_grad for p in module.parameters()):
+                raise ConfigurationError(
+                    f"FSDP1 cannot train {name or 'the model'}, whose max_norm rescales its weight as it runs. "
+                    "Remove max_norm, and normalise the looked-up vectors in forward."
+                )
         super()._configure(plugin)
         for parameter in self.model.parameters():
             if self.low_dtype is not None and parameter.dtype in LOW_PRECISION.values():
@@ -185,26 +305,45 @@ class Fsdp1(_Fsdp):
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(self.device)
 
-    def _find_units(self) -> dict[str, nn.Module]:
-        found = dict(self.module.named_modules(remove_duplicate=False))
-        for module in found.values():
-            if isinstance(uncompiled(module), FullyShardedDataParallel) and uncompiled(module) is not module:
-                # Private: a compiled block would go on calling the bare block, past the unit now around it.
-                module._initialize()
-        return {plain_name(n): m.module for n, m in found.items() if isinstance(m, FullyShardedDataParallel)}
+    def _find_units(self) -> dict[str, Unit]:
+        return Unit1.find(self.module)
+
+    def _can_shard(self, parameter: nn.Parameter) -> bool:
+        return parameter.is_floating_point()
+
+    def _prepare(self) -> nn.Module:
+        try:
+            return super()._prepare()
+        except ValueError as error:
+            if "uniform dtype" not in str(error):
+                raise
+            raise self._mixed_types(self.parameters) from error
+
+    def _take_stock(self) -> None:
+        super()._take_stock()
+        for weight in self._weights.values():
+            for module, attribute in weight.owners:
+                module.register_load_state_dict_pre_hook(functools.partial(_load_own_part, weight, attribute))
+
+    def _run_accumulation_hooks(self, weight: Weight) -> None:
+        self.checks.tell(
+            "gradients",
+            f"FSDP1 never calls the post-accumulate hook of {weight.name}. Use register_hook, or set fsdp_version: 2.",
+        )
 
     def _untied(self) -> set[str]:
         # Each unit flattens a copy of its own, while the names still show one parameter.
         units, aliases = self._units, self.inventory.aliases
         return {path for path in aliases if units[self._unit_of(path)] is not units[self._unit_of(aliases[path])]}
 
-    def settle(self) -> None:
-        for unit in FullyShardedDataParallel.fsdp_modules(self.module):
-            # Private: after a forward pass alone, the root keeps weights that would go stale, and nothing
-            # public frees them.
-            handle = unit._handle
-            if handle is not None and handle.uses_sharded_strategy and unit._is_root is not None:
-                handle.reshard(free_unsharded_flat_param=True)
-
     def _holder(self, name: str) -> Tensor | None:
         return self.parameters[name] if self.places[name].length else None
+
+
+def _load_own_part(
+    weight: Weight, attribute: str, _: nn.Module, state: dict[str, Any], prefix: str, *rest: Any
+) -> None:
+    """Let `load_state_dict` take whole weights."""
+    value = state.get(prefix + attribute)
+    if isinstance(value, Tensor) and value.shape == weight.place.shape != weight.current().shape:
+        state[prefix + attribute] = weight.own_part(value)

@@ -1,0 +1,248 @@
+"""A unit: parameters that FSDP gathers and reduces together.
+
+Private: FSDP drives a unit from the inputs and outputs of its `forward`, and offers no public way to drive it
+from elsewhere. All of that is in this file, and tests/test_fsdp_passes.py pins it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import _runtime_utils as runtime
+from torch.distributed.fsdp._common_utils import HandleTrainingState
+
+from disttrain.backends.inventory import plain_name, uncompiled
+
+Hook = Callable[..., None]
+
+
+class Unit:
+    # Whether the backward pass can itself be differentiated, as a gradient penalty needs.
+    allows_double_backward: bool
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+
+    def hook(self, before: Hook, entered: Hook, leaving: Hook, after: Hook) -> None:
+        """Hook each call of the unit, on both sides of FSDP's gathering and of its freeing."""
+        raise NotImplementedError
+
+    def begin_pass(self) -> None:
+        """On the root: do what its own `forward` would do first."""
+
+    def end_pass(self) -> None:
+        """On the root: do what its own `forward` would do last."""
+
+    def open(self) -> None:
+        """Put the whole weights on the unit's modules. This is a collective, unless they are still in memory."""
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """End what `open` began, and keep the whole weights in memory."""
+
+    def keep_through_backward(self, keep: bool) -> None:
+        """Keep a backward pass from freeing the whole weights halfway, or stop that and free them."""
+
+    def free(self) -> None:
+        raise NotImplementedError
+
+    def start_backward(self, *_: Any) -> None:
+        """Do what FSDP does when a gradient reaches the unit's output. Repeated calls do nothing."""
+        raise NotImplementedError
+
+    def finish_backward(self, root: "Unit", reached: bool) -> None:
+        """After a backward pass, reduce what FSDP left behind. `reached`: the pass came to the unit's weights."""
+        raise NotImplementedError
+
+    def is_unreduced(self) -> bool:
+        raise NotImplementedError
+
+    def shards_are_whole(self) -> bool:
+        return False
+
+
+class Unit2(Unit):
+    allows_double_backward = True
+
+    def __init__(self, state: Any) -> None:
+        super().__init__(state)
+        self._groups = state._fsdp_param_groups
+        self._members = [member for group in self._groups for member in group.fsdp_params]
+        # Else ranks that take different branches reduce different parameters into each other.
+        state._modules[0].set_reduce_scatter_unused_params(True, recurse=False)
+
+    @classmethod
+    def find(cls, root: nn.Module) -> dict[str, Unit]:
+        """By plain name. Accelerate may make one unit of several modules."""
+        states = {plain_name(n): m._get_fsdp_state() for n, m in root.named_modules() if isinstance(m, FSDPModule)}
+        units = {state: cls(state) for state in dict.fromkeys(states.values())}
+        return {name: units[state] for name, state in states.items()}
+
+    def hook(self, before: Hook, entered: Hook, leaving: Hook, after: Hook) -> None:
+        for module in self.state._modules:
+            module.register_forward_pre_hook(before, prepend=True)
+            module.register_forward_pre_hook(entered)
+            module.register_forward_hook(leaving, prepend=True)
+            module.register_forward_hook(after, always_call=True)
+
+    def begin_pass(self) -> None:
+        self.state._lazy_init()
+
+    def end_pass(self) -> None:
+        # A unit of several modules stays in its forward pass until the last of them has run.
+        self.state._force_complete_incomplete_states(None)
+        self.state._state_ctx.iter_forward_root = None
+
+    def open(self) -> None:
+        for group in self._groups:
+            group.unshard()
+            group.wait_for_unshard()
+
+    def keep_through_backward(self, keep: bool) -> None:
+        for group in self._groups:
+            group.reshard_after_backward = not keep
+        if not keep:
+            self.free()
+
+    def free(self) -> None:
+        for group in self._groups:
+            group.reshard()
+
+    def start_backward(self, *_: Any) -> None:
+        self.state._pre_backward(None)
+
+    def finish_backward(self, root: Unit, reached: bool) -> None:
+        # FSDP reduces when the gradient leaves the unit's inputs. An earlier use of the weights comes after that.
+        for group in self._groups if reached else []:
+            if (group.reduce_grads or group._reduce_dtype) and any(map(_has_gradient, group.fsdp_params)):
+                idle = group._training_state
+                group.post_backward()
+                group.finalize_backward()
+                group._training_state = idle
+
+    def is_unreduced(self) -> bool:
+        return any(_has_gradient(member) or member.unsharded_accumulated_grad is not None for member in self._members)
+
+    def has_run(self) -> bool:
+        return all(hasattr(member, "_unsharded_param") for member in self._members)
+
+    def start_sums_of_unused(self) -> None:
+        """FSDP refuses to reduce a low-precision gradient beside the fp32 sums of a unit's others."""
+        sums = [member.unsharded_accumulated_grad for member in self._members]
+        begun = next((found for found in sums if found is not None), None)
+        for member, found in zip(self._members, sums, strict=True):
+            if begun is not None and found is None and member.sharded_param.requires_grad:
+                member.unsharded_accumulated_grad = begun.new_zeros(member.sharded_param.shape)
+
+
+def _has_gradient(member: Any) -> bool:
+    return hasattr(member, "_unsharded_param") and member._unsharded_param.grad is not None
+
+
+class Unit1(Unit):
+    allows_double_backward = False
+
+    def __init__(self, state: Any) -> None:
+        super().__init__(state)
+        self._handle = state._handle
+        self._is_open = False
+        self._is_unreduced = False
+
+    @classmethod
+    def find(cls, root: nn.Module) -> dict[str, Unit]:
+        """By plain name. A shared module has several."""
+        found = dict(root.named_modules(remove_duplicate=False))
+        for module in found.values():
+            if isinstance(uncompiled(module), FullyShardedDataParallel) and uncompiled(module) is not module:
+                # A compiled block would go on calling the bare block, past the unit now around it.
+                module._initialize()  # type: ignore[operator]
+        wrappers = {plain_name(n): m for n, m in found.items() if isinstance(m, FullyShardedDataParallel)}
+        # Else the first unit to be used, as by load_state_dict, would take itself for the root.
+        runtime._lazy_init(wrappers[""], wrappers[""])
+        units = {wrapper.module: cls(wrapper) for wrapper in wrappers.values()}
+        return {name: units[wrapper.module] for name, wrapper in wrappers.items()}
+
+    def hook(self, before: Hook, entered: Hook, leaving: Hook, after: Hook) -> None:
+        self.state.register_forward_pre_hook(before, prepend=True)
+        self.state.module.register_forward_pre_hook(entered)
+        self.state.module.register_forward_hook(leaving)
+        self.state.register_forward_hook(after, always_call=True)
+
+    def begin_pass(self) -> None:
+        runtime._root_pre_forward(self.state, self.state, (), {})
+
+    def open(self) -> None:
+        if not self._is_open:
+            runtime._pre_forward(self.state, self._handle, runtime._pre_forward_unshard, self.state.module, (), {})
+            self._is_open = True
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            runtime._post_forward(self.state, self._handle, _show_shards, self.state, None, None)
+
+    def free(self) -> None:
+        self.close()
+        handle = self._handle
+        if handle is not None and handle.uses_sharded_strategy and not handle.needs_unshard():
+            handle.reshard(free_unsharded_flat_param=True)
+            handle._prefetched = False
+
+    def start_backward(self, *_: Any) -> None:
+        if self._handle is not None and not self._handle._ran_pre_backward_hook:
+            self._handle._needs_pre_backward_unshard = True
+        runtime._pre_backward_hook(self.state, self.state, self._handle, None)
+
+    def finish_backward(self, root: Unit, reached: bool) -> None:
+        if reached:
+            self._is_unreduced = not self.state._sync_gradients
+            # FSDP leaves this set after a pass without a reduction, and then fails if the next one skips the unit.
+            self._handle.flat_param._post_backward_called = False
+        elif self._is_unreduced and self.state._sync_gradients:
+            self._add_zeros(root)
+            self._is_unreduced = False
+
+    def _add_zeros(self, root: Unit) -> None:
+        """FSDP reduces a unit when a gradient arrives, so one that the window's last pass left out needs another."""
+        units = list(dict.fromkeys([root, self]))
+        root.begin_pass()
+        zero = torch.zeros((), device=self.state.compute_device)
+        for unit in units:
+            unit.open()
+            if unit.state._handle is not None:
+                zero = zero + unit.state._handle.flat_param[:0].sum()
+            unit.close()
+        for unit in units:
+            zero.register_hook(unit.start_backward)
+        zero.backward()
+
+    def is_unreduced(self) -> bool:
+        return self._is_unreduced
+
+    def shards_are_whole(self) -> bool:
+        summoned = self._handle._training_state == HandleTrainingState.SUMMON_FULL_PARAMS
+        return summoned or not self._handle.uses_sharded_strategy
+
+
+def _show_shards(state: Any, handle: Any) -> None:
+    if handle is not None:
+        runtime._reshard(state, handle, free_unsharded_flat_param=False)
+
+
+def next_operation_number() -> int:
+    """Autograd numbers its operations in the order in which this thread records them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def number_of(operation: Any) -> int:
+    return operation._sequence_nr()  # type: ignore[no-any-return]
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether this is a whole weight, or a view of one, whose memory FSDP has taken back."""
+    shares = tensor._base is not None or type(tensor) is nn.Parameter
+    if not shares or type(tensor) not in (Tensor, nn.Parameter) or not torch._C._has_storage(tensor):
+        return False
+    return tensor.numel() > 0 and tensor.untyped_storage().size() == 0
