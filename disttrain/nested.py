@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import operator
 import zlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from enum import Enum
@@ -18,6 +19,9 @@ from torch.utils.data import Dataset
 SCALARS = (str, bytes, int, float, complex, np.generic, type(None))
 # A batch may refer to these, but they are no part of it.
 _CLOSED = (*SCALARS, Tensor, np.ndarray, nn.Module, Dataset, ModuleType, Enum, type)
+CONTAINERS = (tuple, list, Mapping)
+# Objects that refer to each other, such as the nodes of a graph, could lead anywhere.
+DEEPEST_OBJECT = 6
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
@@ -49,7 +53,7 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
         if isinstance(item, Tensor):
             return function(item)
         is_record = dataclasses.is_dataclass(item) or isinstance(item, (SimpleNamespace, Distribution))
-        if is_record or isinstance(item, (tuple, list, Mapping)) or _moves_itself(item):
+        if is_record or isinstance(item, CONTAINERS) or _moves_itself(item):
             return DESCEND
         return item
 
@@ -60,36 +64,46 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
 DESCEND = object()
 
 
-def rebuild(convert: Callable[[Any], Any], value: Any, ancestors: tuple[int, ...] = ()) -> Any:
+def rebuild(convert: Callable[[Any], Any], value: Any) -> Any:
     """Replace `value` by `convert(value)`, or by a copy whose members are rebuilt in turn."""
+    return _rebuild(convert, value, 0, {})
+
+
+def _rebuild(convert: Callable[[Any], Any], value: Any, depth: int, objects: dict[int, Any]) -> Any:
     if (converted := convert(value)) is not DESCEND:
         return converted
-    if id(value) in ancestors:
-        return value
-    ancestors = (*ancestors, id(value))
+    if not isinstance(value, CONTAINERS):
+        if id(value) not in objects and depth < DEEPEST_OBJECT:
+            objects[id(value)] = value  # In case it refers to itself.
+            objects[id(value)] = _rebuild_object(convert, value, depth, objects)
+        return objects.get(id(value), value)
     if isinstance(value, PackedSequence):
         # Its batch sizes must stay on the host.
-        data, *orders = _rebuild_all(convert, (value.data, value.sorted_indices, value.unsorted_indices), ancestors)
+        parts = value.data, value.sorted_indices, value.unsorted_indices
+        data, *orders = _rebuild(convert, parts, depth, objects)
         return PackedSequence(data, value.batch_sizes, *orders)
-    if isinstance(value, (tuple, list)):
-        items = _rebuild_all(convert, value, ancestors)
+    before = members(value) or []
+    items = [_rebuild(convert, item, depth, objects) for item in before]
+    if depth and all(map(operator.is_, items, before)):
+        return value  # So that an object without tensors is never copied.
+    if not isinstance(value, Mapping):
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            mapped[key] = rebuild(convert, item, ancestors)
-        return mapped
-    record = value
-    for name, item in (attributes(value) or {}).items():
-        if (rebuilt := rebuild(convert, item, ancestors)) is not item:
-            if record is value:
-                record = copy.copy(value)
-            object.__setattr__(record, name, rebuilt)
+    mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
+    for key, item in zip(value, items, strict=True):
+        mapped[key] = item
+    return mapped
+
+
+def _rebuild_object(convert: Callable[[Any], Any], value: Any, depth: int, objects: dict[int, Any]) -> Any:
+    held = attributes(value) or {}
+    rebuilt = {name: _rebuild(convert, item, depth + 1, objects) for name, item in held.items()}
+    changed = [name for name in held if rebuilt[name] is not held[name]]
+    if not held or not (changed or dataclasses.is_dataclass(value)):
+        return value
+    record = copy.copy(value)
+    for name in changed:
+        object.__setattr__(record, name, rebuilt[name])
     return record
-
-
-def _rebuild_all(convert: Callable[[Any], Any], items: Any, ancestors: tuple[int, ...]) -> list[Any]:
-    return [rebuild(convert, item, ancestors) for item in items]
 
 
 def members(value: Any) -> list[Any] | None:
@@ -100,14 +114,22 @@ def members(value: Any) -> list[Any] | None:
     return None if held is None else list(held.values())
 
 
-def leaves(value: Any, in_objects: bool = False, ancestors: tuple[int, ...] = ()) -> Iterator[Any]:
+def leaves(value: Any, in_objects: bool = False) -> Iterator[Any]:
     """Walk containers and dataclasses, and other objects too if `in_objects`."""
-    opens = in_objects or isinstance(value, (tuple, list, Mapping)) or dataclasses.is_dataclass(value)
-    if isinstance(value, Tensor) or not opens or (held := members(value)) is None:
+    return _leaves(value, in_objects, 0, set())
+
+
+def _leaves(value: Any, in_objects: bool, depth: int, seen: set[int]) -> Iterator[Any]:
+    is_object = not isinstance(value, CONTAINERS)
+    stays_closed = is_object and (depth == DEEPEST_OBJECT or not (in_objects or dataclasses.is_dataclass(value)))
+    if stays_closed or (held := members(value)) is None:
         yield value
-    elif id(value) not in ancestors:
+    elif id(value) not in seen:
+        if is_object:
+            seen.add(id(value))
+            depth += 1
         for item in held:
-            yield from leaves(item, in_objects, (*ancestors, id(value)))
+            yield from _leaves(item, in_objects, depth, seen)
 
 
 def tensors(value: Any) -> Iterator[Tensor]:
@@ -137,9 +159,12 @@ def fingerprint(value: Any) -> int:
     """A checksum of a batch that is equal across processes."""
     checksum = 0
     for leaf in leaves(value):
-        inside = list(leaves(leaf, in_objects=True))
-        # An object's other attributes may be this process's own, such as the time that loading took.
-        for item in [item for item in inside if isinstance(item, (Tensor, np.ndarray))] or inside:
+        inside = [item for item in leaves(leaf, in_objects=True) if isinstance(item, (Tensor, np.ndarray))]
+        if not inside:
+            # Private attributes, and any beside an object's tensors, may be this process's own, such as a cached hash.
+            public = [item for name, item in (attributes(leaf) or {}).items() if not name.startswith("_")]
+            inside = [leaf, *leaves(public)]
+        for item in inside:
             checksum = _add_to_checksum(item, checksum)
     return checksum
 

@@ -1,8 +1,10 @@
 """Any object is a batch, and its true size is known, or the user is told."""
 
 import copy
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -386,6 +388,19 @@ def test_objects_are_moved_as_copies():
     assert [type(item) for item in moved] == [type(item) for item in batch]
     assert all(tensor.is_meta for tensor in (moved[0].steps, moved[1].x, moved[2].x, moved[3].steps, moved[4].steps))
     assert moved[4].lengths.is_cpu and all(tensor.is_cpu for tensor in nested.tensors(batch))
+
+
+def test_objects_that_only_travel_with_a_batch_change_nothing():
+    atoms = [SimpleNamespace(name=str(number)) for number in range(300)]
+    for atom in atoms:
+        atom.bonds = atoms
+    extras = {"molecule": atoms[0], "settings": SimpleNamespace(batch_size=32), "lock": threading.Lock()}
+    batch = ({"x": torch.ones(3, 1), "path": Path("a"), **extras}, torch.ones(3))
+    before = nested.fingerprint(batch)
+    hash(batch[0]["path"])
+    assert nested.fingerprint(batch) == before and sizes_seen([batch]) == [3]
+    moved = nested.to_device(batch, torch.device("meta"))[0]
+    assert moved["x"].is_meta and all(moved[name] is extra for name, extra in extras.items())
 
 
 @on_ranks([*MAIN, FSDP1, ZERO3], nothing=[None, (None, None)])

@@ -219,6 +219,12 @@ def test_probes_change_no_state_and_no_number():
     assert checked == run(skip_checks="all") and checked[1] == 26
 
 
+def test_a_loss_too_large_to_copy_is_not_probed():
+    table = torch.empty(2**26)
+    with told():
+        train(lambda p, y: dice(p, y) + len(table))
+
+
 def test_a_loss_that_changes_with_each_call_is_told():
     module = Counting()
     with told("another result each time"):

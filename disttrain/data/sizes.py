@@ -43,14 +43,15 @@ class _Reading:
         self.leading: list[int] = []
         for part in parts:
             before = len(self.shapes)
-            self._add(part, ())
+            self._objects: set[int] = set()
+            self._add(part, 0)
             self.leading += [shape[0] for shape in self.shapes[before : before + 1]]
 
-    def _add(self, value: Any, ancestors: tuple[int, ...]) -> None:
+    def _add(self, value: Any, depth: int) -> None:
         if isinstance(value, (Tensor, np.ndarray)):
             if value.ndim:
                 self.shapes.append(shape_of(value))
-        elif isinstance(value, nested.SCALARS) or id(value) in ancestors:
+        elif isinstance(value, nested.SCALARS) or id(value) in self._objects or depth == nested.DEEPEST_OBJECT:
             return
         elif (stated := stated_size(value)) is not None:
             self.stated.append(stated)
@@ -58,8 +59,11 @@ class _Reading:
             self.shapes.append((len(value),))
             self.is_ragged |= len(set(map(first_shape, value))) > 1
         else:
+            if not isinstance(value, nested.CONTAINERS):
+                self._objects.add(id(value))
+                depth += 1
             for member in nested.members(value) or []:
-                self._add(member, (*ancestors, id(value)))
+                self._add(member, depth)
 
     def agreed(self, axis: int = 0) -> int | None:
         """The length that all arrays have along `axis`, if there is one."""
@@ -186,7 +190,8 @@ def stated_size(value: Any) -> int | None:
     if isinstance(value, PackedSequence):
         return int(value.batch_sizes[0])
     size = getattr(value, "batch_size", None)
-    return size if isinstance(size, int) else None
+    # Settings that travel with a batch may have a batch size too, but hold no tensor.
+    return size if isinstance(size, int) and next(nested.tensors(value), None) is not None else None
 
 
 def is_list_of_like_items(value: Any) -> bool:

@@ -8,6 +8,8 @@ from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.data import DataLoader, Dataset
 
 
 def copy_of(loss_fn: Any, model: nn.Module | None) -> Any:
@@ -15,7 +17,21 @@ def copy_of(loss_fn: Any, model: nn.Module | None) -> Any:
     memo: dict[int, Any] = {}
     if model is not None:
         memo = {id(part): part for part in (*model.modules(), *model.parameters(), *model.buffers())}
-    return _copy(loss_fn, memo)
+    with _Limit():
+        return _copy(loss_fn, memo)
+
+
+class _Limit(TorchFunctionMode):
+    """Gives up before a large table or a second model in the loss can exhaust the memory."""
+
+    elements_left = 2**25
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", None) in ("__deepcopy__", "clone"):
+            self.elements_left -= args[0].numel()
+            if self.elements_left < 0:
+                raise MemoryError
+        return function(*args, **(kwargs or {}))
 
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
@@ -29,7 +45,9 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         keywords = {name: _copy(item, memo) for name, item in value.keywords.items()}
         arguments = [_copy(item, memo) for item in value.args]
         return functools.partial(_copy(value.func, memo), *arguments, **keywords)
-    if isinstance(value, (ModuleType, type)) or type(value).__module__.startswith(("disttrain.", "accelerate.")):
+    if isinstance(value, (ModuleType, type, Dataset, DataLoader)) or type(value).__module__.startswith(
+        ("disttrain.", "accelerate.")
+    ):
         return value
     for holder in value.modules() if isinstance(value, nn.Module) else [value]:
         # deepcopy would share the functions that an object holds, and with them their state.

@@ -5,6 +5,7 @@ Gradients are compared too: in a new model all samples have about the same loss,
 
 import math
 import sys
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +24,8 @@ from disttrain.losses.parts import Layout, Outputs, joined, layouts_of
 # Outputs with more elements than this are probed on their first few samples, and not kept for the next batch.
 _BUDGET = 2**22
 _TOLERANCE = 1e-3
+# A loss that is slow to copy or to compute is probed on fewer batches.
+_MOST_SECONDS = 10
 
 _WRONG_COUNT = (
     "loss_fn does not average over the items that are counted ({counted}), so batches get the wrong weights. It may "
@@ -70,23 +73,27 @@ class LossProbe:
         self._loss_fn, self._counter = loss_fn, counter
         self._model: nn.Module | None = None
         self._previous: Outputs | None = None
-        self._complaint: str | None = None
+        # What this rank has found.
+        self.complaint: str | None = None
+        self._seconds = 0.0
         # A trial that stopped short of the loss's own collective.
         self._needs_all_ranks: _Trial | None = None
 
     def examine(self, y_pred: Any, y: Any, samples: int, model: nn.Module | None) -> None:
         """Never communicates, so ranks may call it unequally often."""
         self._model = model
-        if self._complaint is not None:
+        if self.complaint is not None or self._seconds > _MOST_SECONDS:
             return
+        began = time.process_time()
         with suppress(Exception), self._apart(), refusing_collectives():
             outputs = Outputs(y_pred, y, samples).mapped(Tensor.detach)
             previous, self._previous = self._previous, None
             if outputs.numel() <= _BUDGET:
                 self._previous = outputs.mapped(Tensor.clone)
-            self._complaint = self._judge_cuts(outputs)
-            if self._complaint is None and previous is not None and self._previous is not None:
-                self._complaint = self._judge_join(previous, outputs)
+            self.complaint = self._judge_cuts(outputs)
+            if self.complaint is None and previous is not None and self._previous is not None:
+                self.complaint = self._judge_join(previous, outputs)
+        self._seconds += time.process_time() - began
 
     def examine_together(self) -> None:
         """Call on all ranks. A loss with a collective is probed only if every rank can do so, on equal shapes."""
@@ -99,11 +106,11 @@ class LossProbe:
             with suppress(Exception), self._apart():
                 # Ranks may disagree on the verdict, so none of them looks further into it.
                 whole, parts = self._evaluate(trial.whole, trial), [self._evaluate(p, trial) for p in trial.parts]
-                self._complaint = self._complaint or self._compare(trial, whole, parts)
+                self.complaint = self.complaint or self._compare(trial, whole, parts)
 
-    def take_complaint(self) -> str | None:
-        complaint, self._complaint = self._complaint, None
-        return complaint
+    def forget_outputs(self) -> None:
+        """Free the batch that was kept to be joined with the next."""
+        self._previous = self._needs_all_ranks = None
 
     def _judge_cuts(self, outputs: Outputs) -> str | None:
         """Where it is unclear which axis holds the samples, one that agrees is enough."""

@@ -27,7 +27,7 @@ class Average(Metric):
         self._weighed_by_a_guess = self._size_is_a_guess = False
 
     def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
-        self._size_is_a_guess = not micro.size_is_known and not isinstance(output, TrainingPair)
+        self._size_is_a_guess = not micro.size_is_known and micro.count == micro.samples
         return super()._select(engine, micro, micro.loss if isinstance(output, TrainingPair) else output)
 
     def update(self, output: Any) -> None:

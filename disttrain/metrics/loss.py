@@ -15,7 +15,7 @@ from disttrain.engine import Engine
 from disttrain.losses import LossProbe
 from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
 
-# How many of a rank's first batches are probed, in the metric's first epoch that has several.
+# How many of a rank's first batches are probed.
 _PROBED_BATCHES = 4
 
 
@@ -34,6 +34,7 @@ class Loss(Metric):
         self._counter = TargetCounter(loss_fn, count_fn)
         self._sizer = Sizer()
         self._probe = None if self._counter.knows_the_loss else LossProbe(loss_fn, self._counter)
+        self._probed = 0
         # The engine and the batch that `update` is called for, unless the user calls it.
         self._engine: Engine | None = None
         self._origin: Origin | None = None
@@ -59,7 +60,8 @@ class Loss(Metric):
             self._loss_fn.to(first.device)
         self._batches += 1
         engine, self._engine = self._engine, None
-        if self._probe and engine and engine.checks.wants("loss") and self._batches <= _PROBED_BATCHES:
+        if self._probe and engine and engine.checks.wants("loss") and self._probed < _PROBED_BATCHES:
+            self._probed += 1
             self._probe.examine(y_pred, y, samples, getattr(engine, "model", None))
         loss = self._loss_fn(y_pred, y)
         self.total = self.total + in_float64(loss["loss"] if isinstance(loss, Mapping) else loss) * count
@@ -69,7 +71,7 @@ class Loss(Metric):
         super().end_epoch(engine)
         if self._probe is None or not engine.checks.wants("loss"):
             return
-        found = comm.gather_objects(f"check the metric {self.name}", (self._batches, self._probe.take_complaint()))
+        found = comm.gather_objects(f"check the metric {self.name}", (self._batches, self._probe.complaint))
         if sum(batches for batches, _ in found) > 1:
             self._probe = None
             if complaint := next((complaint for _, complaint in found if complaint), None):

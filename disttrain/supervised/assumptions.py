@@ -98,7 +98,9 @@ class Assumptions:
         # Without accumulation, a loss that gathers from all ranks does see the whole global batch.
         if self._is_probing and self._probe is not None and len(window.local_batches) > 1:
             self._probe.examine_together()
-        local = self._probe and self._probe.take_complaint(), self._communicator_here
+        if self._probe is not None and self._windows > 1:
+            self._probe.forget_outputs()
+        local = self._probe and self._probe.complaint, self._communicator_here
         complaints, communicators = zip(*comm.gather_objects("check the loss", local), strict=True)
         if complaint := next(filter(None, complaints), None):
             self._checks.tell("loss", complaint)

@@ -51,6 +51,7 @@ class Trainer(Engine):
         self.model, self.optimizer, self.loss_fn = backend.model, backend.optimizer, loss_fn
         self.gradients, self.weights = Gradients(backend), Weights(backend)
         self.schedule, self.checks, self.sizer = schedule, checks, recipe.sizer
+        backend.checks = checks
         self._assumptions = Assumptions(backend, loss_fn, counter, options, checks)
         self._run_dir: Path | None = None
         self.guard = self.stateful["guard"] = Guard(self)
