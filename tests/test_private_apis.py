@@ -62,6 +62,30 @@ def test_ignite_reduces_again_once_we_are_done(ranks):
     assert ignite.distributed.get_world_size() == 2
 
 
+@on_ranks([DDP])
+def test_every_collective_of_torch_is_noticed_and_refused(ranks):
+    import torch.distributed as dist
+
+    from disttrain.backends.collectives import CollectiveRefused, noting_collectives, refusing_collectives
+
+    one, two = torch.ones(2), torch.ones(4)
+    calls = {
+        "all_reduce": lambda: dist.all_reduce(one),
+        "all_gather": lambda: dist.all_gather(list(two.split(2)), one),
+        "all_gather_into_tensor": lambda: dist.all_gather_into_tensor(two, one),
+        "reduce_scatter_tensor": lambda: dist.reduce_scatter_tensor(one, two),
+        "all_to_all_single": lambda: dist.all_to_all_single(torch.ones(2), one),
+        "broadcast": lambda: dist.broadcast(one, 0),
+    }
+    for name, call in calls.items():
+        callers = []
+        with noting_collectives(callers.append):
+            call()
+        assert callers and all("test_every_collective" in caller for caller in callers), name
+        with pytest.raises(CollectiveRefused), refusing_collectives():
+            call()
+
+
 def test_the_names_that_wrappers_add():
     from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 

@@ -14,7 +14,7 @@ from torch.optim import SGD, Adam, AdamW
 from torch.optim import lr_scheduler as schedulers
 
 from disttrain import Events, NonFiniteError, create_supervised_trainer
-from disttrain.handlers import TensorboardLogger
+from disttrain.handlers import ActivationStatsHandler, TensorboardLogger
 from disttrain.report.event_files import read_folder
 from tests.launching import ROOT
 from tests.layouts import FP16, SHIPPED
@@ -344,3 +344,17 @@ def test_names_that_look_alike_have_a_row_each(tmp_path):
     }
     assert rows == pytest.approx(sizes | {"gate_weight": 3**0.5}, rel=1e-5)
     assert {"weights_norm/a/b/weight", "weights_norm/top10%/bias"} <= read_folder(tmp_path).scalars.keys()
+
+
+@pytest.mark.parametrize("lookalike", [False, True])
+def test_a_slash_is_escaped_only_beside_a_lookalike(tmp_path, lookalike):
+    model = nn.Sequential(OrderedDict({"a/b": nn.Linear(64, 64), "c/d": nn.Linear(64, 64)}))
+    model.add_module("a" if lookalike else "e", nn.Sequential(OrderedDict(b=nn.Linear(64, 10, bias=False))))
+    trainer = create_supervised_trainer(model, sgd(model, 0.1), nn.CrossEntropyLoss())
+    with TensorboardLogger(tmp_path) as logger:
+        logger.watch(trainer)
+        logger.attach(trainer, ActivationStatsHandler(model, whitelist=["/"]), Events.ITERATION_COMPLETED)
+        trainer.run([(torch.randn(2, 64), torch.tensor([0, 1]))])
+    name = "a%2Fb" if lookalike else "a/b"
+    expected = {f"weights_norm/{name}/bias", f"activations_mean/{name}", "weights_norm/c/d/bias"}
+    assert expected <= read_folder(tmp_path).scalars.keys()

@@ -16,6 +16,7 @@ from disttrain.events import Events
 from disttrain.handlers.capture import Probe
 from disttrain.handlers.selection import Whitelist, choose, path_in, require_module, tag_for
 from disttrain.loggers.record import Record
+from disttrain.loggers.tags import told_apart
 from disttrain.stats.moments import Moments, Scanner, merge_moments, whole_shard
 from disttrain.stats.norms import stored_values
 from disttrain.supervised import Trainer
@@ -40,9 +41,10 @@ class ActivationStatsHandler(Probe):
         self.tag, self._model = tag, require_module(model)
         # Of a module and the wrappers around it, the innermost comes last.
         modules = {plain_name(name): module for name, module in model.named_modules()}
+        logged = told_apart(modules)
         if whitelist is None:
             modules = {name: module for name, module in modules.items() if _does_its_own_work(module)}
-        self._modules = {name: modules[name] for name in choose(whitelist, modules, "module")}
+        self._modules = {logged[name]: modules[name] for name in choose(whitelist, modules, "module")}
         self._scanner = Scanner()
         self._moments: dict[str, Moments] = {}
         self._zeros: dict[str, int] = {}

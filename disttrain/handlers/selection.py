@@ -13,7 +13,7 @@ from disttrain.backends import Backend, parts
 from disttrain.backends.inventory import plain_name, refuse_wrapped
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
-from disttrain.loggers.tags import name_to_tag
+from disttrain.loggers.tags import told_apart
 from disttrain.shards import Shard
 from disttrain.stats.moments import whole_shard
 from disttrain.stats.views import Weights
@@ -24,7 +24,7 @@ Whitelist = str | Sequence[str] | Callable[[str, Any], bool] | None
 
 def tag_for(prefix: str | None, kind: str, name: str = "") -> str:
     tag = f"{prefix}/{kind}" if prefix else kind
-    return f"{tag}/{name_to_tag(name)}" if name else tag
+    return f"{tag}/{name.replace('.', '/')}" if name else tag
 
 
 def require_module(model: Any) -> nn.Module:
@@ -70,7 +70,7 @@ class Selection:
         self._model, self._whitelist = require_module(model), whitelist
         self._depth = None if depth is None else require_count("depth", depth)
         self._backend = backends.backend_of(model)
-        # From each chosen parameter's name in the backend to its name in `model`.
+        # From each chosen parameter's name in the backend to its name in `model`, as that is logged.
         self._names: dict[str, str] = {}
         if self._backend is not None:
             self._select()
@@ -116,10 +116,10 @@ class Selection:
         asks = callable(self._whitelist)
         candidates = {shown: self._stand_in_for(name) if asks else None for shown, name in stored.items()}
         chosen = {stored[shown] for shown in self._choose(candidates)}
-        self._names = {}
+        self._names, logged = {}, told_apart(stored)
         for shown, name in stored.items():
             if name in chosen:
-                self._names.setdefault(name, shown)
+                self._names.setdefault(name, logged[shown])
 
     def _choose(self, candidates: Mapping[str, Any]) -> list[str]:
         try:
