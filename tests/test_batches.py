@@ -156,7 +156,14 @@ KINDS = {
     "own_class": lambda: Kind(whole, moved_once, collating_inputs(lambda rows: Own(torch.stack(rows)))),
     "graphs": graphs,
     "encodings": encodings,
-}
+    "concatenated": lambda: Kind(
+        ragged, lambda x: means_of(x[0].split(x[1].tolist())),
+        collating_inputs(lambda rows: (torch.cat(rows), torch.tensor([len(steps) for steps in rows]))),
+    ),
+    "shared_array_first": lambda: Kind(
+        whole, lambda x: x[1].mean(1), collating_inputs(lambda rows: (torch.arange(7), torch.stack(rows)))
+    ),
+}  # fmt: skip
 # Only the samples' origin shows how many there are.
 NEED_A_LOADER = {
     "time_first_targets": lambda: Kind(
@@ -176,10 +183,6 @@ NEED_A_LOADER = {
     "dropping_lists": lambda: Kind(ragged, means_of, lambda s: as_tuples(readable(s)), listed_labels, size=kept),
     "multiplying": lambda: Kind(
         whole, lambda x: x.mean(1), lambda samples: default_collate(samples * 2), size=lambda indices: 2 * len(indices)
-    ),
-    "concatenated": lambda: Kind(
-        ragged, lambda x: means_of(x[0].split(x[1].tolist())),
-        collating_inputs(lambda rows: (torch.cat(rows), torch.tensor([len(steps) for steps in rows]))),
     ),
 }  # fmt: skip
 
@@ -442,3 +445,11 @@ def test_a_handler_may_replace_the_batch_as_in_ignite(ranks):
     assert engine.run(data).metrics["x"] == evaluator.run(data).metrics["x"] == 6
     with told("assigned state.batch.*prepare_batch"):
         trainer.run(data)
+
+
+@pytest.mark.parametrize("source", [list, iter])
+def test_none_among_batches_never_reaches_prepare_batch(source):
+    first, second = ({"x": x, "y": y} for x, y in toy_batches([1, 3], [8]))
+    trainer = toy_trainer(gradient_accumulation_steps=3, prepare_batch=lambda batch: (batch["x"], batch["y"]))
+    trainer.run(source([None, first, second]))
+    assert (trainer.state.samples, trainer.model.w.item()) == (3, pytest.approx(-4))

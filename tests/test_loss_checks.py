@@ -2,6 +2,7 @@
 
 import functools
 import random
+import threading
 
 import numpy as np
 import pytest
@@ -100,8 +101,6 @@ MISCOUNTED = {
 @pytest.mark.parametrize("name", MISCOUNTED)
 def test_a_hidden_denominator_is_told_until_count_fn_gives_it(name, batch_size):
     loss_fn, y, options, count_fn = MISCOUNTED[name]
-    if name == "time_first" and batch_size == 1:
-        batch_size = 3  # Batches are joined along their first axis only.
     with told(WRONG_COUNT):
         train(loss_fn, y, batch_size, **options)
     with told():
@@ -122,6 +121,36 @@ def test_faulty_losses_are_told_once_on_every_rank(ranks):
             train(loss_fn, y)
     with told():
         train(lambda p, y: cross_entropy(p, y))
+
+
+def test_batches_of_one_sample_are_joined_to_find_a_coupled_loss():
+    def smoothed_dice(y_pred, y):
+        scores, truth = y_pred.sigmoid(), functional.one_hot(y.clamp(min=0), CLASSES).transpose(1, 2)
+        return 1 - (2 * (scores * truth).sum() + 1) / (scores.sum() + truth.sum() + 1)
+
+    with told(COUPLED):
+        train(smoothed_dice, batch_size=1, count_fn=len)
+
+
+class Experiment:
+    """Keeps its loss beside things that cannot be copied."""
+
+    def __init__(self, log, draws):
+        self.log, self.lock, self.numbers = log, threading.Lock(), (number for number in range(1000))
+        self.last, self.draws = None, draws
+
+    def loss(self, y_pred, y):
+        self.last = masked_mean(y_pred, y)
+        return self.last + (0 * next(self.numbers) if self.draws else 0)
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_a_loss_is_probed_beside_files_and_locks_unless_it_uses_one(tmp_path, draws):
+    with (tmp_path / "log").open("w") as log, told(*[] if draws else [WRONG_COUNT]):
+        experiment = Experiment(log, draws)
+        train(experiment.loss, WITH_MASKS)
+        assert not log.closed
+    assert next(experiment.numbers) == (2 * 13 if draws else 0)
 
 
 def test_a_wrong_count_shows_while_all_losses_are_equal():

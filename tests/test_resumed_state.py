@@ -189,6 +189,7 @@ def train_by_hand(folder, max_iters, seed=0, prepare=True, inner=False, **option
             accelerator.state.fsdp_plugin.use_orig_params = True
         if plugin := accelerator.state.deepspeed_plugin:
             config = plugin.deepspeed_config | {"train_micro_batch_size_per_gpu": 6, "gradient_clipping": 0}
+            config["train_batch_size"] = "auto"
             patch.setattr(plugin, "deepspeed_config", copy.deepcopy(config))
             patch.setattr(plugin.hf_ds_config, "config", plugin.deepspeed_config)
         if prepare:

@@ -261,32 +261,33 @@ for tag in ("train/grad_norm", "grads_norm/w"):
     assert "train/grad_norm [(1, 3.0), (2, 4.0)]" in output and "grads_norm/w [(1, 3.0), (2, 4.0)]" in output
 
 
-def cost_of_update_2(ranks, meter, tensors, **intervals):
+def cost_of_update_3(ranks, meter, tensors, **intervals):
+    """The first that is steady: the checks look at updates 1 and 2."""
     model = nn.Sequential(*[nn.Linear(2, 2) for _ in range(tensors // 2)])
     model._no_split_modules = ("Sequential",)
     trainer, found = create_supervised_trainer(model, sgd(model, 0.01), nn.MSELoss(), max_grad_norm=1.0), []
     with TensorboardLogger(ranks.tmp) as logger:
         if intervals:
             logger.watch(trainer, **intervals)
-        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: found.append(meter.__enter__()))
-        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: meter.__exit__(None, None, None))
-        trainer.run([(torch.ones(1, 2), torch.zeros(1, 2))] * 3 * ranks.size)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: found.append(meter.__enter__()))
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: meter.__exit__(None, None, None))
+        trainer.run([(torch.ones(1, 2), torch.zeros(1, 2))] * 4 * ranks.size)
     return found[0]
 
 
 @on_ranks(SHIPPED[1:])
 def test_a_logging_step_has_as_many_collectives_for_200_parameters_as_for_2(ranks):
-    few, many = (cost_of_update_2(ranks, our_collectives(), n, norms_every=2, histograms_every=2) for n in (2, 200))
+    few, many = (cost_of_update_3(ranks, our_collectives(), n, norms_every=3, histograms_every=3) for n in (2, 200))
     # The update's 2; 3 for each of two norms; 6 for the update ratio; 4 for each of two histograms; 1 for the speed.
     assert len(few) == len(many) == 23
 
 
 @on_ranks(MAIN)
 def test_watch_adds_no_collective_and_no_device_read_to_a_plain_update(ranks):
-    assert cost_of_update_2(ranks, our_collectives(), 2, norms_every=25) == cost_of_update_2(
+    assert cost_of_update_3(ranks, our_collectives(), 2, norms_every=25) == cost_of_update_3(
         ranks, our_collectives(), 2
     )
-    assert cost_of_update_2(ranks, OurReads(), 2, norms_every=25).reads == ["tolist"]
+    assert cost_of_update_3(ranks, OurReads(), 2, norms_every=25).reads == ["tolist"]
 
 
 @on_ranks([CPU])

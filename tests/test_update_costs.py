@@ -41,7 +41,7 @@ def our_collectives():
 
     def spy(real, *args, **kwargs):
         if called_by_us(1):
-            calls.append(args[-1].numel())
+            calls.append(args[-1].numel() if isinstance(args[-1], torch.Tensor) else "an object")
         return real(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:

@@ -15,12 +15,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # The methods of a process group in which torch.distributed's functions end. Two of them are private.
 _METHODS = ("allgather", "allreduce", "alltoall", "broadcast", "gather", "reduce", "scatter", "all_", "_all", "_reduce")
-# Code between a caller and the process group.
+# Code between a caller and the process group, decorators included.
 _RELAYS = (
     "torch.distributed.distributed_c10d",
     "torch.distributed.c10d_logger",
     "torch.distributed.nn",
     "torch.autograd.",
+    "torch.utils._contextlib",
+    "torch._dynamo.",
+    "torch.overrides",
+    "accelerate.utils.operations",
+    "accelerate.accelerator",
+    "contextlib",
+    "typing_extensions",
+    "warnings",
 )
 _BACKENDS = ("torch.distributed.", "torch.nn.parallel.", "deepspeed.", "disttrain.")
 
@@ -55,11 +63,15 @@ def noting_collectives(note: Callable[[str], None]) -> Iterator[None]:
 
 
 def _user_behind(frame: FrameType | None) -> str | None:
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_RELAYS):
+    while frame is not None and _relays(frame):
         frame = frame.f_back
     if frame is None or frame.f_globals.get("__name__", "").startswith(_BACKENDS):
         return None
     return frame.f_code.co_qualname
+
+
+def _relays(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith(_RELAYS)
 
 
 class refusing_collectives(TorchDispatchMode):

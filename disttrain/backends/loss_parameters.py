@@ -12,6 +12,23 @@ from disttrain.errors import RankMismatchError
 _ABSENT, _DENSE, _SPARSE = range(3)
 
 
+def move_loss(loss_fn: nn.Module, model: nn.Module, device: torch.device) -> None:
+    """Move what a loss module owns. It may also hold the model or some of its weights, which the backend places."""
+    of_the_model = {id(part) for part in (*model.modules(), *model.parameters())}
+
+    def move(module: nn.Module) -> None:
+        if of_the_model.isdisjoint(map(id, (*module.modules(), *module.parameters()))):
+            module.to(device)
+        elif id(module) not in of_the_model:
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                if id(tensor) not in of_the_model:
+                    tensor.data = tensor.data.to(device)
+            for child in module.children():
+                move(child)
+
+    move(loss_fn)
+
+
 class LossParameters:
     """Adds each window's reduced, unscaled gradient to their `.grad`, as a large batch's backward pass would.
 

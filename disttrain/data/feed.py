@@ -56,7 +56,7 @@ class Feed:
         # The positions up to which every rank has a batch of full size.
         self._full_length: int | None = None
         self._samples: int | None = None
-        self._measure, self._checks = measure, checks
+        self._measure, self._sizer, self._checks = measure, sizer, checks
         self._spare: MicroBatch | None = None
         self.rewind(0)
 
@@ -93,6 +93,7 @@ class Feed:
         self._is_unchecked = True
         if self._batches is None:
             self.source.start(self.data_pass)
+        self._sizer.data_has_samples = self.source.batch_size is not None
         if not self._pass_is_open:
             self._take_length()
 

@@ -41,11 +41,14 @@ class _Reading:
         self.is_ragged = False
         # The first axis of each part's first array.
         self.leading: list[int] = []
+        # Where each part's shapes end.
+        self.ends: list[int] = []
         for part in parts:
             before = len(self.shapes)
             self._objects: set[int] = set()
             self._add(part, 0)
             self.leading += [shape[0] for shape in self.shapes[before : before + 1]]
+            self.ends.append(len(self.shapes))
 
     def _add(self, value: Any, depth: int) -> None:
         if isinstance(value, (Tensor, np.ndarray)):
@@ -78,6 +81,8 @@ class Sizer:
         if size_fn is not None and not callable(size_fn):
             raise ConfigurationError(f"size_fn must be a function of the batch, but is {size_fn!r}.")
         self.size_fn, self._pairs = size_fn, pairs
+        # Data that is None throughout may be meant so, for a `prepare_batch` that makes up its own batches.
+        self.data_has_samples = False
         self.learn(())
 
     def learn(self, batches: Iterable[Any]) -> None:
@@ -109,7 +114,9 @@ class Sizer:
         if arrays.stated:
             return Size(origin.samples if origin and origin.samples in arrays.stated else arrays.stated[0])
         lists = _Reading(parts, lists_are_rows=True)
-        if origin is None:
+        # One sample that holds lists of several arrays was a whole batch, of which its index says nothing.
+        is_pre_batched = origin is not None and origin.samples == 1 and arrays.shapes[:1] == [origin.shape]
+        if origin is None or (is_pre_batched and lists.shapes != arrays.shapes and (lists.agreed() or 0) > 1):
             return self._from_shapes(parts, arrays, lists)
         return Size(_confirm(origin, arrays, lists))
 
@@ -117,6 +124,8 @@ class Sizer:
         rows, items = arrays.agreed(), lists.agreed()
         if not lists.shapes:
             return Size(1, all(isinstance(leaf, (*nested.SCALARS, Tensor)) for leaf in nested.leaves(parts)))
+        if items is not None and len(arrays.leading) < len(lists.leading):
+            return Size(items)  # One part, such as the labels, has a length only as a list.
         if rows is not None and items not in (None, rows):
             return self._rows_or_items(rows, lists)
         if rows is not None:
@@ -163,9 +172,11 @@ def _confirm(origin: Origin, arrays: _Reading, lists: _Reading) -> int:
         return expected
     if rows is not None:
         return rows
+    shared = _shared_by_input_and_target(arrays, lists)
+    if sample is not None and (shared, *sample) in arrays.shapes and (expected, *sample) not in arrays.shapes:
+        return shared or expected  # The stacked samples outweigh an array that is `expected` long by chance.
     if any(shape[0] == expected for shape in lists.shapes):
         return expected
-    shared = _shared_by_input_and_target(arrays, lists)
     if shared is None or any(shape[0] == expected for shape in arrays.shapes):
         return expected
     return shared
@@ -182,6 +193,8 @@ def _shared_by_input_and_target(arrays: _Reading, lists: _Reading) -> int | None
         return shapes[-1][0]
     if arrays.agreed(axis=1) is not None:
         return arrays.agreed(axis=1)
+    if len(arrays.leading) == 2 and any(shape[0] == arrays.leading[1] for shape in shapes[: arrays.ends[0]]):
+        return arrays.leading[1]
     return None
 
 

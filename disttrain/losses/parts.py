@@ -75,19 +75,31 @@ def layouts_of(outputs: Outputs) -> Iterator[Layout]:
     for axes in ((0, 1), (1, 0)):
         yield Layout(outputs.samples, axes, lists_are_rows=False)
     yield Layout(outputs.samples, (0, 1), lists_are_rows=True)
+    if isinstance(outputs.y, Tensor) and outputs.y.ndim > 2 and outputs.y.shape[-1] == outputs.samples:
+        yield Layout(outputs.samples, (0, 1, outputs.y.ndim - 1), lists_are_rows=False)
     # One row per token or node. Only a plain target is sure to hold no index into the other rows.
     if isinstance(outputs.y, Tensor) and outputs.y.ndim and outputs.samples not in outputs.y.shape[:2]:
         yield Layout(len(outputs.y), (0,), lists_are_rows=False)
 
 
-def joined(first: Outputs, second: Outputs, lists_are_rows: bool) -> Outputs:
-    """One batch of two, along the first axis."""
+def has_a_row_per_sample(outputs: Outputs) -> bool:
+    """If not, a target may hold indices into the rows of its batch, as edges or boxes do."""
+    return all(outputs.samples in tensor.shape for tensor in outputs.tensors() if tensor.ndim)
+
+
+def joined(first: Outputs, second: Outputs, lists_are_rows: bool, any_axis: bool) -> Outputs:
+    """One batch of two. Along the first axis, or with `any_axis` along the first that is as long as the batches."""
+
+    def axis_of(value: Tensor, other: Tensor) -> int:
+        lengths = list(zip(value.shape, other.shape, strict=True))
+        wanted = first.samples, second.samples
+        return lengths.index(wanted) if any_axis and wanted in lengths else 0
 
     def join(value: Any, other: Any) -> Any:
         if isinstance(value, PackedSequence):
             return pack_sequence([*unpack_sequence(value), *unpack_sequence(other)], enforce_sorted=False)
         if isinstance(value, Tensor):
-            return torch.cat([value, other]) if value.ndim else value
+            return torch.cat([value, other], axis_of(value, other)) if value.ndim else value
         if isinstance(value, np.ndarray):
             return np.concatenate([value, other])
         if isinstance(value, torch.Size):

@@ -19,7 +19,7 @@ from disttrain import comm, rng
 from disttrain.backends.collectives import CollectiveRefused, refusing_collectives
 from disttrain.data.counting import TargetCounter
 from disttrain.losses.copies import copy_of
-from disttrain.losses.parts import Layout, Outputs, joined, layouts_of
+from disttrain.losses.parts import Layout, Outputs, has_a_row_per_sample, joined, layouts_of
 
 # Outputs with more elements than this are probed on their first few samples, and not kept for the next batch.
 _BUDGET = 2**22
@@ -135,12 +135,13 @@ class LossProbe:
     def _judge_join(self, first: Outputs, second: Outputs) -> str | None:
         """This reaches batches of one sample, packed targets, and batches whose samples are all alike."""
         complaints = []
-        for lists_are_rows in (False, True):
+        for how in ((False, False), (True, False), (False, True)):
             with suppress(Exception):
-                if (complaint := self._judge(_join(first, second, lists_are_rows))) is None:
+                if (complaint := self._judge(_join(first, second, *how))) is None:
                     return None
                 # Targets may hold indices into their batch, which joining spoils. A batch joined to itself shows that.
-                if {self._judge(_join(one, one, lists_are_rows)) for one in (first, second)} <= {None, _SUM}:
+                doubtful = [one for one in (first, second) if not has_a_row_per_sample(one)]
+                if {self._judge(_join(one, one, *how)) for one in doubtful} <= {None, _SUM}:
                     complaints.append(complaint)
         return complaints[0] if complaints else None
 
@@ -232,10 +233,10 @@ def _cut_in_two(outputs: Outputs, layout: Layout) -> _Trial | None:
     return _Trial(leaves, whole, (within.cut(whole, 0, middle), within.cut(whole, middle, rows)))
 
 
-def _join(first: Outputs, second: Outputs, lists_are_rows: bool) -> _Trial:
+def _join(first: Outputs, second: Outputs, lists_are_rows: bool, any_axis: bool) -> _Trial:
     leaves: list[Tensor] = []
     parts = _with_leaves(first, leaves), _with_leaves(second, leaves)
-    return _Trial(leaves, joined(*parts, lists_are_rows), parts)
+    return _Trial(leaves, joined(*parts, lists_are_rows, any_axis), parts)
 
 
 def _weighted(parts: list[_Result], weights: list[float]) -> _Result:

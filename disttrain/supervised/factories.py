@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from disttrain import backends, rehearsal
+from disttrain.backends.loss_parameters import move_loss
 from disttrain.checks import Checks
 from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError, require_count
@@ -92,9 +93,10 @@ def create_supervised_trainer(
     schedule = Schedule(lr_scheduler, optimizer, checks)
     accelerator = backends.join(accelerator)
     options.merge(backends.settings_of(accelerator))
+    if isinstance(loss_fn, nn.Module) and isinstance(model, nn.Module):
+        # First, since FSDP replaces the model's parameters, and the loss may hold some.
+        move_loss(loss_fn, model, accelerator.device)
     backend = backends.prepare(accelerator, model, optimizer)
-    if isinstance(loss_fn, nn.Module):
-        loss_fn.to(accelerator.device)
     trainer = Trainer(accelerator, backend, recipe, loss_fn, counter, options, schedule, checks, output_transform, seed)
     if rehearsal.observer is not None:
         rehearsal.observer.attach(trainer)

@@ -42,7 +42,7 @@ class Recipe:
     def split(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
         """Fill in the batch's input, target and size. One without samples becomes a filler."""
         pair = micro.batch
-        if is_empty(pair) and (micro.origin is not None or self.prepare_batch is None):
+        if is_empty(pair) and (self.sizer.data_has_samples or micro.origin is not None or self.prepare_batch is None):
             micro.is_filler = True
             return
         # Before `prepare_batch`, which may take the batch apart.

@@ -126,12 +126,14 @@ class Script:
         # A second `run` continues only an unfinished one, and an epoch with dropped batches may be one update.
         if self.run in ("continued", "resumed") and self.collate.startswith("drops") and self.stop_after >= EPOCHS:
             return False
+        if self.run in ("continued", "resumed") and self.stop_after >= sum(len(self.windows(e)) for e in range(EPOCHS)):
+            return False
         # A checkpoint holds a loss only if it is in `to_save`.
         return not (self.run == "resumed" and self.loss == "own_parameter")
 
 
 def draw(seed, layout):
-    """At most one cause may be told, so that a message about one fault cannot cover for another."""
+    """Two of three scripts must be exact. The third may be told of one cause, which then cannot cover for another."""
     generator = random.Random(seed)
     while True:
         kinds = {name: generator.choice(list(table)) for name, table in TABLES.items()}
@@ -148,7 +150,7 @@ def draw(seed, layout):
             states_size=generator.random() < 0.5,
             stop_after=generator.randint(1, 3),
         )
-        if script.makes_sense() and len(script.may_be_told()) <= 1:
+        if script.makes_sense() and len(script.may_be_told()) == (1 if seed % 3 == 2 else 0):
             return script
 
 
