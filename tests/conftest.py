@@ -1,17 +1,14 @@
-import os
-
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.launching import share_cores
 from tests.ranks import Case, Launches
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
-if hasattr(os, "SCHED_BATCH"):
-    # Inherited by the ranks. With more ranks than cores, gloo's threads otherwise preempt each other and spin.
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+share_cores()
 
 
 def _case_of(item):

@@ -11,7 +11,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.launching import Job, launch_command, run
+from tests.launching import Job, launch_command, run, share_cores
 
 # One round. A late gloo thread is likeliest under FSDP, and HSDP and ZeRO cost most.
 ROUND = [
@@ -42,6 +42,7 @@ def main(argv=None):
     parser.add_argument("--log", type=Path, help="a file to which one line per launch is appended")
     args = parser.parse_args(argv)
 
+    share_cores()
     launched, failed = Counter(), Counter()
     with tempfile.TemporaryDirectory() as project:
         run([sys.executable, "-m", "disttrain", "init", project], timeout=TIMEOUT)

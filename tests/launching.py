@@ -14,6 +14,12 @@ import psutil
 ROOT = Path(__file__).parent.parent
 
 
+def share_cores():
+    """Inherited by the ranks. With more ranks than cores, gloo's threads otherwise preempt each other and spin."""
+    if hasattr(os, "SCHED_BATCH"):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

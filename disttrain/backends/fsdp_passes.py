@@ -235,7 +235,8 @@ class Passes:
         if not (self.looks_for_edits and self.in_pass):
             return
         for weight in self.weights[unit]:
-            if weight.differs_from_gathered():
+            # An embedding's max_norm has been told of, with its own fix.
+            if getattr(weight.owners[0][0], "max_norm", None) is None and weight.differs_from_gathered():
                 message = (
                     f"The model or the loss changes {weight.name} while it runs. Under FSDP that changes only a "
                     "gathered copy, and is lost. Make the change in a handler of STEP_COMPLETED."

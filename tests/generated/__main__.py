@@ -15,7 +15,7 @@ from pathlib import Path
 
 from tests.generated.script import TABLES, Script, draw, each_kind_alone
 from tests.generated.verdict import complaint_about
-from tests.launching import Job, launch_command
+from tests.launching import Job, launch_command, share_cores
 from tests.layouts import EVERY, SHIPPED
 
 LAYOUTS = {layout.id: layout for layout in EVERY}
@@ -68,6 +68,7 @@ def main(argv=None):
     if args.scripts < 1:
         parser.error("--scripts must be at least 1")
 
+    share_cores()
     counts = {}
     for name in args.layouts:
         if args.script:
