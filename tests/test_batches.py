@@ -447,9 +447,16 @@ def test_a_handler_may_replace_the_batch_as_in_ignite(ranks):
         trainer.run(data)
 
 
-@pytest.mark.parametrize("source", [list, iter])
+@pytest.mark.parametrize("source", [list, iter, lambda batches: DataLoader(batches, None)])
 def test_none_among_batches_never_reaches_prepare_batch(source):
     first, second = ({"x": x, "y": y} for x, y in toy_batches([1, 3], [8]))
     trainer = toy_trainer(gradient_accumulation_steps=3, prepare_batch=lambda batch: (batch["x"], batch["y"]))
     trainer.run(source([None, first, second]))
     assert (trainer.state.samples, trainer.model.w.item()) == (3, pytest.approx(-4))
+
+
+def test_prepare_batch_may_name_its_arguments_as_it_likes():
+    seen = []
+    trainer = toy_trainer(prepare_batch=lambda b, d, n: seen.append((d.type, n)) or b)
+    trainer.run(toy_batches([2]))
+    assert seen == [("cpu", False)]

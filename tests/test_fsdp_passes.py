@@ -16,7 +16,7 @@ from disttrain import (
     create_supervised_trainer,
 )
 from disttrain.metrics import Loss
-from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, Layout
+from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, ZERO2, ZERO3, Layout
 from tests.ranks import on_ranks
 from tests.support import CLASSES, FEATURES, distance, loader_of, record, sgd, update_error, weights_of
 
@@ -402,13 +402,13 @@ def test_a_loss_that_reads_weights_is_still_checked(ranks):
         trainer_of(Sums()).run(loader_of(*regression_data()), max_iters=1)
 
 
-@on_ranks([FSDP, FSDP1])
+@on_ranks([FSDP, FSDP1, ZERO2, ZERO3])
 def test_a_transformer_encoder_evaluates_padding_as_in_one_process(ranks):
     def model_fn(model, x):
         return model(x, src_key_padding_mask=(torch.arange(3) > 1).expand(len(x), 3))
 
     torch.manual_seed(0)
-    model, x = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2), torch.randn(4, 3, 6)
+    model, x = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2), torch.randn(12, 3, 6)
     with torch.no_grad():
         expected = model_fn(copy.deepcopy(model).eval(), x).square().mean().item()
     create_supervised_trainer(model, sgd(model), nn.MSELoss())

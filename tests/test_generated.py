@@ -16,7 +16,7 @@ from tests.ranks import on_ranks
 
 # Each layout has seeds of its own, so that together they cover more. A script costs most under ZeRO and on 4 ranks.
 SEEDS = {
-    CPU: range(80),
+    CPU: range(810, 900),
     DDP: range(100, 125),
     FSDP: range(200, 215),
     FSDP1: range(300, 306),

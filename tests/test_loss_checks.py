@@ -1,5 +1,6 @@
 """A loss that is not the mean that we take it for is told, and a right one is not."""
 
+import copy
 import functools
 import random
 import threading
@@ -20,7 +21,20 @@ from disttrain.metrics import Loss
 from tests.exactness import WINDOW, check_against_reference
 from tests.layouts import BF16, CPU, DDP, FSDP, FSDP1, MAIN, QUICK, ZERO2, ZERO3
 from tests.ranks import on_ranks
-from tests.support import CLASSES, TOKENS, Net, loader_of, ragged_data, record, sgd, told, weights_of
+from tests.support import (
+    CLASSES,
+    TOKENS,
+    Net,
+    loader_of,
+    ragged_data,
+    record,
+    reference_run,
+    sgd,
+    told,
+    update_error,
+    weights_of,
+    windows_of,
+)
 
 BACKENDS = [*MAIN, FSDP1, ZERO3]
 X, Y = ragged_data()
@@ -370,3 +384,58 @@ def test_a_steady_update_probes_nothing(ranks):
     trainer.run([(X[:4], Y[:4])] * 2 * ranks.size * 20)
     calls = [text.count("loss") for text in ranks.stdout.getvalue().split("update")[1:]]
     assert [number for number, count in enumerate(calls, 1) if count != 2] == [1, 2, 16]
+
+
+CHANGES = {
+    "new_weights": lambda loss_fn: setattr(loss_fn, "weight", CLASS_WEIGHTS.to(loss_fn.weight)),
+    "edited_weights": lambda loss_fn: loss_fn.weight.copy_(CLASS_WEIGHTS),
+    "ignore_index": lambda loss_fn: setattr(loss_fn, "ignore_index", 0),
+    "reduction": lambda loss_fn: setattr(loss_fn, "reduction", "sum"),
+}
+
+
+@on_ranks(MAIN, change=list(CHANGES))
+def test_a_loss_that_a_handler_changes_between_updates_is_counted_anew(ranks, change):
+    y, model = Y.clamp(min=0), Net()
+    loss_fn, plain_loss = (nn.CrossEntropyLoss(torch.ones(CLASSES, dtype=t)) for t in (torch.float32, torch.float64))
+    start = copy.deepcopy(model.state_dict())
+    expected = reference_run(
+        model,
+        lambda model: sgd(model, 0.01),
+        lambda y_pred, y: plain_loss(y_pred, y),
+        windows_of(X, y, WINDOW),
+        before_update=lambda _, number: number == 2 and CHANGES[change](plain_loss),
+    )
+    trainer = create_supervised_trainer(model, sgd(model, 0.01), loss_fn, global_batch_size=WINDOW)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: CHANGES[change](loss_fn))
+    losses = record(trainer, "loss")
+    with told():
+        trainer.run(loader_of(X, y, 4))
+    assert losses == pytest.approx([update.loss for update in expected], rel=1e-5)
+    assert update_error(start, weights_of(trainer), expected[-1].weights) < 1e-4
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_loss_that_changes_after_the_counting_is_told(change):
+    model, loss_fn = Net(), nn.CrossEntropyLoss(torch.ones(CLASSES))
+    trainer = create_supervised_trainer(model, sgd(model, 0.01), loss_fn, global_batch_size=WINDOW)
+    trainer.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: CHANGES[change](loss_fn))
+    with told("after this update's targets were counted"):
+        trainer.run(loader_of(X, Y.clamp(min=0), 4))
+
+
+def test_outputs_that_are_not_one_row_per_sample_are_silent():
+    anchors = torch.randn(7, 1)
+    with told():
+        train(lambda p, y: cross_entropy(p, torch.cat([y, y])), model_fn=lambda m, x: m(torch.cat([x, x.flip(2)])))
+        train(lambda p, y: cross_entropy(p[0] * p[1].mean(), y), model_fn=lambda m, x: (m(x), anchors))
+
+
+def test_other_layers_that_see_one_batch_are_told():
+    model = Net()
+    model.embed = nn.Embedding(CLASSES, 7, scale_grad_by_freq=True)
+    with told("embed has scale_grad_by_freq"):
+        train(nn.CrossEntropyLoss(), model=model, prepare_batch=lambda batch: (batch[1].clamp(min=0), batch[1]))
+    model = nn.Sequential(nn.BatchNorm1d(TOKENS, track_running_stats=False).eval(), Net())
+    with told("0 is a BatchNorm without running statistics.*LayerNorm. If"):
+        train(nn.CrossEntropyLoss(), model=model)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import warnings
 
 import pytest
@@ -15,7 +16,18 @@ from disttrain.metrics import Accuracy, Average, Loss, Metric, RunningAverage, a
 from tests.layouts import DDP, FSDP, FSDP1, HSDP, MAIN, SHIPPED, ZERO2, ZERO3, ZERO3_TIGHT, Layout
 from tests.ranks import on_ranks
 from tests.resuming import Tied, adamw, assert_same_tensors, edit_state
-from tests.support import CLASSES, Net, loader_of, ragged_data, reference_run, sgd, update_error, weights_of, windows_of
+from tests.support import (
+    CLASSES,
+    Net,
+    loader_of,
+    ragged_data,
+    reference_run,
+    sgd,
+    told,
+    update_error,
+    weights_of,
+    windows_of,
+)
 
 X, Y = ragged_data(48)
 
@@ -247,3 +259,45 @@ def test_pieces_that_fit_one_layout_are_refused_on_another(ranks):
     else:
         saved = train_by_hand(ranks.tmp / "inner", 1, inner=True)
         assert_same_tensors(train_by_hand(ranks.tmp / "inner", 1, seed=1, inner=True), saved)
+
+
+def resumed(folder, model, optimizer, max_iters):
+    trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), global_batch_size=12)
+    Checkpoint(folder).attach(trainer, Events.COMPLETED)
+
+    @trainer.on(Events.ITERATION_COMPLETED(once=1))
+    def lower_the_rate():
+        optimizer.param_groups[0]["lr"] /= 2
+
+    trainer.run(loader_of(X, Y), max_iters=max_iters)
+    return trainer
+
+
+@on_ranks(MAIN)
+def test_a_resume_with_another_rate_or_decay_is_told_and_a_handler_s_change_is_not(ranks):
+    def run(max_iters, lr=0.5, weight_decay=0.0):
+        model = Net()
+        return resumed(ranks.tmp, model, sgd(model, lr, weight_decay=weight_decay), max_iters).state.learning_rates
+
+    with told():
+        assert [run(1), run(2), run(3)] == [[0.5], [0.25], [0.25]]
+    with told("lr=0.5 in place of 0.1, weight_decay=0.0 in place of 0.01"):
+        assert run(4, lr=0.1, weight_decay=0.01) == [0.25]
+
+
+@on_ranks([DDP, ZERO2, ZERO3], when=["at_a_resume", "in_the_run"])
+def test_zero_tells_that_adam_s_step_count_is_shared(ranks, when):
+    def run(max_iters, with_the_gate):
+        model = Net()
+        model.gate.requires_grad_(with_the_gate or when == "in_the_run")
+        optimizer = torch.optim.Adam(model.parameters())
+        if when == "in_the_run":
+            calls, finish = itertools.count(), model.finish
+            model.finish = lambda hidden: finish(hidden) if next(calls) >= 3 else model.head(hidden).transpose(1, 2)
+        resumed(ranks.tmp, model, optimizer, max_iters)
+
+    if when == "at_a_resume":
+        with warnings.catch_warnings(action="ignore"):
+            run(2, with_the_gate=False)
+    with told(*["gate.bias has had fewer steps"] if ranks.layout.is_zero else []):
+        run(3, with_the_gate=True)

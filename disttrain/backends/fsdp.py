@@ -19,6 +19,7 @@ from disttrain.backends.base import Backend, ModelFn
 from disttrain.backends.fsdp_passes import Passes
 from disttrain.backends.fsdp_units import Unit, Unit1, Unit2
 from disttrain.backends.fsdp_weights import Role, Weight, weight_behind
+from disttrain.backends.layers import has_max_norm
 from disttrain.backends.precision import LOW_PRECISION, LossScaler
 from disttrain.checks import Checks
 from disttrain.errors import ConfigurationError, DisttrainError
@@ -66,6 +67,8 @@ class _Fsdp(Backend):
                     "torch.jit.script or trace, or use DDP."
                 )
         for name, parameter in self.parameters.items():
+            if not parameter.ndim:
+                raise ConfigurationError(f"FSDP cannot shard {name}, which has no dimension. Give it the shape (1,).")
             if not self._can_shard(parameter):
                 raise ConfigurationError(
                     f"{type(self).__name__.upper()} cannot shard {name}, which is {parameter.dtype}. Make a constant a "
@@ -241,12 +244,6 @@ class Fsdp2(_Fsdp):
         replicas = getattr(self.accelerator.parallelism_config, "dp_replicate_size", 1)
         return f"HSDP {replicas} x {comm.world.size // replicas}" if replicas > 1 else "FSDP2"
 
-    def _configure(self, plugin: Any) -> None:
-        for name, shape in self.inventory.shapes.items():
-            if not shape:
-                raise ConfigurationError(f"FSDP2 cannot shard {name}, which has no dimension. Give it the shape (1,).")
-        super()._configure(plugin)
-
     def _find_units(self) -> dict[str, Unit]:
         return Unit2.find(self.module)
 
@@ -291,8 +288,7 @@ class Fsdp1(_Fsdp):
         # Without it, parameters lose their names and optimizer groups.
         plugin.use_orig_params = True
         for name, module in self.inventory.modules.items():
-            is_table = isinstance(module, (nn.Embedding, nn.EmbeddingBag))
-            if is_table and module.max_norm is not None and any(p.requires_grad for p in module.parameters()):
+            if has_max_norm(module) and any(p.requires_grad for p in module.parameters()):
                 raise ConfigurationError(
                     f"FSDP1 cannot train {name or 'the model'}, whose max_norm rescales its weight as it runs. "
                     "Remove max_norm, and normalise the looked-up vectors in forward."

@@ -21,6 +21,7 @@ from torch.distributed.tensor import DTensor
 from disttrain import graphs, nested
 from disttrain.backends.fsdp_units import Unit, is_freed, next_operation_number, number_of
 from disttrain.backends.fsdp_weights import Role, Weight, weight_behind
+from disttrain.backends.layers import has_max_norm
 from disttrain.backends.usage import Usage
 from disttrain.errors import ConfigurationError
 
@@ -235,8 +236,7 @@ class Passes:
         if not (self.looks_for_edits and self.in_pass):
             return
         for weight in self.weights[unit]:
-            # An embedding's max_norm has been told of, with its own fix.
-            if getattr(weight.owners[0][0], "max_norm", None) is None and weight.differs_from_gathered():
+            if not has_max_norm(weight.owners[0][0]) and weight.differs_from_gathered():
                 message = (
                     f"The model or the loss changes {weight.name} while it runs. Under FSDP that changes only a "
                     "gathered copy, and is lost. Make the change in a handler of STEP_COMPLETED."

@@ -1,6 +1,7 @@
 """Layers whose forward pass changes their own state: `spectral_norm` and `Embedding(max_norm=)`."""
 
 from collections.abc import Mapping
+from typing import cast
 
 from torch import Tensor, nn
 
@@ -45,6 +46,11 @@ class PowerIteration:
             getattr(*slot).copy_(vector)
 
 
+def has_max_norm(module: nn.Module) -> bool:
+    """`check_max_norm` tells of such a table's edits, with a fix of their own."""
+    return isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None
+
+
 def check_max_norm(checks: Checks, modules: Mapping[str, nn.Module], loss: Tensor | None = None) -> None:
     """Looking a row up rescales it in place. On replicas and shards, that edit reaches no other copy.
 
@@ -52,11 +58,11 @@ def check_max_norm(checks: Checks, modules: Mapping[str, nn.Module], loss: Tenso
     There, give the `loss` of one micro-batch.
     """
     for name, module in modules.items():
-        if not isinstance(module, (nn.Embedding, nn.EmbeddingBag)) or module.max_norm is None:
+        if not has_max_norm(module):
             continue
         if loss is None:
             harm = "only in the copy that looks them up"
-        elif _has_other_readers(module.weight, loss):
+        elif _has_other_readers(cast(Tensor, module.weight), loss):
             harm = "of one micro-batch at a time, while the model also reads the other rows"
         else:
             continue

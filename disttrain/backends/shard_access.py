@@ -111,6 +111,9 @@ class ShardAccess:
         # Parameters that share a holder share its step count.
         state[key] = max(state[key], value) if key == "step" and key in state else value
 
+    def note_step_counts(self, counts: dict[str, float]) -> None:
+        """After a resume: how often each parameter has been stepped, for a backend that cannot keep them apart."""
+
     def _take_optimizer_state(self) -> dict[str, dict[str, Any]]:
         """Remove the state that an optimizer had before sharding, for `_give_optimizer_state`."""
         state, parameters = self.optimizer.state, self.inventory.parameters()

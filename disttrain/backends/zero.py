@@ -50,6 +50,8 @@ class Zero(Backend):
         # A parameter that got a gradient outside the trainer's backward passes.
         self._stray_gradient: str | None = None
         self._in_backward = False
+        # The parameters that have missed a step which their group has counted.
+        self._behind: set[str] = set()
         if self.low_dtype is not None:
             zero_precision.cast_at_the_edges(self.model, self.low_dtype, self.device)
 
@@ -295,6 +297,8 @@ class Zero(Backend):
             self.edits.check()
         # ZeRO steps one flat tensor, unused parameters included. Put those back afterwards.
         unused = sorted(self.stepped - self.usage.used)
+        self._tell_of_shared_step_count()
+        self._behind.update(unused)
         before = [self._copy_of(name) for name in unused]
         with self._only_live_groups():
             self._step_engine()
@@ -313,6 +317,23 @@ class Zero(Backend):
                     current.zero_()
         if unused:
             self.weights_changed()
+
+    def note_step_counts(self, counts: dict[str, float]) -> None:
+        self._behind.clear()
+        for names in self._groups:
+            furthest = max((counts.get(name, 0) for name in names), default=0)
+            self._behind.update(name for name in names if counts.get(name, 0) < furthest)
+
+    def _tell_of_shared_step_count(self) -> None:
+        if not self._behind:
+            return
+        for group, names in zip(self.optimizer.param_groups, self._groups, strict=True):
+            if "betas" in group and (late := self._behind.intersection(names, self.usage.used)):
+                self.checks.tell(
+                    "optimizers",
+                    f"{min(late)} has had fewer steps than its parameter group, but ZeRO keeps one count for both, so "
+                    f"{type(self.optimizer).__name__}'s bias correction differs from plain PyTorch's. Use FSDP or DDP.",
+                )
 
     def _step_engine(self) -> None:
         self.module.step()

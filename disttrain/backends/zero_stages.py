@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from disttrain import comm
 from disttrain.backends.base import ModelFn
 from disttrain.backends.inventory import compile_in_place
+from disttrain.backends.layers import has_max_norm
 from disttrain.backends.zero import Zero
 from disttrain.backends.zero_edits import FIX
+from disttrain.backends.zero_encoders import keep_encoders_plain
 from disttrain.backends.zero_gathering import Gathering
 from disttrain.errors import ConfigurationError
 
@@ -86,6 +88,7 @@ class PartitionedWeights(Zero):
     """Stage 3: each rank owns an equal, padded slice of every parameter."""
 
     def _model_for_engine(self) -> nn.Module:
+        keep_encoders_plain(self.model)
         # Stage 3 swaps each module's table of parameters, which torch.compile's wrapper does not allow.
         return compile_in_place(self.model)
 
@@ -190,7 +193,7 @@ class PartitionedWeights(Zero):
         if (version := self._slice_version(name)) != self._slice_versions[name]:
             self._slice_versions[name] = version
             return name in self.stepped
-        if written:
+        if written and not has_max_norm(self.inventory.owner(name)[0]):
             self.checks.tell(
                 "weight_edits", f"{name} was edited in the model. ZeRO-3 has sharded it, so the edit is lost. {FIX}"
             )

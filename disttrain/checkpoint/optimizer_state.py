@@ -125,6 +125,7 @@ def restore(stored: Stored, backend: Backend) -> None:
         for key, value in (entry["values"] | own["values"].get(name, {})).items():
             backend.set_optimizer_value(name, key, value)
     stored.tensors.read_into(shards)
+    backend.note_step_counts({name: float(e["values"].get("step", 0)) for name, e in described["state"].items()})
 
 
 def warn_of_other_shards(stored: Stored, backend: Backend) -> None:

@@ -14,6 +14,8 @@ from disttrain.checkpoint.tensors import whole
 from disttrain.errors import CheckpointError
 from disttrain.shards import Shard
 
+_FIRST_SETTINGS = "$optimizer"
+
 
 class RunState:
     """`engine` is a trainer, or a plain Engine, which has no model of its own.
@@ -69,6 +71,7 @@ class RunState:
             state["model"], weights = model_state.capture(backend)
             state["optimizer"], moments = optimizer_state.capture(backend)
             state["scheduler"] = engine.schedule.capture()
+            state["objects"][_FIRST_SETTINGS] = engine.schedule.first_settings
             state["loss_scale"] = backend.loss_scale()
             state["requires_grad"] = dict(sorted(self._trainable().items() - self._trainable_at_first.items()))
             shards |= weights | moments
@@ -117,6 +120,8 @@ class RunState:
         if backend is not None:
             applied = engine.state.iteration - engine.state.skipped_updates
             engine.schedule.compare(state["scheduler"], applied, stored.path)
+            if _FIRST_SETTINGS in state["objects"]:
+                engine.schedule.compare_settings(state["objects"][_FIRST_SETTINGS], stored.path)
             self._restore_training(stored, backend)
         names = [name for name in engine.stateful if name in state["objects"]]
         for name in names:

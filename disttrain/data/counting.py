@@ -21,27 +21,49 @@ class TargetCounter:
         for name, function in (("loss_fn", loss_fn), ("count_fn", count_fn or len)):
             if not callable(function) or isinstance(function, type):
                 raise ConfigurationError(f"{name} must be a function or a module instance, but is {function!r}.")
-        inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
-        keywords = loss_fn.keywords if isinstance(loss_fn, functools.partial) else {}
-
-        def setting(name: str, default: Any) -> Any:
-            return keywords.get(name, getattr(inner, name, default))
-
-        reduction = setting("reduction", "mean")
-        if reduction == "none":
+        inner = self._inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
+        self._keywords = loss_fn.keywords if isinstance(loss_fn, functools.partial) else {}
+        if self._setting("reduction") == "none":
             raise ConfigurationError('loss_fn has reduction="none", but must return one number. Use "mean" or "sum".')
-        # A summed loss needs no weights: the batches' losses add up.
-        self.adds_up = reduction == "sum"
-        self._count_fn = count_fn
-        self._per_sample = reduction == "batchmean" or isinstance(inner, _PER_SAMPLE_LOSSES)
+        self._count_fn, self.has_count_fn = count_fn, count_fn is not None
         self._classes = isinstance(inner, (nn.CrossEntropyLoss, nn.NLLLoss)) or inner in _CLASS_LOSSES
-        ignored = setting("ignore_index", -100)
-        self._ignore_index = ignored if isinstance(ignored, int) else -100
-        weight = setting("weight", None) if self._classes else None
-        self._class_weights = None if weight is None else weight.detach().cpu().double().numpy()
+        # The class weights that were last copied from a device, and the settings at that time.
+        self._copied: tuple[Any, Any, np.ndarray] | None = None
         # torch's own losses need no probe, unless a subclass or a count_fn changes the picture.
         is_torch_s = getattr(inner, "__module__", None) in ("torch.nn.modules.loss", "torch.nn.functional")
         self.knows_the_loss = is_torch_s and count_fn is None
+
+    def _setting(self, name: str) -> Any:
+        """Read at each use, since a script may change its loss between epochs."""
+        return self._keywords[name] if name in self._keywords else getattr(self._inner, name, None)
+
+    @property
+    def adds_up(self) -> bool:
+        """A summed loss needs no weights: the batches' losses add up."""
+        return bool(self._setting("reduction") == "sum")
+
+    def settings(self) -> tuple[Any, ...]:
+        """Differs once the loss would count otherwise. It reads no tensor."""
+        if self.has_count_fn:
+            return (self.adds_up,)
+        weight = self._setting("weight") if self._classes else None
+        # Private: the count of in-place writes. tests/test_loss_checks.py pins it.
+        return self.adds_up, self._ignore_index(), id(weight), getattr(weight, "_version", None)
+
+    def _ignore_index(self) -> int:
+        ignored = self._setting("ignore_index")
+        return ignored if isinstance(ignored, int) else -100
+
+    def _class_weights(self) -> np.ndarray | None:
+        weight = self._setting("weight") if self._classes else None
+        if weight is None:
+            return None
+        if weight.is_cpu:
+            return np.asarray(weight.detach().double())
+        if self._copied is None or self._copied[1] != self.settings():
+            # The tensor is kept, so that no other gets its id.
+            self._copied = weight, self.settings(), weight.detach().to("cpu", torch.float64).numpy()
+        return self._copied[2]
 
     def counts_samples(self, y: Any) -> bool:
         return self._count_fn is None and not self.adds_up and not isinstance(y, Tensor)
@@ -49,14 +71,18 @@ class TargetCounter:
     def describe(self, y: Any) -> str:
         if self._count_fn is not None:
             return "what count_fn returns"
-        return "the samples" if self.counts_samples(y) else "the elements of y, less those that are -100"
+        if self.counts_samples(y):
+            return "the samples"
+        if self._class_weights() is not None:
+            return "the class weights of y's labels"
+        return f"the elements of y, less those that are {self._ignore_index()}"
 
     def __call__(self, y: Any, samples: int) -> float:
         if self._count_fn is not None:
             return _checked(self._count_fn(y))
         if not isinstance(y, Tensor):
             return samples
-        if self._per_sample:
+        if isinstance(self._inner, _PER_SAMPLE_LOSSES) or self._setting("reduction") == "batchmean":
             return len(y) if y.ndim else 1
         if y.is_floating_point() or y.is_complex():
             # Class probabilities: one item per row, whatever the class weights.
@@ -64,10 +90,10 @@ class TargetCounter:
         if y.dtype == torch.bool:
             return y.numel()
         labels = y.numpy(force=True)
-        counted = labels != self._ignore_index
-        if self._class_weights is None:
+        counted = labels != self._ignore_index()
+        if (class_weights := self._class_weights()) is None:
             return int(np.count_nonzero(counted))
-        return float(self._class_weights[labels[counted]].sum())
+        return float(class_weights[labels[counted]].sum())
 
 
 def _checked(count: Any) -> float:

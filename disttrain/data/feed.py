@@ -93,7 +93,7 @@ class Feed:
         self._is_unchecked = True
         if self._batches is None:
             self.source.start(self.data_pass)
-        self._sizer.data_has_samples = self.source.batch_size is not None
+        self._sizer.data_has_samples = self.source.batch_size is not None or self.source.dataset is not None
         if not self._pass_is_open:
             self._take_length()
 

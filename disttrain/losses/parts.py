@@ -84,7 +84,7 @@ def layouts_of(outputs: Outputs) -> Iterator[Layout]:
 
 def has_a_row_per_sample(outputs: Outputs) -> bool:
     """If not, a target may hold indices into the rows of its batch, as edges or boxes do."""
-    return all(outputs.samples in tensor.shape for tensor in outputs.tensors() if tensor.ndim)
+    return all(outputs.samples in tensor.shape[:2] for tensor in outputs.tensors() if tensor.ndim)
 
 
 def joined(first: Outputs, second: Outputs, lists_are_rows: bool, any_axis: bool) -> Outputs:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from disttrain import comm, rng
+from disttrain import comm, nested, rng
 from disttrain.backends.collectives import CollectiveRefused, refusing_collectives
 from disttrain.data.counting import TargetCounter
 from disttrain.losses.copies import copy_of
@@ -29,7 +29,8 @@ _MOST_SECONDS = 10
 
 _WRONG_COUNT = (
     "loss_fn does not average over the items that are counted ({counted}), so batches get the wrong weights. It may "
-    "hide an ignore_index, a mask or class weights. Pass count_fn=lambda y: ..., which returns the loss's denominator."
+    "hide an ignore_index, a mask or class weights. Pass count_fn=lambda y: ..., which returns the loss's denominator. "
+    "A mask must then be a part of y: make it in prepare_batch."
 )
 _SUM = (
     "loss_fn returns a sum, but is taken for a mean, so the result depends on the size of a batch. Return the mean, "
@@ -38,7 +39,7 @@ _SUM = (
 _COUPLED = (
     "The loss of a batch is not the weighted mean of its parts' losses, so several batches do not add up to one large "
     "one. Either loss_fn compares samples, as a contrastive or a batch Dice loss does, and needs them all in one "
-    "batch; or its terms have other denominators than the one that count_fn= gives."
+    "batch; or its terms have other denominators than the one that count_fn= gives, and must all be divided by that."
 )
 _STATEFUL = (
     "loss_fn gives another result each time that it is called, so it depends on the number of batches per update. "
@@ -90,9 +91,12 @@ class LossProbe:
             previous, self._previous = self._previous, None
             if outputs.numel() <= _BUDGET:
                 self._previous = outputs.mapped(Tensor.clone)
-            self.complaint = self._judge_cuts(outputs)
-            if self.complaint is None and previous is not None and self._previous is not None:
-                self.complaint = self._judge_join(previous, outputs)
+            previous = previous if self._previous is not None else None
+            complaint = self._judge_batch(outputs, previous)
+            # A single number may be a term that the model has summed over the whole batch, which cannot be cut.
+            if complaint is not None and any(not tensor.ndim for tensor in nested.tensors(y_pred)):
+                complaint = self._judge_batch(_without_terms(outputs), previous and _without_terms(previous))
+            self.complaint = complaint
         self._seconds += time.process_time() - began
 
     def examine_together(self) -> None:
@@ -111,6 +115,9 @@ class LossProbe:
     def forget_outputs(self) -> None:
         """Free the batch that was kept to be joined with the next."""
         self._previous = self._needs_all_ranks = None
+
+    def _judge_batch(self, outputs: Outputs, previous: Outputs | None) -> str | None:
+        return self._judge_cuts(outputs) or (previous and self._judge_join(previous, outputs))
 
     def _judge_cuts(self, outputs: Outputs) -> str | None:
         """Where it is unclear which axis holds the samples, one that agrees is enough."""
@@ -141,6 +148,8 @@ class LossProbe:
                     return None
                 # Targets may hold indices into their batch, which joining spoils. A batch joined to itself shows that.
                 doubtful = [one for one in (first, second) if not has_a_row_per_sample(one)]
+                if doubtful and complaint == _COUPLED:
+                    continue  # So does any other order of the rows, such as all first views and then all second ones.
                 if {self._judge(_join(one, one, *how)) for one in doubtful} <= {None, _SUM}:
                     complaints.append(complaint)
         return complaints[0] if complaints else None
@@ -213,9 +222,14 @@ class LossProbe:
             yield
 
 
+def _without_terms(outputs: Outputs) -> Outputs:
+    zeroed = Outputs(outputs.y_pred, None, 0).mapped(lambda tensor: tensor if tensor.ndim else torch.zeros_like(tensor))
+    return Outputs(zeroed.y_pred, outputs.y, outputs.samples)
+
+
 def _with_leaves(outputs: Outputs, leaves: list[Tensor]) -> Outputs:
     def as_leaf(tensor: Tensor) -> Tensor:
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and tensor.ndim:
             tensor = tensor.detach().requires_grad_()
             leaves.append(tensor)
         return tensor

@@ -13,7 +13,7 @@ from disttrain.checks import Checks
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.data.sizes import STATE_THE_SIZE
-from disttrain.losses import LossProbe
+from disttrain.losses import LossProbe, own_terms
 from disttrain.supervised.options import Options
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -37,6 +37,10 @@ class Assumptions:
         self._backend, self._counter, self._options, self._checks = backend, counter, options, checks
         self._probe = None if counter.knows_the_loss else LossProbe(loss_fn, counter)
         self._norms = {name: m for name, m in backend.inventory.modules.items() if isinstance(m, _BATCH_NORMS)}
+        self._tables = {n: m for n, m in backend.inventory.modules.items() if getattr(m, "scale_grad_by_freq", False)}
+        # The model's own terms in each probed batch of this window, and the operations that are watched for them.
+        self._terms: list[list[own_terms.Term]] = []
+        self._watched: set[Any] = set()
         self._windows, self._next_look = 0, 1
         self._is_looking = self._is_probing = False
         # The function of the user's that was seen to communicate.
@@ -48,8 +52,13 @@ class Assumptions:
     def start_run(self, feed: Feed) -> None:
         self._feed, self._short = feed, None
 
+    def begin_window(self) -> None:
+        """Call before any handler, when the window has just been counted."""
+        self._settings_at_count = self._counter.settings()
+
     def before_passes(self, window: Window, batch_was_replaced: bool) -> None:
         self._is_looking = False
+        self._terms.clear()
         if window.global_batches > 1 or comm.world.size > 1:
             self._windows += 1
             if self._windows == self._next_look:
@@ -64,8 +73,8 @@ class Assumptions:
                 "are counted before it starts. Change them in prepare_batch=.",
             )
         self._check_sizes(window)
-        if self._norms and window.global_batches > 1:
-            self._check_batch_norms(window)
+        if window.global_batches > 1 and self._checks.wants("batchnorm"):
+            self._check_layers(window)
         self._check_fillers(window)
 
     def watching(self) -> AbstractContextManager[None]:
@@ -81,8 +90,13 @@ class Assumptions:
         """The target as it was counted, since a loss may overwrite the labels that it ignores."""
         return nested.map_tensors(Tensor.clone, micro.y) if self._probes(index, micro) else None
 
+    def before_backward(self, index: int, micro: MicroBatch) -> None:
+        if self._probes(index, micro) and micro.weight:
+            self._terms.append(own_terms.watch_terms(micro.y_pred, self._watched))
+
     def probe_loss(self, index: int, micro: MicroBatch, target: Any) -> None:
         """Call after the backward pass, which has freed the memory that this takes."""
+        self._watched.clear()
         if self._probe is not None and self._probes(index, micro):
             self._probe.examine(micro.y_pred, target, micro.samples, self._backend.model)
 
@@ -93,6 +107,12 @@ class Assumptions:
         return micro.size_is_known or not self._counter.counts_samples(micro.y)
 
     def after_passes(self, window: Window) -> None:
+        if window.global_batches > 1 and self._counter.settings() != self._settings_at_count:
+            self._checks.tell(
+                "handlers",
+                "A handler changed the loss's weight, ignore_index or reduction after this update's targets were "
+                "counted. Change them between updates, as at ITERATION_COMPLETED or EPOCH_STARTED.",
+            )
         if not self._is_looking:
             return
         # Without accumulation, a loss that gathers from all ranks does see the whole global batch.
@@ -100,10 +120,13 @@ class Assumptions:
             self._probe.examine_together()
         if self._probe is not None and self._windows > 1:
             self._probe.forget_outputs()
-        local = self._probe and self._probe.complaint, self._communicator_here
-        complaints, communicators = zip(*comm.gather_objects("check the loss", local), strict=True)
+        local = self._probe and self._probe.complaint, self._communicator_here, self._terms
+        complaints, communicators, terms = zip(*comm.gather_objects("check the loss", local), strict=True)
         if complaint := next(filter(None, complaints), None):
             self._checks.tell("loss", complaint)
+        if ratio := own_terms.largest_ratio([batch for rank in terms for batch in rank], self._counter.has_count_fn):
+            counted = self._counter.describe(window.local_batches[0].y)
+            self._checks.tell("loss", own_terms.ITEMS_DIFFER.format(ratio=ratio, counted=counted))
         self._communicator = next(filter(None, communicators), None)
         self._check_fillers(window)
 
@@ -118,19 +141,28 @@ class Assumptions:
                 "then counts. Pass drop_last_window=True to leave out an epoch's incomplete last update.",
             )
 
-    def _check_batch_norms(self, window: Window) -> None:
-        if not self._checks.wants("batchnorm"):
+    def _check_layers(self, window: Window) -> None:
+        each = f"each of an update's {window.global_batches} batches by itself"
+        harm = "so the update is not that of one large batch"
+        for name, norm in self._norms.items():
+            if isinstance(norm, nn.SyncBatchNorm) and len(window.local_batches) == 1:
+                continue
+            if norm.running_mean is None:
+                kind, fix = "without running statistics", "Use GroupNorm or LayerNorm."
+            elif norm.training:
+                kind, fix = "in training mode", "Use GroupNorm or LayerNorm, or freeze its statistics with eval()."
+            else:
+                continue
+            self._checks.tell(
+                "batchnorm", f"{_called(name)} is a BatchNorm {kind}, which normalises {each}, {harm}. {fix}"
+            )
             return
-        for name, module in self._norms.items():
-            spans_the_window = isinstance(module, nn.SyncBatchNorm) and len(window.local_batches) == 1
-            if (module.training or module.running_mean is None) and not spans_the_window:
+        for name, table in self._tables.items():
+            if any(parameter.requires_grad for parameter in table.parameters()):
                 self._checks.tell(
                     "batchnorm",
-                    f"{name or 'The model'} is a BatchNorm in training mode, which normalises each of an update's "
-                    f"{window.global_batches} batches by itself, so the update is not that of one large batch. Use "
-                    "GroupNorm or LayerNorm, or freeze its statistics with eval().",
+                    f"{_called(name)} has scale_grad_by_freq, which counts the tokens of {each}, {harm}. Unset it.",
                 )
-                return
 
     def _check_sizes(self, window: Window) -> None:
         source, wanted = self._feed.source, self._options.global_batch_size
@@ -158,3 +190,7 @@ class Assumptions:
                 f"global_batch_size is {wanted}, but an update has {found} samples, since the batches are not all of "
                 f"size {source.batch_size}. Pass gradient_accumulation_steps instead, or make batches of one size.",
             )
+
+
+def _called(name: str) -> str:
+    return f"The module {name}" if name else "The model"

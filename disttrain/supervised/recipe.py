@@ -38,6 +38,11 @@ class Recipe:
             taken = inspect.signature(self.prepare_batch).parameters.values()
             any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken)
             self._keywords = {k: v for k, v in offered.items() if any_keyword or k in {p.name for p in taken}}
+            # A function may have its own names for the two.
+            for parameter, value in zip(list(taken)[1:], offered.values(), strict=False):
+                is_required = parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.default is parameter.empty
+                if is_required and parameter.name not in offered:
+                    self._keywords[parameter.name] = value
 
     def split(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
         """Fill in the batch's input, target and size. One without samples becomes a filler."""

@@ -54,6 +54,8 @@ class Schedule:
         self._origin = _origins.setdefault(optimizer, _Origin()) if is_factory else _Origin()
         self.scheduler = None if is_factory else given
         self._starting = False
+        # What the script asked for, whatever handlers make of it. A scheduler's rates are compared by themselves.
+        self.first_settings = [_numbers_in(group, with_rates=given is None) for group in optimizer.param_groups]
         if self._scheduler is not None:
             _check_scheduler(self._scheduler, optimizer)
 
@@ -211,6 +213,18 @@ class Schedule:
                 self._tell(found, source)
         self._steps = steps
 
+    def compare_settings(self, saved: list[dict[str, Any]], source: Any) -> None:
+        """`saved` is the checkpoint's `first_settings`, which stay in force."""
+        for then, now in zip(saved, self.first_settings, strict=False):
+            if changed := [key for key in then if key in now and then[key] != now[key]]:
+                found = ", ".join(f"{key}={then[key]} in place of {now[key]}" for key in changed)
+                self._checks.tell(
+                    "schedule",
+                    f"{source} was trained with {found}, and the checkpoint's values win. To change them, set them "
+                    "in a handler of STARTED, or take only the weights with disttrain.checkpoint.load_weights.",
+                )
+        self.first_settings = saved
+
     def _differences(self, stored: dict[str, Any], steps: int) -> list[Difference]:
         with suppress(ValueError):  # OneCycleLR refuses to step past its end.
             self._advance(steps)
@@ -249,6 +263,13 @@ class Schedule:
             for first, rate in zip(self._origin.settings, saved.get("first", ()), strict=False):
                 first["lr"] = rate
             self._origin.left = []
+
+
+def _numbers_in(group: dict[str, Any], with_rates: bool) -> dict[str, Any]:
+    def is_number(value: Any) -> bool:
+        return type(value) in (int, float) or (type(value) is tuple and all(map(is_number, value)))
+
+    return {key: value for key, value in group.items() if is_number(value) and (with_rates or "lr" not in key)}
 
 
 def _copy(value: Any) -> Any:

@@ -43,13 +43,13 @@ class Totals:
 class Tally:
     """Collects the micro-batches' losses on the device."""
 
-    def __init__(self, adds_up: bool) -> None:
-        self._adds_up = adds_up
+    def __init__(self) -> None:
         # Every term that any rank has reported, in an order that all share.
         self._names = ["loss"]
-        self.clear()
+        self.clear(adds_up=False)
 
-    def clear(self) -> None:
+    def clear(self, adds_up: bool) -> None:
+        self._adds_up = adds_up
         self._entries: list[tuple[int, str, float]] = []
         self._values: list[Tensor] = []
 

@@ -58,7 +58,7 @@ class Trainer(Engine):
         # The current update's batches, on the host.
         self.window: Window | None = None
         self._counter, self._output_transform = counter, output_transform
-        self._tally = Tally(counter.adds_up)
+        self._tally = Tally()
 
     @property
     def run_dir(self) -> Path | None:
@@ -134,6 +134,7 @@ class Trainer(Engine):
             terms = loss_terms(self.backend.compute_loss(self.loss_fn, micro.y_pred, micro.y))
         micro.loss = terms["loss"]
         fire(Events.LOSS_COMPUTED)
+        self._assumptions.before_backward(index, micro)
         self.backward(micro)
         fire(Events.BACKWARD_COMPLETED)
         self.backend.inventory.restore_buffers(buffers)
@@ -184,16 +185,25 @@ class Trainer(Engine):
         if not micro.is_filler:
             micro.count = self._counter(micro.y, micro.samples)
 
+    def _fire_seeded(self, event: Events) -> None:
+        if event is Events.EPOCH_STARTED:
+            # Before the handlers, so that their `bn.eval()` has the last word after an earlier `model.eval()`.
+            self.backend.modes.train()
+        super()._fire_seeded(event)
+
     def _begin(self, window: Window) -> None:
         super()._begin(window)
+        self.backend.modes.train()
         self.window = window
         self.schedule.before_update(self.state)
         self.backend.iteration = self.state.iteration
         # Now, not after the step, so that handlers of the last update could still read them.
         self.backend.clear_gradients()
-        self._tally.clear()
+        self._assumptions.begin_window()
+        adds_up = self._counter.adds_up
+        self._tally.clear(adds_up)
         for micro in window.local_batches:
-            if self._counter.adds_up:
+            if adds_up:
                 micro.weight = float(not micro.is_filler)
             else:
                 micro.weight = micro.count / window.global_count if micro.count else 0.0
