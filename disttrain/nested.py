@@ -72,11 +72,21 @@ def rebuild(convert: Callable[[Any], Any], value: Any) -> Any:
 def _rebuild(convert: Callable[[Any], Any], value: Any, depth: int, objects: dict[int, Any]) -> Any:
     if (converted := convert(value)) is not DESCEND:
         return converted
-    if not isinstance(value, CONTAINERS):
-        if id(value) not in objects and depth < DEEPEST_OBJECT:
-            objects[id(value)] = value  # In case it refers to itself.
-            objects[id(value)] = _rebuild_object(convert, value, depth, objects)
-        return objects.get(id(value), value)
+    if not is_visited_once(value, depth):
+        return _rebuild_container(convert, value, depth, objects)
+    is_container = isinstance(value, CONTAINERS)
+    if id(value) not in objects and (is_container or depth < DEEPEST_OBJECT):
+        objects[id(value)] = value  # In case it refers to itself.
+        objects[id(value)] = (_rebuild_container if is_container else _rebuild_object)(convert, value, depth, objects)
+    return objects.get(id(value), value)
+
+
+def is_visited_once(value: Any, depth: int) -> bool:
+    """Objects may refer to each other, and many may share one list. `depth` counts the objects around `value`."""
+    return not isinstance(value, CONTAINERS) or (depth > 0 and isinstance(value, (list, dict)))
+
+
+def _rebuild_container(convert: Callable[[Any], Any], value: Any, depth: int, objects: dict[int, Any]) -> Any:
     if isinstance(value, PackedSequence):
         # Its batch sizes must stay on the host.
         parts = value.data, value.sorted_indices, value.unsorted_indices
@@ -122,11 +132,14 @@ def leaves(value: Any, in_objects: bool = False) -> Iterator[Any]:
 def _leaves(value: Any, in_objects: bool, depth: int, seen: set[int]) -> Iterator[Any]:
     is_object = not isinstance(value, CONTAINERS)
     stays_closed = is_object and (depth == DEEPEST_OBJECT or not (in_objects or dataclasses.is_dataclass(value)))
+    if id(value) in seen:
+        return
     if stays_closed or (held := members(value)) is None:
         yield value
-    elif id(value) not in seen:
-        if is_object:
+    else:
+        if is_visited_once(value, depth):
             seen.add(id(value))
+        if is_object:
             depth += 1
         for item in held:
             yield from _leaves(item, in_objects, depth, seen)

@@ -65,3 +65,23 @@ GPU_LOW_PRECISION = [Layout(low.config, low.ranks, low.precision, gpu=True) for 
 # What `make test` launches. The cases of the other CPU layouts are marked slow.
 QUICK = [*SHIPPED, Layout("fsdp", 3), Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16")]
 QUICK += [Layout("deepspeed_zero2", 2, "fp16")]
+# These test code that few backends differ in, or cost much per backend. `make test` runs them on these layouts only.
+_QUICK_ONLY_ON = {
+    "tests.test_batches": [CPU, FSDP],
+    "tests.test_changing_data": [CPU, FSDP],
+    "tests.test_schedules": [CPU, ZERO2],
+    "tests.test_loss_checks": [CPU, DDP, ZERO3],
+    "tests.test_own_terms": [CPU, FSDP],
+    "tests.test_real_models": [CPU, FSDP, ZERO2],
+    "tests.test_resumed_state": [CPU, FSDP, ZERO2],
+    "tests.test_fsdp_passes": [FSDP, FSDP1, ZERO3],
+    "tests.test_fsdp_weights": [FSDP, FSDP1],
+    "tests.test_unusual_models": [CPU, DDP, FSDP, ZERO2, ZERO3],
+    "tests.test_verify_batches": [DDP],
+    "tests.test_verify_faults": [DDP, FSDP],
+    "tests.test_causal_lm": [CPU, FSDP, ZERO3],
+}
+
+
+def is_quick(layout, module):
+    return layout in _QUICK_ONLY_ON.get(module, QUICK)

@@ -26,7 +26,7 @@ from pathlib import Path
 import pytest
 
 from tests.launching import Job, environment, launch_command
-from tests.layouts import QUICK, Layout
+from tests.layouts import Layout, is_quick
 
 CASE_TIMEOUT = 120
 
@@ -84,7 +84,7 @@ def on_ranks(layouts, **grid):
 def _as_parameter(case):
     label = "-".join([case.layout.id, *(str(getattr(v, "__name__", v)) for v in case.arguments.values())])
     marks = [pytest.mark.xdist_group(case.layout.id)]
-    if case.layout not in QUICK:
+    if not is_quick(case.layout, case.module):
         marks.append(pytest.mark.gpu if case.layout.gpu else pytest.mark.slow)
     return pytest.param(case, id=label, marks=marks)
 

@@ -8,10 +8,16 @@ import schedulefree
 import torch
 from torch import nn
 
-from disttrain import ConfigurationError, DisttrainWarning, Events, create_supervised_evaluator
+from disttrain import (
+    ConfigurationError,
+    DisttrainWarning,
+    Events,
+    create_supervised_evaluator,
+    create_supervised_trainer,
+)
 from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, Layout
 from tests.ranks import on_ranks
-from tests.support import FEATURES, distance, loader_of, record, sgd, update_error, weights_of
+from tests.support import FEATURES, Net, distance, loader_of, ragged_data, record, sgd, told, update_error, weights_of
 from tests.test_fsdp_passes import WIDTH, Script, change, check_script, plain_run, regression_data, trainer_of
 
 LAYOUTS = [CPU, DDP, FSDP, FSDP1]
@@ -406,3 +412,28 @@ def test_unusual_parameters(ranks, kind):
     else:
         with pytest.raises(ConfigurationError, match=f"{kind.cause}.*use DDP"):
             trainer_of(kind())
+
+
+GRADIENT_EDITS = {
+    "in_place": lambda p: p.grad.mul_(0.5),
+    "assigned": lambda p: setattr(p, "grad", p.grad * 0.5),
+    "clipped": lambda p: nn.utils.clip_grad_norm_([p], 0.01),
+}
+
+
+@on_ranks([FSDP, FSDP1], edit=list(GRADIENT_EDITS))
+def test_a_handler_s_use_of_dot_grad_is_exact_or_told(ranks, edit):
+    def change(model):
+        if model.head.weight.grad is not None:
+            GRADIENT_EDITS[edit](model.head.weight)
+
+    (x, y), model, plain = ragged_data(8), Net(), Net()
+    nn.functional.cross_entropy(plain(x), y).backward()
+    change(plain)
+    sgd(plain).step()
+    trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss(), global_batch_size=8)
+    trainer.add_event_handler(Events.GRADIENTS_COMPUTED, lambda: change(model))
+    is_told = edit == "clipped" and ranks.layout == FSDP1
+    with told(*["flat piece of the gradient of head.weight"] if is_told else []):
+        trainer.run(loader_of(x, y))
+    assert is_told or update_error(Net().state_dict(), weights_of(trainer), plain.state_dict()) < 1e-5

@@ -79,7 +79,7 @@ class _Fsdp(Backend):
         raise NotImplementedError
 
     def _prepare(self) -> nn.Module:
-        return self.accelerator.prepare(self.model)  # type: ignore[no-any-return]
+        return self.accelerator.prepare(self.model)
 
     def _mixed_types(self, names: Iterable[str]) -> ConfigurationError:
         examples = {self.inventory.parameters()[name].dtype: name for name in names}
@@ -215,8 +215,15 @@ class _Fsdp(Backend):
         for weight in self._weights.values():
             if weight.accumulation_hooks:
                 self._run_accumulation_hooks(weight)
-        # The ranks compare what they used in any case, so a finding reaches them all at no cost.
+        self._share_findings()
+
+    def _share_findings(self) -> None:
+        """The ranks compare what they used in any case, so a finding reaches them all at no cost."""
         self.usage.used |= {f"\0{check}\0{text}" for check, text in self._passes.findings if self.checks.wants(check)}
+
+    def usage_checksum(self) -> int:
+        self._share_findings()  # Also those of the handlers that have seen the gradients.
+        return super().usage_checksum()
 
     def _run_accumulation_hooks(self, weight: Weight) -> None:
         raise NotImplementedError
@@ -226,7 +233,7 @@ class _Fsdp(Backend):
         for finding in sorted(self.usage.used - self.parameters.keys()):
             self.usage.used.remove(finding)
             self.checks.tell(*finding.split("\0")[1:])
-        self._passes.findings.clear()
+        self._passes.findings = {finding for finding in self._passes.findings if self.checks.wants(finding[0])}
         self.settle()  # A handler may have called the model since the backward pass.
         with self._passes.unwatched():
             super()._step_optimizer(usage_agrees=True)

@@ -157,7 +157,7 @@ class Unit1(Unit):
         for module in found.values():
             if isinstance(uncompiled(module), FullyShardedDataParallel) and uncompiled(module) is not module:
                 # A compiled block would go on calling the bare block, past the unit now around it.
-                module._initialize()  # type: ignore[operator]
+                module._initialize()
         wrappers = {plain_name(n): m for n, m in found.items() if isinstance(m, FullyShardedDataParallel)}
         # Else the first unit to be used, as by load_state_dict, would take itself for the root.
         runtime._lazy_init(wrappers[""], wrappers[""])
@@ -237,7 +237,7 @@ def next_operation_number() -> int:
 
 
 def number_of(operation: Any) -> int:
-    return operation._sequence_nr()  # type: ignore[no-any-return]
+    return operation._sequence_nr()
 
 
 def is_freed(tensor: Tensor) -> bool:

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import copy
 import enum
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any, ClassVar, Protocol
 
 import torch
@@ -31,6 +33,8 @@ _ALIASES = ("data", "detach")
 # DTensor would give a copy for these, in which an edit is lost.
 _SELECTIONS = ("__getitem__", "select", "narrow", "diagonal")
 _COPIES = ("clone", "cpu", "detach", "double", "float", "half", "bfloat16", "to")
+_GET_GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
+_NOT_THE_SCRIPT = ("disttrain.", "accelerate.", "torch.distributed.", "torch.optim.", "torch.amp.", "torch._")
 
 
 class Role(enum.Enum):
@@ -38,12 +42,15 @@ class Role(enum.Enum):
     REPLACED = enum.auto()  # The parameter from before FSDP2.
     WHOLE = enum.auto()  # A gathered copy, or a view of one.
     DERIVED = enum.auto()  # Computed element by element from a shard of FSDP1.
+    GRADIENT = enum.auto()  # The gradient of such a shard, or computed element by element from it.
 
 
 class Host(Protocol):
     # Whether `model_fn` or `loss_fn` is running. All ranks run them, so they may gather.
     in_pass: bool
     weights: dict[Unit, list[Weight]]
+    # What only some ranks may have seen, as (check, message).
+    findings: set[tuple[str, str]]
 
     def hold(self, unit: Unit) -> None: ...
     def shard_changed(self, unit: Unit) -> None: ...
@@ -63,7 +70,7 @@ class Weight:
         self.shard: Any = self.current()
         # Private: a tensor's hooks. The handles that the script holds remove them from these very dicts.
         self.gradient_hooks = _own(original._backward_hooks)
-        self.accumulation_hooks = _own(original._post_accumulate_grad_hooks)  # type: ignore[attr-defined]
+        self.accumulation_hooks = _own(original._post_accumulate_grad_hooks)
         self.shard._backward_hooks = self.gradient_hooks
         self._plain = type(self.shard)
         self._classes: dict[tuple[Role, type], type] = {}
@@ -124,7 +131,7 @@ class Weight:
     def local(self) -> Tensor:
         """This rank's elements, as a plain tensor without a gradient."""
         with _plain_classes([self.shard]), torch.no_grad():
-            return (self.shard.to_local() if isinstance(self.shard, DTensor) else self.shard).detach()  # type: ignore[no-any-return]
+            return (self.shard.to_local() if isinstance(self.shard, DTensor) else self.shard).detach()
 
     def own_part(self, whole: Tensor) -> Tensor:
         local, start = self.local(), self.place.start
@@ -159,7 +166,11 @@ class Marked:
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _dispatch(function, args, kwargs or {})
+        result = _dispatch(function, args, kwargs or {})
+        if function == _GET_GRADIENT and type(result) is Tensor and _is_the_script(sys._getframe(1)):
+            # A plain gradient is a flat piece of FSDP1's. The alias keeps the mark from our own use of it.
+            return cls.disttrain_weight.mark(result.detach(), Role.GRADIENT)
+        return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         with _plain_classes([live := _live(self)]):
@@ -168,6 +179,10 @@ class Marked:
     def __reduce_ex__(self, protocol: Any) -> Any:
         with _plain_classes([live := _live(self)]):
             return live.__reduce_ex__(protocol)
+
+
+def _is_the_script(frame: FrameType) -> bool:
+    return not frame.f_globals.get("__name__", "").startswith(_NOT_THE_SCRIPT)
 
 
 def weight_behind(tensor: Any, *roles: Role) -> Weight | None:
@@ -241,6 +256,8 @@ def _describe(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     # Without a gradient, a replaced parameter stays out of the step of an optimizer that still holds it.
     if name.rstrip("=") != "grad":
         tensor = _live(tensor)
+    if name == "grad=" and isinstance(args[1], Marked):
+        args = (args[0], _call(Tensor.detach, args[1:], {}))
     if weight.host.in_pass and tensor is weight.shard and operations.asks_for_size(name):
         tensor = torch.empty(weight.place.shape, device="meta")
     with torch._C.DisableTorchFunctionSubclass():
@@ -273,7 +290,7 @@ def _follow_edit(tensor: Any) -> None:
 
 
 def _whole_of(tensor: Any) -> Tensor:
-    return tensor.disttrain_weight.current() if tensor.disttrain_whole is None else tensor.disttrain_whole  # type: ignore[no-any-return]
+    return tensor.disttrain_weight.current() if tensor.disttrain_whole is None else tensor.disttrain_whole
 
 
 def _is_view_of(result: Any, whole: Tensor) -> bool:
@@ -339,7 +356,14 @@ def _on_shard1(function: Any, name: str, args: Any, kwargs: Any, source: Any) ->
     picks = name in ("__getitem__", "__setitem__") and _picks_elements(args[1], source)
     fits = len(shapes) == 1 or name.startswith("_foreach")
     is_right = fits and (picks or operations.is_elementwise(name))
-    if not is_right:
+    if role is Role.GRADIENT:
+        message = (
+            f"Under FSDP1, each rank holds only a flat piece of the gradient of {weight.name}, so `{name}` does not "
+            "see the whole. Use max_grad_norm or trainer.gradients, or set fsdp_version: 2."
+        )
+    if not is_right and role is Role.GRADIENT:
+        weight.host.findings.add(("gradients", message))  # A rank without a piece has no gradient to use.
+    elif not is_right:
         weight.host.tell("weight_edits", message)
     try:
         result = _call(function, args, kwargs)
@@ -348,7 +372,7 @@ def _on_shard1(function: Any, name: str, args: Any, kwargs: Any, source: Any) ->
             raise
         raise ConfigurationError(message) from error
     if is_right and type(result) is Tensor and not operations.is_in_place(name):
-        weight.mark(result, Role.DERIVED)
+        weight.mark(result, Role.GRADIENT if role is Role.GRADIENT else Role.DERIVED)
     return result
 
 

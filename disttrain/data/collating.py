@@ -59,7 +59,7 @@ def first_shape(value: Any, depth: int = 4) -> tuple[int, ...] | None:
         return shape_of(value) or None
     is_tokens = isinstance(value, list) and value and isinstance(value[0], nested.SCALARS)
     if depth and not is_tokens:
-        for member in nested.members(value) or []:
+        for member in (nested.members(value) or [])[:16]:
             if shape := first_shape(member, depth - 1):
                 return shape
     return None

@@ -62,8 +62,9 @@ class _Reading:
             self.shapes.append((len(value),))
             self.is_ragged |= len(set(map(first_shape, value))) > 1
         else:
-            if not isinstance(value, nested.CONTAINERS):
+            if nested.is_visited_once(value, depth):
                 self._objects.add(id(value))
+            if not isinstance(value, nested.CONTAINERS):
                 depth += 1
             for member in nested.members(value) or []:
                 self._add(member, depth)

@@ -117,7 +117,10 @@ class LossProbe:
         self._previous = self._needs_all_ranks = None
 
     def _judge_batch(self, outputs: Outputs, previous: Outputs | None) -> str | None:
-        return self._judge_cuts(outputs) or (previous and self._judge_join(previous, outputs))
+        complaint = self._judge_cuts(outputs)
+        if complaint is None and previous is not None:
+            return self._judge_join(previous, outputs)
+        return complaint
 
     def _judge_cuts(self, outputs: Outputs) -> str | None:
         """Where it is unclear which axis holds the samples, one that agrees is enough."""

@@ -100,5 +100,5 @@ def _of_items(like: Any, items: list[Any]) -> Any:
     if is_graph_batch(like):
         # A batch's own class is made on the fly from `Batch` and the graphs' class.
         batch_class = next(kind for kind in type(like).__mro__ if "from_data_list" in vars(kind))
-        return batch_class.from_data_list(items)
+        return batch_class.from_data_list(items)  # type: ignore[attr-defined]
     return type(like)(items)
