@@ -63,7 +63,7 @@ GPU = [Layout(layout.config, layout.ranks, gpu=True) for layout in SHIPPED[1:]]
 GPU_LOW_PRECISION = [Layout(low.config, low.ranks, low.precision, gpu=True) for low in BF16[1:] + FP16[1:]]
 
 # What `make test` launches. The cases of the other CPU layouts are marked slow.
-QUICK = [*SHIPPED, Layout("fsdp", 3), Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16")]
+QUICK = [*SHIPPED, Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16")]
 QUICK += [Layout("deepspeed_zero2", 2, "fp16")]
 # These test code that few backends differ in, or cost much per backend. `make test` runs them on these layouts only.
 _QUICK_ONLY_ON = {
@@ -79,7 +79,8 @@ _QUICK_ONLY_ON = {
     "tests.test_unusual_models": [CPU, DDP, FSDP, ZERO2, ZERO3],
     "tests.test_verify_batches": [DDP],
     "tests.test_verify_faults": [DDP, FSDP],
-    "tests.test_causal_lm": [CPU, FSDP, ZERO3],
+    "tests.test_causal_lm": [CPU, FSDP, ZERO2],
+    "tests.test_verify": [layout for layout in QUICK if layout not in (ZERO3, HSDP)],
 }
 
 

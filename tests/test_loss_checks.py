@@ -439,3 +439,11 @@ def test_other_layers_that_see_one_batch_are_told():
     model = nn.Sequential(nn.BatchNorm1d(TOKENS, track_running_stats=False).eval(), Net())
     with told("0 is a BatchNorm without running statistics.*LayerNorm. If"):
         train(nn.CrossEntropyLoss(), model=model)
+
+
+@on_ranks([DDP])
+def test_the_probe_waits_until_a_rank_has_seen_two_samples(ranks):
+    one, model = (X[:1], Y[:1]), Net()
+    trainer = create_supervised_trainer(model, sgd(model, 0.01), lambda p, y: cross_entropy(p, y, reduction="sum"))
+    with told("returns a sum"):
+        trainer.run([one, one, None, one, one, one])

@@ -76,6 +76,8 @@ class LossProbe:
         self._previous: Outputs | None = None
         # What this rank has found.
         self.complaint: str | None = None
+        # False while it has seen one sample at most, which leaves nothing to compare.
+        self.has_seen_enough = False
         self._seconds = 0.0
         # A trial that stopped short of the loss's own collective.
         self._needs_all_ranks: _Trial | None = None
@@ -85,6 +87,7 @@ class LossProbe:
         self._model = model
         if self.complaint is not None or self._seconds > _MOST_SECONDS:
             return
+        self.has_seen_enough |= samples > 1 or self._previous is not None
         began = time.process_time()
         with suppress(Exception), self._apart(), refusing_collectives():
             outputs = Outputs(y_pred, y, samples).mapped(Tensor.detach)

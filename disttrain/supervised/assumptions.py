@@ -118,10 +118,13 @@ class Assumptions:
         # Without accumulation, a loss that gathers from all ranks does see the whole global batch.
         if self._is_probing and self._probe is not None and len(window.local_batches) > 1:
             self._probe.examine_together()
-        if self._probe is not None and self._windows > 1:
-            self._probe.forget_outputs()
-        local = self._probe and self._probe.complaint, self._communicator_here, self._terms
-        complaints, communicators, terms = zip(*comm.gather_objects("check the loss", local), strict=True)
+        probe = self._probe
+        local = probe and probe.complaint, probe is None or probe.has_seen_enough, self._communicator_here, self._terms
+        complaints, seen_enough, communicators, terms = zip(*comm.gather_objects("check the loss", local), strict=True)
+        if not any(seen_enough) and self._checks.wants("loss") and self._windows < _SPACING:
+            self._next_look = self._windows + 1
+        elif probe is not None and self._windows > 1:
+            probe.forget_outputs()
         if complaint := next(filter(None, complaints), None):
             self._checks.tell("loss", complaint)
         if ratio := own_terms.largest_ratio([batch for rank in terms for batch in rank], self._counter.has_count_fn):
