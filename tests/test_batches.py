@@ -460,3 +460,13 @@ def test_prepare_batch_may_name_its_arguments_as_it_likes():
     trainer = toy_trainer(prepare_batch=lambda b, d, n: seen.append((d.type, n)) or b)
     trainer.run(toy_batches([2]))
     assert seen == [("cpu", False)]
+
+
+def test_joined_samples_that_are_as_long_as_the_batch_was_meant_to_be():
+    def collate(samples):
+        rows = [steps for steps in samples if len(steps)]
+        return (torch.cat(rows), torch.tensor([len(steps) for steps in rows])), torch.zeros(len(rows))
+
+    trainer = toy_trainer(model_fn=lambda model, x: model(x[0]))
+    trainer.run(DataLoader([torch.ones(length, 1) for length in (2, 0, 1, 1)], 4, collate_fn=collate))
+    assert trainer.state.samples == 3

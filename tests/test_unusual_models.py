@@ -386,3 +386,12 @@ def test_an_evaluator_on_a_part_of_the_model_or_around_it(ranks, choose):
     if ranks.layout in (FSDP, FSDP1, *STAGE3):
         with pytest.raises(ConfigurationError, match="not whole on any rank"):
             load_weights(chosen(model), ranks.tmp)
+
+
+@on_ranks([ZERO3_TIGHT])
+def test_a_metric_that_reads_a_freed_weight_is_refused(ranks):
+    model = Net()
+    trainer_of(model)
+    metric = Loss(lambda y_pred, y: y_pred.mean() + model.head.weight.square().sum())
+    with pytest.raises(ConfigurationError, match="reads a weight that ZeRO-3 has freed"):
+        create_supervised_evaluator(model, {"loss": metric}).run([ragged_data(2)] * ranks.size)

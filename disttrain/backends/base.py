@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -232,6 +232,10 @@ class Backend(ShardAccess):
 
     def compute_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
         return loss_fn(y_pred, y)
+
+    def computing_metrics(self) -> AbstractContextManager[Any]:
+        """Around an evaluator's metrics, which may read weights."""
+        return nullcontext()
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add `weight` times this loss's gradient to the global gradient."""

@@ -12,16 +12,18 @@ from disttrain.errors import RankMismatchError
 _ABSENT, _DENSE, _SPARSE = range(3)
 
 
-def move_loss(loss_fn: nn.Module, model: nn.Module, device: torch.device) -> None:
+def move_loss(loss_fn: nn.Module, model: nn.Module | None, device: torch.device) -> None:
     """Move what a loss module owns. It may also hold the model or some of its weights, which the backend places."""
-    of_the_model = {id(part) for part in (*model.modules(), *model.parameters())}
+    of_the_model = set() if model is None else {id(part) for part in (*model.modules(), *model.parameters())}
 
     def move(module: nn.Module) -> None:
+        if all(tensor.device == device for tensor in (*module.parameters(), *module.buffers())):
+            return
         if of_the_model.isdisjoint(map(id, (*module.modules(), *module.parameters()))):
             module.to(device)
         elif id(module) not in of_the_model:
             for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
-                if id(tensor) not in of_the_model:
+                if id(tensor) not in of_the_model and tensor.device != device:
                     tensor.data = tensor.data.to(device)
             for child in module.children():
                 move(child)

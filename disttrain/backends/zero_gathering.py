@@ -37,6 +37,8 @@ class Gathering:
         self._fetched: set[int] = set()
         # The latest model_fns, each with its grad mode and whether it reads weights outside their modules.
         self._seen: deque[tuple[Any, bool, bool]] = deque(maxlen=16)
+        # The weights that the trainer's loss has read, in an order that all ranks share.
+        self._read_by_loss: dict[Any, None] = {}
         self._fetch = offload.pre_sub_module_backward_function
         self._release = offload.post_sub_module_backward_function
         offload.pre_sub_module_backward_function = self._before_backward_of
@@ -97,8 +99,14 @@ class Gathering:
         self._fetched.clear()
 
     def call_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
-        with _GatherOnRead(self):
-            return loss_fn(y_pred, y)
+        with _GatherOnRead(self) as watcher:
+            loss = loss_fn(y_pred, y)
+        self._read_by_loss |= watcher.gathered
+        return loss
+
+    def gather_for_metrics(self) -> None:
+        """A metric may compute the same loss. It cannot gather, since it skips the ranks that have a filler."""
+        self.keep_whole(self._read_by_loss)
 
     def call_model(self, model_fn: Callable[[Any, Any], Any], model: nn.Module, x: Any) -> Any:
         """Looking at every operation is slow, so after its first call that is done only if `model_fn` needs it."""
@@ -109,30 +117,49 @@ class Gathering:
         with _GatherOnRead(self) as watcher:
             output = model_fn(model, x)
         if reads is None:
-            self._seen.append((model_fn, training, watcher.gathered))
+            self._seen.append((model_fn, training, bool(watcher.gathered)))
         return output
 
 
-class _GatherOnRead(TorchFunctionMode):
-    def __init__(self, gathering: Gathering) -> None:
-        super().__init__()
-        self._gathering, self.gathered = gathering, False
+class _OnRead(TorchFunctionMode):
+    """Sees each use of a weight while its module is not running."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         for argument in (*args, *kwargs.values()):
             for item in argument if isinstance(argument, (tuple, list)) else (argument,):
                 if isinstance(item, nn.Parameter) and hasattr(item, "ds_status"):
-                    self._read(item, function)
+                    self._notice(item, function)
         return function(*args, **kwargs)
 
-    def _read(self, parameter: Any, function: Any) -> None:
+    def _notice(self, parameter: Any, function: Any) -> None:
         if parameter.ds_active_sub_modules - {_US} or _is_external(parameter) or _is_deepspeed(sys._getframe(2)):
             return
-        if getattr(getattr(function, "__self__", None), "__name__", None) in _DESCRIPTIONS:
-            return
-        self.gathered = True
+        if getattr(getattr(function, "__self__", None), "__name__", None) not in _DESCRIPTIONS:
+            self._read(parameter)
+
+    def _read(self, parameter: Any) -> None:
+        raise NotImplementedError
+
+
+class _GatherOnRead(_OnRead):
+    def __init__(self, gathering: Gathering) -> None:
+        super().__init__()
+        self._gathering = gathering
+        self.gathered: dict[Any, None] = {}
+
+    def _read(self, parameter: Any) -> None:
+        self.gathered[parameter] = None
         self._gathering.keep_whole([parameter])
+
+
+class RefusingFreedWeights(_OnRead):
+    def _read(self, parameter: Any) -> None:
+        if parameter.ds_status == ZeroParamStatus.NOT_AVAILABLE:
+            raise ConfigurationError(
+                "A metric reads a weight that ZeRO-3 has freed, and would take it for empty. Compute that term in the "
+                "evaluator's model_fn, or from trainer.weights in a handler."
+            )
 
 
 def _is_external(parameter: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from disttrain.backends.layers import has_max_norm
 from disttrain.backends.zero import Zero
 from disttrain.backends.zero_edits import FIX
 from disttrain.backends.zero_encoders import keep_encoders_plain
-from disttrain.backends.zero_gathering import Gathering
+from disttrain.backends.zero_gathering import Gathering, RefusingFreedWeights
 from disttrain.errors import ConfigurationError
 
 # How torch's messages show the shape of a parameter that ZeRO-3 has freed.
@@ -168,7 +168,13 @@ class PartitionedWeights(Zero):
 
     def _call(self, model_fn: ModelFn, x: Any) -> Any:
         with _naming_freed_weights():
-            return self._gathering.call_model(model_fn, self._runs, x)
+            output = self._gathering.call_model(model_fn, self._runs, x)
+        if not torch.is_grad_enabled():
+            self._gathering.gather_for_metrics()
+        return output
+
+    def computing_metrics(self) -> AbstractContextManager[Any]:
+        return RefusingFreedWeights()
 
     def compute_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
         with _naming_freed_weights():

@@ -176,9 +176,10 @@ def _confirm(origin: Origin, arrays: _Reading, lists: _Reading) -> int:
     shared = _shared_by_input_and_target(arrays, lists)
     if sample is not None and (shared, *sample) in arrays.shapes and (expected, *sample) not in arrays.shapes:
         return shared or expected  # The stacked samples outweigh an array that is `expected` long by chance.
-    if any(shape[0] == expected for shape in lists.shapes):
-        return expected
-    if shared is None or any(shape[0] == expected for shape in arrays.shapes):
+    # Samples that were joined end to end can be `expected` long only by chance.
+    is_joined = sample is not None and lists.shapes[:1] == [first] and first[1:] == sample[1:]
+    others = [shape for reading in (lists, arrays) for shape in reading.shapes[1 if is_joined else 0 :]]
+    if shared is None or any(shape[0] == expected for shape in others):
         return expected
     return shared
 

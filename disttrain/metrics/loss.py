@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from disttrain import comm, nested
+from disttrain.backends.loss_parameters import move_loss
 from disttrain.data import MicroBatch
 from disttrain.data.collating import Origin
 from disttrain.data.counting import TargetCounter
@@ -56,8 +57,9 @@ class Loss(Metric):
         count = 1.0 if self._counter.adds_up else self._counter(y, samples)
         if not count:
             return
-        if isinstance(self._loss_fn, nn.Module) and (first := next(nested.tensors(y_pred), None)) is not None:
-            self._loss_fn.to(first.device)
+        first = next(nested.tensors(y_pred), None)
+        if isinstance(self._loss_fn, nn.Module) and first is not None and not self._batches:
+            move_loss(self._loss_fn, getattr(self._engine, "model", None), first.device)
         self._batches += 1
         engine, self._engine = self._engine, None
         if self._probe and engine and engine.checks.wants("loss") and self._probed < _PROBED_BATCHES:

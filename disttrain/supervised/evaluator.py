@@ -72,5 +72,6 @@ class Evaluator(Engine):
             self.fire_event(Events.FORWARD_COMPLETED)
             transform = self._output_transform
             self.state.output = transform(micro.x, micro.y, micro.y_pred) if transform else (micro.y_pred, micro.y)
-        for meter in self.meters:
-            meter.observe(self, micro, self.state.output)
+        with self.backend.computing_metrics():
+            for meter in self.meters:
+                meter.observe(self, micro, self.state.output)
