@@ -272,7 +272,7 @@ def test_an_embedding_with_a_max_norm(ranks, tied):
     if tied:
         model.head.weight = model.embed.weight
     tokens = torch.arange(51).remainder(CLASSES).unsqueeze(1).repeat(1, TOKENS)
-    with no_warning() if ranks.layout == CPU and not tied else told("embed has a max_norm"):
+    with no_warning() if ranks.layout == CPU and not tied else told("embed(, whose| has a) max_norm"):
         check_against_reference(model, (tokens, ragged_data()[1]))
 
 
