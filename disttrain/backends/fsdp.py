@@ -205,8 +205,8 @@ class _Fsdp(Backend):
         return self._passes.loss(functools.partial(super().compute_loss, loss_fn, y_pred, y))
 
     def _backward(self, loss: Tensor, factor: float) -> None:
-        with self._passes.backward(loss):
-            super()._backward(loss, factor)
+        with self._passes.backward(loss) as anchored:
+            super()._backward(anchored, factor)
 
     def end_window(self) -> None:
         super().end_window()

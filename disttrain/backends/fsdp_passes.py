@@ -131,6 +131,8 @@ class Passes:
         """Start from the shards, whatever a handler or an exception left gathered."""
         self._awaits_backward = self.in_window = False
         self._running.clear()
+        for unit in self.weights:
+            unit.anchor = None
         self.settle()
 
     def shard_changed(self, unit: Unit) -> None:
@@ -268,12 +270,16 @@ class Passes:
         return gradient
 
     @contextmanager
-    def backward(self, loss: Tensor) -> Iterator[None]:
+    def backward(self, loss: Tensor) -> Iterator[Tensor]:
+        """Around the backward pass from the loss that this yields."""
         if isinstance(loss, DTensor):
             raise ConfigurationError(
                 "The loss is computed from FSDP's shards. Read the weights in the model or in loss_fn, where they "
                 "are whole, and not in a handler or in model_transform."
             )
+        for unit in self._held:
+            if unit.anchor is not None:
+                loss, unit.anchor = loss + unit.anchor, None
         self._start_units_in_time(loss)
         self._awaits_backward = False
         self._reached.clear()
@@ -281,7 +287,7 @@ class Passes:
             for unit in self._held:
                 unit.close()
             with _explained():
-                yield
+                yield loss
             for unit in self.weights:
                 unit.finish_backward(self._root, unit in self._reached)
             for unit in self._held:

@@ -24,6 +24,8 @@ class Unit:
 
     def __init__(self, state: Any) -> None:
         self.state = state
+        # A zero that the loss must include, for FSDP to notice the end of this unit's backward pass.
+        self.anchor: Tensor | None = None
 
     def hook(self, before: Hook, entered: Hook, leaving: Hook, after: Hook) -> None:
         """Hook each call of the unit, on both sides of FSDP's gathering and of its freeing."""
@@ -177,6 +179,14 @@ class Unit1(Unit):
         if not self._is_open:
             runtime._pre_forward(self.state, self._handle, runtime._pre_forward_unshard, self.state.module, (), {})
             self._is_open = True
+            self._set_anchor()
+
+    def _set_anchor(self) -> None:
+        """FSDP hooks the flat parameter's node once per pass, and each change of dtype makes a new node."""
+        handle = self._handle
+        if self.anchor is None and handle is not None and handle.flat_param.dtype != handle._orig_param_dtype:
+            zero = handle.flat_param[:0].sum()
+            self.anchor = zero if zero.requires_grad else None
 
     def close(self) -> None:
         if self._is_open:
@@ -214,6 +224,7 @@ class Unit1(Unit):
             if unit.state._handle is not None:
                 zero = zero + unit.state._handle.flat_param[:0].sum()
             unit.close()
+            unit.anchor = None
         for unit in units:
             zero.register_hook(unit.start_backward)
         zero.backward()
