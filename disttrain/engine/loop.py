@@ -284,7 +284,9 @@ class Engine(Dispatcher):
         self._in_epoch = (self._in_epoch or 0) + 1
         state.samples, state.targets = window.global_samples, window.global_count
         self._begin(window)
-        self.seed_iteration()
+        # Each batch seeds for itself, so only these handlers would draw from this seed.
+        if self._attached.get(Events.ITERATION_STARTED):
+            self.seed_iteration()
         self.fire_event(Events.ITERATION_STARTED)
         self._process(window)
         for meter in self.meters:

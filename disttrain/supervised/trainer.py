@@ -117,7 +117,7 @@ class Trainer(Engine):
             with rng.numpy_and_random_preserved():
                 yield
         else:
-            # Nothing has drawn since they were seeded, and seeding is far cheaper than copying their state.
+            # No handler has drawn in this update, and seeding is far cheaper than copying their state.
             yield
             self.seed_iteration()
 
