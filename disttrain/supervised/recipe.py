@@ -1,6 +1,5 @@
 """The user's functions that turn a batch into a prediction."""
 
-import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -75,4 +74,18 @@ class Recipe:
         y_pred = backend.forward(self.model_fn or _call_model, x)
         if self.model_transform is not None:
             y_pred = self.model_transform(y_pred)
-        return dataclasses.replace(micro, x=x, y=y, y_pred=y_pred)
+        # Spelt out, since dataclasses.replace costs a small model 2% of its update.
+        return MicroBatch(
+            batch=micro.batch,
+            position=micro.position,
+            indices=micro.indices,
+            is_filler=micro.is_filler,
+            samples=micro.samples,
+            count=micro.count,
+            weight=micro.weight,
+            x=x,
+            y=y,
+            y_pred=y_pred,
+            origin=micro.origin,
+            size_is_known=micro.size_is_known,
+        )
