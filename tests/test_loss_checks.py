@@ -443,7 +443,10 @@ def test_other_layers_that_see_one_batch_are_told():
 
 @on_ranks([DDP])
 def test_the_probe_waits_until_a_rank_has_seen_two_samples(ranks):
-    one, model = (X[:1], Y[:1]), Net()
+    first, second, model = (X[:1], Y[:1]), (X[1:2], Y[1:2]), Net()
+    trainer = create_supervised_trainer(model, sgd(model, 0.01), info_nce, count_fn=len)
+    with told(COUPLED):
+        trainer.run([first, first, None, first, second, second])
     trainer = create_supervised_trainer(model, sgd(model, 0.01), lambda p, y: cross_entropy(p, y, reduction="sum"))
     with told("returns a sum"):
-        trainer.run([one, one, None, one, one, one])
+        trainer.run([first, second])

@@ -123,6 +123,9 @@ class LossProbe:
         complaint = self._judge_cuts(outputs)
         if complaint is None and previous is not None:
             return self._judge_join(previous, outputs)
+        if complaint is None and outputs.samples == 1:
+            # Twice the same sample still shows a sum.
+            return _SUM if self._judge_join(outputs, outputs) == _SUM else None
         return complaint
 
     def _judge_cuts(self, outputs: Outputs) -> str | None:
