@@ -31,14 +31,16 @@ class _World:
     rank: int = 0
     size: int = 1
     group: Any = None
+    timeout: timedelta = TIMEOUT
 
 
 world = _World()
 
 
-def connect() -> None:
+def connect(timeout: timedelta | None = None) -> None:
     """Join the ranks of the default process group, once. Without one, this process is the only rank."""
     if world.group is None and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+        world.timeout = timeout or TIMEOUT
         world.rank, world.size, world.group = dist.get_rank(), dist.get_world_size(), new_host_group()
 
 
@@ -51,7 +53,7 @@ def disconnect() -> None:
 
 
 def new_host_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=TIMEOUT)
+    return dist.new_group(backend="gloo", timeout=world.timeout)
 
 
 def exchange(purpose: str, values: Sequence[float] = ()) -> list[list[float]]:
