@@ -132,6 +132,14 @@ def test_deepspeed_numbers_in_other_spellings_and_stage_0():
         assert zero_config.for_engine({"zero_optimization": {"stage": 0}}, None, 1)["gradient_clipping"] == 0
 
 
+@pytest.mark.parametrize("asked", [None, {"enabled": True}, {"synchronized": False}])
+def test_deepspeed_s_throughput_timer_runs_only_if_the_config_asks(asked):
+    from deepspeed.utils.config import get_timers_config
+
+    config = {"zero_optimization": {"stage": 2}} | ({"timers": {"throughput": asked}} if asked else {})
+    assert get_timers_config(zero_config.for_engine(config, None, 1)).enabled == bool(asked)
+
+
 def test_batch_sizes_that_conflict_are_both_named():
     options = Options(None, 12, None, 2, None, "skip", 10, False)
     options.merge(FileSettings(accumulation_steps=2, batch_size=4))

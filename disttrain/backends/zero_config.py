@@ -67,6 +67,8 @@ def for_engine(config: dict[str, Any], model: Any, padded_size: int) -> dict[str
     # DeepSpeed would reserve its default of 2 GB for any model.
     zero.setdefault("reduce_bucket_size", min(padded_size, 500_000_000))
     config.pop("train_batch_size", None)
+    # This timer is on by default, and makes the host wait for the device on each micro-batch.
+    config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
     return config | {
         # The trainer marks each window's end and weights each loss, so these two only pick code paths:
         # with 1 step, an offloaded optimizer would not accumulate.
