@@ -2,39 +2,50 @@
 
 They run on a gloo group in host memory, so they never wait for a GPU. Each starts with a message of
 one fixed size that names its purpose: ranks that ask for different things get an error, not a hang.
+
+That message is merged on its way up a tree, and rank 0 broadcasts the result. So all ranks get the same bits, and a
+rank's work does not grow with their number. gloo's own all-gather and all-reduce go round a ring, one step per rank.
 """
 
 from __future__ import annotations
 
+import functools
+import hashlib
+import math
+import pickle
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from disttrain.errors import DisttrainError, DisttrainWarning, RankMismatchError
 
 T = TypeVar("T")
+# Merges the values of neighbouring ranks, given in rank order. It is applied to its own results in turn.
+Rule = Callable[[Sequence[float]], float]
 
 MESSAGE_WIDTH = 32
+_CHILDREN_PER_RANK = 4
 # Long enough for a rank to wait while another writes a large checkpoint.
 TIMEOUT = timedelta(minutes=30)
 
 
 @dataclass
-class _World:
+class World:
     rank: int = 0
     size: int = 1
     group: Any = None
     timeout: timedelta = TIMEOUT
 
 
-world = _World()
+world = World()
 
 
 def connect(timeout: timedelta | None = None) -> None:
@@ -56,42 +67,107 @@ def new_host_group() -> Any:
     return dist.new_group(backend="gloo", timeout=world.timeout)
 
 
-def exchange(purpose: str, values: Sequence[float] = ()) -> list[list[float]]:
-    """Return every rank's `values`, in rank order. All ranks must give the same number of them."""
-    if world.size == 1:
-        return [list(values)]
-    message = [zlib.crc32(purpose.encode()), *values]
-    rows = _all_gather(message[:MESSAGE_WIDTH] + [0.0] * (MESSAGE_WIDTH - len(message)))
-    if any(row[0] != rows[0][0] for row in rows):
+def world_for_a_thread(purpose: str) -> World:
+    """The same ranks in a group of their own, since a group's collectives must come in one order on all ranks."""
+    meet(purpose)
+    return replace(world, group=new_host_group() if world.size > 1 else None)
+
+
+def common(values: Sequence[float]) -> float:
+    """A rule: the value that all ranks have, or NaN if they differ."""
+    return values[0] if all(value == values[0] for value in values) else math.nan
+
+
+def merge(purpose: str, values: Sequence[float], rules: Sequence[Rule], on: World = world) -> list[float]:
+    """Merge each value over the ranks by its rule, such as `sum`, `max` or `common`. All give the same rules."""
+    if on.size == 1:
+        return list(values)
+    message, rules = [zlib.crc32(purpose.encode()), *values], [common, *rules]
+    padding = [0.0] * (MESSAGE_WIDTH - len(message))
+    merged = _merge_numbers(message[:MESSAGE_WIDTH] + padding, rules[:MESSAGE_WIDTH], on)
+    if math.isnan(merged[0]):
+        purposes: list[Any] = [None] * on.size
+        dist.all_gather_object(purposes, purpose, group=on.group)
         raise RankMismatchError(
-            f"The ranks are out of step: {describe_ranks(_gather_objects(purpose))}. Evaluation, checkpoints, "
+            f"The ranks are out of step: {describe_ranks(purposes)}. Evaluation, checkpoints, "
             "`gradients`, `weights` and `full_state_dict()` need all ranks: call them, and attach their "
             "handlers, on every rank."
         )
     if len(message) > MESSAGE_WIDTH:
-        rows = [head + tail for head, tail in zip(rows, _all_gather(message[MESSAGE_WIDTH:]), strict=True)]
-    return [row[1 : len(message)] for row in rows]
+        merged += _merge_numbers(message[MESSAGE_WIDTH:], rules[MESSAGE_WIDTH:], on)
+    return merged[1 : len(message)]
 
 
-def meet(purpose: str) -> None:
+def meet(purpose: str, on: World = world) -> None:
     """Wait for all ranks, and check that they came for the same purpose."""
-    exchange(purpose)
+    merge(purpose, (), (), on)
+
+
+def merge_objects(purpose: str, value: T, rule: Callable[[list[T]], T], on: World = world) -> T:
+    """As `merge`, for anything that pickles. If `rule` raises, all ranks raise."""
+    if on.size == 1:
+        return value
+    meet(purpose, on)
+    parent, children = _place_in_tree(on.rank, on.size)
+    merged: Any = value
+    if children:
+        own = pickle.dumps(value)
+        parts = [value, *(pickle.loads(_transfer(dist.recv, own, child, on)) for child in children)]
+        merged = next((part for part in parts if isinstance(part, _Failure)), None)
+        try:
+            merged = merged or rule(parts)
+        except Exception as error:
+            merged = _Failure(f"Could not {purpose}: {type(error).__name__}: {error}")
+    data = pickle.dumps(merged)
+    if parent is not None:
+        _transfer(dist.send, data, parent, on)
+    merged = pickle.loads(_transfer(dist.broadcast, data, 0, on))
+    if isinstance(merged, _Failure):
+        raise DisttrainError(merged.message)
+    return merged
+
+
+def exchange(purpose: str, values: Sequence[float] = ()) -> list[list[float]]:
+    """Return every rank's `values`, in rank order. The cost grows with the ranks, so a steady step uses `merge`."""
+    if world.size == 1:
+        return [list(values)]
+    meet(purpose)
+    return _all_gather(np.array(values, np.float64)).tolist()
 
 
 def gather_objects(purpose: str, value: T) -> list[T]:
+    """Return every rank's `value`, in rank order. If all are equal, none travels, and the entries are one object."""
     if world.size == 1:
         return [value]
-    meet(purpose)
-    return _gather_objects(value)
+    data = pickle.dumps(value)
+    # A float holds six bytes exactly.
+    digest = hashlib.blake2b(data, digest_size=12).digest()
+    summary = [len(data), int.from_bytes(digest[:6]), int.from_bytes(digest[6:])]
+    longest, *halves = merge(purpose, summary, [max, common, common])
+    if not any(map(math.isnan, halves)):
+        return [pickle.loads(data)] * world.size
+    padded = np.frombuffer(bytearray(data.ljust(int(longest))), np.uint8)
+    return [pickle.loads(row) for row in _all_gather(padded)]
+
+
+def gather_on_first(purpose: str, value: T, on: World = world) -> list[T]:
+    """Rank 0 gets every rank's `value`, in rank order. The others get []."""
+    if on.size == 1:
+        return [value]
+    meet(purpose, on)
+    own = pickle.dumps(value)
+    if on.rank:
+        _transfer(dist.send, own, 0, on)
+        return []
+    return [value, *(pickle.loads(_transfer(dist.recv, own, rank, on)) for rank in range(1, on.size))]
 
 
 def broadcast_object(purpose: str, value: T, source: int = 0) -> T:
     if world.size == 1:
         return value
     meet(purpose)
-    box = [value if world.rank == source else None]
-    dist.broadcast_object_list(box, src=source, group=world.group)
-    return box[0]  # type: ignore[return-value]
+    data = _transfer(dist.broadcast, pickle.dumps(value), source, world)
+    return value if world.rank == source else pickle.loads(data)
 
 
 def reduce_(tensor: torch.Tensor, op: str = "SUM") -> torch.Tensor:
@@ -140,14 +216,50 @@ def warn(message: str) -> None:
     warnings.warn(message, DisttrainWarning, stacklevel=2)
 
 
-def _all_gather(values: Sequence[float]) -> list[list[float]]:
-    local = torch.tensor(values, dtype=torch.float64)
-    gathered = torch.empty(world.size, len(values), dtype=torch.float64)
-    dist.all_gather(list(gathered), local, group=world.group)
-    return gathered.numpy().tolist()
+@dataclass
+class _Failure:
+    message: str
 
 
-def _gather_objects(value: T) -> list[T]:
-    gathered: list[Any] = [None] * world.size
-    dist.all_gather_object(gathered, value, group=world.group)
+@functools.cache
+def _place_in_tree(rank: int, size: int) -> tuple[int | None, range]:
+    """A rank's parent and children. Each subtree is a run of ranks that starts with its root, which keeps the order."""
+    parent, root, stop = None, 0, size
+    while True:
+        width = max(1, math.ceil((stop - root - 1) / _CHILDREN_PER_RANK))
+        if root == rank:
+            return parent, range(root + 1, stop, width)
+        child = rank - (rank - root - 1) % width
+        parent, root, stop = root, child, min(child + width, stop)
+
+
+def _merge_numbers(values: Sequence[float], rules: Sequence[Rule], on: World) -> list[float]:
+    parent, children = _place_in_tree(on.rank, on.size)
+    rows = np.empty((1 + len(children), len(values)))
+    rows[:] = values
+    own, *others = map(torch.from_numpy, rows)
+    if children:
+        for work in [on.group.recv([row], child, 0) for row, child in zip(others, children, strict=True)]:
+            work.wait(on.timeout)
+        columns = rows.T[: len(rules)].tolist()
+        rows[0, : len(rules)] = [rule(column) for rule, column in zip(rules, columns, strict=True)]
+    if parent is not None:
+        on.group.send([own], parent, 0).wait(on.timeout)
+    dist.broadcast(own, src=0, group=on.group)
+    return rows[0].tolist()
+
+
+def _transfer(move: Callable[..., Any], data: bytes, rank: int, on: World) -> bytearray:
+    """Send, receive or broadcast bytes, after their number. Where bytes arrive, they take the place of `data`."""
+    length = np.array([len(data)])
+    move(torch.from_numpy(length), rank, group=on.group)
+    buffer = bytearray(data if length[0] == len(data) else int(length[0]))
+    move(torch.frombuffer(buffer, dtype=torch.uint8), rank, group=on.group)
+    return buffer
+
+
+def _all_gather(local: np.ndarray) -> np.ndarray:
+    gathered = np.empty((world.size, len(local)), local.dtype)
+    if len(local):
+        dist.all_gather_single(torch.from_numpy(gathered.reshape(-1)), torch.from_numpy(local), group=world.group)
     return gathered

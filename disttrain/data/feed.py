@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple
@@ -21,22 +21,48 @@ from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchEr
 _SAME_DATA = "Give every rank the same data in the same order, or pass disttrain.sharded(data) if each has its own."
 # An endless stream whose collate function forgets to return must not be read for ever.
 _MOST_WINDOWS_PASSED_OVER = 1000
+# The order checksum of a rank that read nothing.
+_NO_ORDER = -1
 
 
 class _Report(NamedTuple):
-    """What a rank has read for a window. `_Report(*zip(*reports))` holds one column per field."""
+    """What one rank has read for a window, or all together."""
 
-    stop: Any
-    batches_read: Any
-    batches_with_samples: Any
-    samples: Any
-    collated_samples: Any
-    items: Any
-    guessed_a_size: Any
-    order_checksum: Any
-    read_so_far: Any
-    found_length: Any
-    lacks_a_filler: Any
+    stop: float
+    batches_read: float
+    most_batches_read: float
+    batches_with_samples: float
+    most_batches_with_samples: float
+    samples: float
+    collated_samples: float
+    items: float
+    guessed_a_size: float
+    order_checksum: float
+    read_so_far: float
+    found_length: float
+    lacks_a_filler: float
+
+
+def _common_order(checksums: Sequence[float]) -> float:
+    return comm.common([checksum for checksum in checksums if checksum != _NO_ORDER] or [_NO_ORDER])
+
+
+_RULE_BY_FIELD: dict[str, comm.Rule] = {
+    "stop": max,
+    "batches_read": sum,
+    "most_batches_read": max,
+    "batches_with_samples": sum,
+    "most_batches_with_samples": max,
+    "samples": sum,
+    "collated_samples": sum,
+    "items": math.fsum,
+    "guessed_a_size": max,
+    "order_checksum": _common_order,
+    "read_so_far": comm.common,
+    "found_length": max,
+    "lacks_a_filler": max,
+}
+_RULES = [_RULE_BY_FIELD[field] for field in _Report._fields]
 
 
 class Feed:
@@ -174,14 +200,14 @@ class Feed:
             if self._is_unchecked:
                 self._check_the_data()
             real = [micro for micro in local if not micro.is_filler]
-            reports = self._exchange(local_stop, local, real)
-            if any(reports.stop):
-                return None, int(max(reports.stop))
-            self._advance(reports)
-            if any(reports.batches_with_samples) and not self._drops(reports):
+            total = self._merge_reports(local_stop, local, real)
+            if total.stop:
+                return None, int(total.stop)
+            self._advance(total)
+            if total.batches_with_samples and not self._drops(total):
                 self._had_a_window = True
-                return self._window(real, reports), 0
-            if not any(reports.batches_read) or self.pass_is_over():
+                return self._window(real, total), 0
+            if not total.batches_read or self.pass_is_over():
                 break
         else:
             raise ConfigurationError(
@@ -212,65 +238,67 @@ class Feed:
             self._batches, self._waiting = batches, local
         return self._waiting
 
-    def _exchange(self, stop: int, local: list[MicroBatch], real: list[MicroBatch]) -> _Report:
+    def _merge_reports(self, stop: int, local: list[MicroBatch], real: list[MicroBatch]) -> _Report:
         collated = [micro.origin.samples if micro.origin else micro.samples for micro in local]
         report = _Report(
             stop=stop,
             batches_read=len(local),
+            most_batches_read=len(local),
             batches_with_samples=len(real),
+            most_batches_with_samples=len(real),
             samples=sum(micro.samples for micro in real),
             collated_samples=sum(collated),
             items=sum(micro.count for micro in real),
             guessed_a_size=not all(micro.size_is_known for micro in real),
-            order_checksum=local[0].order_checksum if local else 0,
+            order_checksum=local[0].order_checksum if local else _NO_ORDER,
             read_so_far=self.source.read_so_far,
             found_length=self.source.found_length(),
             lacks_a_filler=self._spare is None,
         )
-        return _Report(*zip(*comm.exchange("go on to the next batches", report), strict=True))
+        return _Report(*comm.merge("go on to the next batches", report, _RULES))
 
-    def _advance(self, reports: _Report) -> None:
+    def _advance(self, total: _Report) -> None:
         self._waiting = None
-        orders = {order for order, read in zip(reports.order_checksum, reports.batches_read, strict=True) if read}
-        if len(orders) > 1 or len(set(reports.read_so_far)) > 1:
+        if math.isnan(total.order_checksum) or math.isnan(total.read_so_far):
             raise RankMismatchError(
                 f"The ranks read different data near batch {self.position}, perhaps from a sampler or stream with "
                 f"an unseeded generator of its own. {_SAME_DATA}"
             )
-        if not any(reports.batches_read):
+        if not total.batches_read:
             return
         spread = 1 if self.source.shared else comm.world.size
-        self.position += int(sum(reports.batches_read) if self.source.shared else max(reports.batches_read) * spread)
+        self.position += int(total.batches_read if self.source.shared else total.most_batches_read * spread)
         self._bookmark = self.source.bookmark()
         if self.length is not None:
-            self.length = max(self.length, int(max(reports.found_length)) * spread)
+            self.length = max(self.length, int(total.found_length) * spread)
 
-    def _drops(self, reports: _Report) -> bool:
+    def _drops(self, total: _Report) -> bool:
         if not self.drops_last_window:
             return False
         width, source = comm.world.size * self.batches_per_rank, self.source
         if self.length is None and source.states_batch_size and source.batch_size:
-            return bool(sum(reports.collated_samples) < width * source.batch_size)
-        return bool(sum(reports.batches_read) < width)
+            return total.collated_samples < width * source.batch_size
+        return total.batches_read < width
 
-    def _window(self, real: list[MicroBatch], reports: _Report) -> Window:
-        lengths = reports.batches_with_samples
-        longest = int(max(lengths))
-        if any(reports.lacks_a_filler):
+    def _window(self, real: list[MicroBatch], total: _Report) -> Window:
+        longest = int(total.most_batches_with_samples)
+        if total.lacks_a_filler:
             # A rank that never had a batch borrows one to use as its filler.
-            lent = comm.broadcast_object("lend a filler", self._spare, source=lengths.index(longest))
+            offer = comm.world.rank if len(real) == longest else math.inf
+            (lender,) = comm.merge("find a filler", [offer], [min])
+            lent = comm.broadcast_object("lend a filler", self._spare, source=int(lender))
             self._spare = self._spare or lent
         if len(real) < longest:
             assert self._spare is not None
             real += [dataclasses.replace(self._spare, is_filler=True, samples=0, count=0.0)] * (longest - len(real))
         return Window(
             local_batches=real,
-            global_batches=int(sum(lengths)),
-            global_samples=int(sum(reports.samples)),
-            global_count=math.fsum(reports.items),
+            global_batches=int(total.batches_with_samples),
+            global_samples=int(total.samples),
+            global_count=float(total.items),
             data_pass=self.data_pass,
-            collated_samples=int(sum(reports.collated_samples)),
-            sizes_are_known=not any(reports.guessed_a_size),
+            collated_samples=int(total.collated_samples),
+            sizes_are_known=not total.guessed_a_size,
         )
 
     def _marks(self) -> resuming.Marks:
@@ -298,9 +326,10 @@ class Feed:
         if stored is not None and stored.data_pass == self.data_pass:
             marks, length, stated = stored.marks, stored.length or length, stored.stated_length
         own = None if bookmark is None else bookmark.state, resuming.describe_rank(bookmark, marks)
-        everyone = comm.gather_objects("save the data position", own)
         if self.source.shared:
-            everyone = everyone[:1]
+            everyone = [comm.broadcast_object("save the data position", own)]
+        else:
+            everyone = comm.gather_objects("save each rank's data position", own)
         return {
             "pass": self.data_pass,
             "position": self.position,

@@ -81,10 +81,11 @@ class Metric:
     def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
         shown = [] if micro.is_filler else [(self._select(engine, micro, output), micro.count)]
         if not self.summed and comm.world.size > 1:
-            local = nested.to_device(shown, torch.device("cpu"))
             # Cloned, since pickle would send a view's whole storage.
-            everyone = comm.gather_objects(f"update the metric {self.name}", nested.map_tensors(torch.clone, local))
-            shown = nested.to_device([item for items in everyone for item in items], engine.accelerator.device)
+            local = nested.map_tensors(torch.clone, nested.to_device(shown, torch.device("cpu")))
+            # With the rank, so that equal batches stay separate objects: `update` may change them in place.
+            everyone = comm.gather_objects(f"update the metric {self.name}", (comm.world.rank, local))
+            shown = nested.to_device([item for _, items in everyone for item in items], engine.accelerator.device)
         for value, self.batch_count in shown:
             self.update(value)
 
@@ -114,8 +115,8 @@ class Metric:
     def _sums_of_all_ranks(self) -> Iterator[None]:
         local = {name: getattr(self, name) for name in self.summed}
         if local and comm.world.size > 1:
-            everyone = comm.gather_objects(f"sum the metric {self.name}", nested.to_device(local, torch.device("cpu")))
-            vars(self).update({name: sum(sums[name] for sums in everyone) for name in local})
+            on_host = nested.to_device(local, torch.device("cpu"))
+            vars(self).update(comm.merge_objects(f"sum the metric {self.name}", on_host, _add_by_name))
         try:
             yield
         finally:
@@ -133,6 +134,10 @@ class Metric:
         self.reset()
         if not self.summed or comm.world.rank == 0:
             vars(self).update(state)
+
+
+def _add_by_name(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: sum(part[name] for part in parts) for name in parts[0]}
 
 
 def _without_graph(update: Callable[..., None]) -> Callable[..., None]:

@@ -83,10 +83,11 @@ class Tally:
     ) -> tuple[dict[str, list[float]], float, bool]:
         has_news = any(name not in self._names for name in sums)
         values = [value for name in self._names for value in sums.get(name, (0.0, 0.0))]
-        news, norms, usages, *columns = zip(*comm.exchange("step", [has_news, norm, usage, *values]), strict=True)
-        if any(news):
+        rules: list[comm.Rule] = [max, lambda norms: combine(norms, norm_type), comm.common, *[sum] * len(values)]
+        any_news, total_norm, common_usage, *totals = comm.merge("step", [has_news, norm, usage, *values], rules)
+        if any_news:
             reported = comm.gather_objects("compare the loss terms", list(sums))
             self._names = list(dict.fromkeys(self._names + [name for names in reported for name in names]))
             return self._merge(sums, norm, norm_type, usage)
-        merged = {name: [sum(columns[2 * i]), sum(columns[2 * i + 1])] for i, name in enumerate(self._names)}
-        return merged, combine(norms, norm_type), len(set(usages)) == 1
+        merged = {name: totals[2 * i : 2 * i + 2] for i, name in enumerate(self._names)}
+        return merged, total_norm, common_usage == usage
