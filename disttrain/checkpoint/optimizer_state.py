@@ -34,27 +34,27 @@ def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
         # The owner of a parameter's first element speaks for it; other ranks may hold nothing of it.
         if state and place.owned and place.start == 0 and (place.length or not place.numel):
             local[name] = {"per_element": list(per_element), "values": nested.to_device(values, torch.device("cpu"))}
-    everyone = comm.gather_objects("collect the optimizer state", local)
+    merged = comm.merge_objects("collect the optimizer state", local, _union)
     groups = [
         {"names": names, "settings": {key: value for key, value in group.items() if key not in _NOT_RESTORED}}
         for group, names in zip(backend.optimizer.param_groups, members, strict=True)
     ]
-    merged = {name: entry for part in everyone for name, entry in part.items()}
     shared = _shared_state(backend)
     described = {"class": type(backend.optimizer).__name__, "groups": groups, "state": merged, "shared": shared}
     if backend.sharded:
         # Values such as a quantisation scale describe one rank's shard, so each rank needs its own back.
         first = comm.broadcast_object("compare the optimizer state", nested.to_device(shared, torch.device("cpu")))
         pairs = [(own, {name: entry["values"] for name, entry in merged.items()}), (shared, first)]
-        if any(
-            comm.gather_objects(
-                "compare the optimizer state", any(any(differences(*pair, exact=True)) for pair in pairs)
-            )
-        ):
+        differs = any(any(differences(*pair, exact=True)) for pair in pairs)
+        if any(comm.merge("compare the optimizer state", [differs], [max])):
             state = {"values": own, "shared": shared}
             described["by_rank"], arrays = objects.capture_by_rank("optimizer", state, _layout(backend))
             shards |= arrays
     return described, shards
+
+
+def _union(parts: list[dict[str, Any]]) -> dict[str, Any]:
+    return {name: entry for part in parts for name, entry in part.items()}
 
 
 def _shared_state(backend: Backend) -> dict[Any, Any]:

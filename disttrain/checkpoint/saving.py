@@ -1,13 +1,10 @@
 """Write, sync, rename, and only then prune: at once, or in a thread."""
 
-import functools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
-
-import torch.distributed as dist
 
 from disttrain import comm
 from disttrain.checkpoint import tensors
@@ -15,8 +12,6 @@ from disttrain.checkpoint.folder import Folder, Position
 from disttrain.checkpoint.manifest import STATE, describe_file, write_json, write_manifest
 from disttrain.errors import CheckpointError
 from disttrain.shards import Shard
-
-Gather = Callable[[Any], list[Any]]
 
 
 @dataclass
@@ -38,17 +33,15 @@ class Saver:
         self._folder, self._keep_last, self._keep_best = folder, keep_last, keep_best
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
-        self._group: Any = None
+        self._world_of_the_thread: comm.World | None = None
 
     def save(self, snapshot: Snapshot) -> None:
-        self._write(snapshot, functools.partial(comm.gather_objects, "save a checkpoint"))
+        self._write(snapshot, comm.world)
 
     def save_in_background(self, snapshot: Snapshot, on_failure: Callable[[], None]) -> None:
         """Return once the shards are copied to host memory. Call `wait` before the next save."""
-        if self._group is None and comm.world.size > 1:
-            # The thread needs its own, since a group's collectives must come in one order on all ranks.
-            comm.meet("prepare for background saves")
-            self._group = comm.new_host_group()
+        ranks = self._world_of_the_thread or comm.world_for_a_thread("prepare for background saves")
+        self._world_of_the_thread = ranks
         with comm.failing_together("copy the checkpoint to host memory", CheckpointError):
             for key, shard in snapshot.shards.items():
                 assert shard.data is not None
@@ -56,7 +49,7 @@ class Saver:
 
         def work() -> None:
             try:
-                self._write(snapshot, self._gather_in_thread)
+                self._write(snapshot, ranks)
             except Exception as error:
                 self._failure = error
                 on_failure()
@@ -72,38 +65,33 @@ class Saver:
         if failure is not None:
             raise failure
 
-    def _gather_in_thread(self, value: Any) -> list[Any]:
-        gathered = [value] * comm.world.size
-        if self._group is not None:
-            dist.all_gather_object(gathered, value, group=self._group)
-        return gathered
-
-    def _write(self, snapshot: Snapshot, gather: Gather) -> None:
-        def on_all_ranks(action: Callable[[], Any]) -> list[Any]:
+    def _write(self, snapshot: Snapshot, ranks: comm.World) -> None:
+        def on_all_ranks(action: Callable[[], Any]) -> Any:
             result = failure = None
             try:
                 result = action()
             except Exception as error:
                 failure = error
-            outcomes = gather((result, failure and _reason(failure)))
-            for rank, (_, reason) in enumerate(outcomes):
-                if reason:
-                    self._clean_up(gather)
-                    where = f" on rank {rank}" if len(outcomes) > 1 else ""
-                    raise CheckpointError(
-                        f"Could not save {self._folder.path / snapshot.position.name}{where}: {reason}. "
-                        "Earlier checkpoints are intact."
-                    ) from failure
-            return [result for result, _ in outcomes]
+            own = None if failure is None else (ranks.rank, _reason(failure))
+            if first := comm.merge_objects("save a checkpoint", own, _first_failure, ranks):
+                self._clean_up(ranks)
+                rank, reason = first
+                where = f" on rank {rank}" if ranks.size > 1 else ""
+                raise CheckpointError(
+                    f"Could not save {self._folder.path / snapshot.position.name}{where}: {reason}. "
+                    "Earlier checkpoints are intact."
+                ) from failure
+            return result
 
-        everyone = on_all_ranks(lambda: self._write_own_file(snapshot))
+        written = on_all_ranks(lambda: self._write_own_file(snapshot))
+        everyone = comm.gather_on_first("index a checkpoint", written, ranks)
         on_all_ranks(lambda: self._commit(snapshot, everyone))
 
-    def _clean_up(self, gather: Gather) -> None:
-        if comm.world.rank == 0:
+    def _clean_up(self, ranks: comm.World) -> None:
+        if ranks.rank == 0:
             with suppress(OSError):
                 self._folder.sweep()
-        gather(None)
+        comm.meet("clear away a failed checkpoint", ranks)
 
     def _write_own_file(self, snapshot: Snapshot) -> tuple[tensors.Written, dict[str, int]] | None:
         if not snapshot.shards:
@@ -130,6 +118,10 @@ class Saver:
             self._folder.prune(self._keep_last, self._keep_best)
         except OSError as error:  # The new checkpoint is safe, so the run can go on.
             comm.announce(f"could not delete an old checkpoint: {error}")
+
+
+def _first_failure(failures: list[tuple[int, str] | None]) -> tuple[int, str] | None:
+    return next(filter(None, failures), None)
 
 
 def _reason(error: Exception) -> str:

@@ -6,24 +6,40 @@ one process can read what many wrote.
 
 import math
 from collections.abc import Collection, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+from torch.distributed.checkpoint.storage import WriteResult
 
 from disttrain.backends.dcp_metadata import read_metadata
 from disttrain.errors import CheckpointError
 from disttrain.shards import Place, Shard, boxes
 
 INDEX = ".metadata"
-# What one rank wrote: its plan, and where each block went.
-Written = tuple[dcp.SavePlan, list[Any]]
+
+
+class _WrittenBlock(NamedTuple):
+    """Rank 0 unpickles one for every block of every rank, which for torch's own plans takes several times as long."""
+
+    key: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    size_in_bytes: int
+    # torch's record of the place in the file.
+    storage: Any
+
+
+# What one rank wrote.
+Written = list[_WrittenBlock]
 
 
 def whole(name: str, tensor: Tensor, owned: bool = True) -> Shard:
@@ -82,19 +98,32 @@ def write_shards(folder: Path, rank: int, shards: Mapping[str, Shard]) -> Writte
             described = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(shard.place.shape))
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
             blocks[index] = block
-    writer = _Writer(folder)
+    # To copy ahead, torch would pin each block and wait on the thread's device, which in a new thread is GPU 0.
+    writer = _Writer(folder, per_thread_copy_ahead=0)
     writer.set_up_storage_writer(False, rank=rank, use_collectives=False)
     plan = writer.prepare_local_plan(dcp.SavePlan(items))
-    return plan, writer.write_data(plan, _BlockSource(blocks)).wait()
+    written = []
+    for result in writer.write_data(plan, _BlockSource(blocks)).wait():
+        key, block = result.index.fqn, blocks[result.index]
+        position = tuple(result.index.offset or ()), tuple(block.shape)
+        stored = result.size_in_bytes, result.storage_data
+        written.append(_WrittenBlock(key, shards[key].place.shape, block.dtype, *position, *stored))
+    return written
 
 
 def write_index(folder: Path, everyone: list[Written]) -> None:
-    _, metadata = create_default_global_save_plan([plan for plan, _ in everyone])
-    entry: Any
-    for key, entry in metadata.state_dict_metadata.items():
+    entries: dict[str, Any] = {}
+    results = []
+    for block in chain.from_iterable(everyone):
+        if block.key not in entries:
+            entries[block.key] = dcp.TensorStorageMetadata(TensorProperties(block.dtype), torch.Size(block.shape), [])
+        offsets = torch.Size(block.offsets)
+        entries[block.key].chunks.append(dcp.ChunkStorageMetadata(offsets, torch.Size(block.sizes)))
+        results.append(WriteResult(MetadataIndex(block.key, offsets), block.size_in_bytes, block.storage))
+    for key, entry in entries.items():
         if (stored := sum(chunk.sizes.numel() for chunk in entry.chunks)) != entry.size.numel():
             raise CheckpointError(f"The ranks hold {stored} of the {entry.size.numel()} elements of {key}.")
-    _Writer(folder).finish(metadata, [results for _, results in everyone])
+    _Writer(folder).finish(dcp.Metadata(entries), [results])
 
 
 class TensorReader:
