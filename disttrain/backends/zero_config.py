@@ -12,8 +12,6 @@ from disttrain.errors import ConfigurationError, require_count, require_positive
 
 # Each setting that would change the update or hide the gradients, with the fix.
 _REFUSED = {
-    "optimizer": "The script's optimizer is used on every backend; remove the section.",
-    "scheduler": "Pass lr_scheduler= to the trainer instead; remove the section.",
     "zero_optimization.round_robin_gradients": "It misplaces the gradients that we read; set it to false.",
     "zero_optimization.zenflow": "It delays part of each update; remove it.",
     "zero_optimization.zero_quantized_gradients": "It changes the gradients; set it to false.",
@@ -22,6 +20,13 @@ _REFUSED = {
     "amp.enabled": "Use the bf16 or fp16 section instead.",
     "compile.deepcompile": "Use torch.compile instead.",
 }
+# The script's own objects take the place of these sections, each with the fix if it holds values that would be lost.
+_SCRIPT_S_OWN = {
+    "optimizer": "The script's optimizer is used on every backend",
+    "scheduler": "Pass lr_scheduler= to the trainer instead",
+}
+# Accelerate's templates set these beside "auto". They choose among DeepSpeed's implementations of Adam.
+_KERNEL_SWITCHES = ("torch_adam", "adam_w_mode")
 _NEED_HIDDEN_SIZE = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
 
 
@@ -30,7 +35,21 @@ def read_settings(plugin: Any) -> FileSettings:
     _refuse_unsupported(plugin.deepspeed_config)
     if not hasattr(plugin, "_disttrain_settings"):
         plugin._disttrain_settings = _settings_in(plugin.deepspeed_config)
+        _announce_left_out(plugin.deepspeed_config)
     return copy.copy(plugin._disttrain_settings)
+
+
+def _announce_left_out(config: dict[str, Any]) -> None:
+    if sections := [_section_name(config, key) for key in _SCRIPT_S_OWN if _given(config, key)]:
+        comm.announce(
+            f'the DeepSpeed config leaves its {" and ".join(sections)} on "auto", so the script decides: training '
+            "uses its optimizer, and no schedule but the trainer's lr_scheduler="
+        )
+
+
+def _section_name(config: dict[str, Any], key: str) -> str:
+    kind = _given(config, f"{key}.type")
+    return f'"{key}" ({kind})' if kind else f'"{key}"'
 
 
 def _settings_in(config: dict[str, Any]) -> FileSettings:
@@ -66,7 +85,8 @@ def for_engine(config: dict[str, Any], model: Any, padded_size: int) -> dict[str
     _drop_auto(config, keep=_NEED_HIDDEN_SIZE if sized else ())
     # DeepSpeed would reserve its default of 2 GB for any model.
     zero.setdefault("reduce_bucket_size", min(padded_size, 500_000_000))
-    config.pop("train_batch_size", None)
+    for key in ("train_batch_size", *_SCRIPT_S_OWN):
+        config.pop(key, None)
     # This timer is on by default, and makes the host wait for the device on each micro-batch.
     config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
     return config | {
@@ -83,9 +103,14 @@ def for_engine(config: dict[str, Any], model: Any, padded_size: int) -> dict[str
 
 def _refuse_unsupported(config: dict[str, Any]) -> None:
     for key, fix in _REFUSED.items():
-        if value := _given(config, key):
-            kind = f" ({value['type']})" if isinstance(value, dict) and "type" in value else ""
-            raise ConfigurationError(f'The DeepSpeed config sets "{key}"{kind}, which is not supported. {fix}')
+        if _given(config, key):
+            raise ConfigurationError(f'The DeepSpeed config sets "{key}", which is not supported. {fix}')
+    for key, fix in _SCRIPT_S_OWN.items():
+        if _given(config, key) and (values := _own_values(_given(config, f"{key}.params"))):
+            raise ConfigurationError(
+                f"The DeepSpeed config sets {_section_name(config, key)} with {values}, which is not supported. "
+                f'{fix}; remove the section, or set its params to "auto".'
+            )
     for part in ("offload_optimizer", "offload_param"):
         if _given(config, f"zero_optimization.{part}.device") == "nvme":
             raise ConfigurationError(f'The DeepSpeed config sets "{part}" to nvme, which is not supported. Use cpu.')
@@ -94,6 +119,15 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
     wide = _given(config, "bf16.enabled") and _given(config, "data_types.grad_accum_dtype") == "fp32"
     if wide and (_given(config, "zero_optimization.stage") or 0) < 2:
         raise ConfigurationError('"grad_accum_dtype": "fp32" with bf16 is not supported below ZeRO stage 2.')
+
+
+def _own_values(params: Any) -> str:
+    """What a section's `params` decide by themselves, in words. Empty if they leave all to the script."""
+    params = params if isinstance(params, dict) else {}
+    numbers = {key: value for key, value in params.items() if key not in _KERNEL_SWITCHES}
+    if not numbers:
+        return "DeepSpeed's default values"
+    return ", ".join(f"{key}={value}" for key, value in numbers.items() if value != "auto")
 
 
 def _given(config: Any, path: str) -> Any:
