@@ -11,6 +11,8 @@ from disttrain import ConfigurationError, DisttrainWarning
 from disttrain.backends import FileSettings, zero_config
 from disttrain.supervised.options import Options
 from tests.launching import ROOT, environment, free_port, launch_command, run
+from tests.scripts.exact_run import train_exactly
+from tests.starting import launch
 
 SCRIPT = ROOT / "tests" / "scripts" / "exact_run.py"
 # The keys and defaults that `accelerate config` writes.
@@ -63,6 +65,38 @@ def test_a_clip_limit_and_batch_sizes_in_a_deepspeed_file_are_honoured(tmp_path)
     )
 
 
+def train_twice():
+    for _ in range(2):
+        train_exactly("DeepSpeedEngine")
+
+
+@pytest.mark.parametrize(
+    "zero",
+    [
+        {"stage": 2, "allgather_bucket_size": 2e8, "overlap_comm": True},
+        {
+            **{"stage": 3, "sub_group_size": 1e9, "stage3_gather_16bit_weights_on_model_save": "auto"},
+            **{part: {"device": "cpu", "pin_memory": True} for part in ("offload_optimizer", "offload_param")},
+            **dict.fromkeys(["stage3_prefetch_bucket_size", "stage3_param_persistence_threshold"], "auto"),
+        },
+    ],
+    ids=["stage2", "stage3-offload"],
+)
+def test_the_script_s_objects_win_over_sections_on_auto(tmp_path, zero):
+    """The shape of Accelerate's templates. The script's plain SGD would be far from their AdamW and its warm-up."""
+    schedule = dict.fromkeys(["warmup_min_lr", "warmup_max_lr", "warmup_num_steps", "total_num_steps"], "auto")
+    config = dict.fromkeys(["gradient_clipping", "train_batch_size", "train_micro_batch_size_per_gpu"], "auto") | {
+        "optimizer": {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}},
+        "scheduler": {"type": "WarmupDecayLR", "params": schedule},
+        "zero_optimization": zero | {"reduce_bucket_size": "auto"},
+        "gradient_accumulation_steps": 1,
+    }
+    (path := tmp_path / "zero.json").write_text(json.dumps(config))
+    outputs = launch(train_twice, ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=path)
+    note = 'leaves its "optimizer" (AdamW) and "scheduler" (WarmupDecayLR) on "auto"'
+    assert [output.count(note) for output in outputs] == [1, 0]
+
+
 def test_plain_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     assert_exact(run([*command, f"--master_port={free_port()}", SCRIPT, "DistributedDataParallel"]))
@@ -112,8 +146,10 @@ def test_deepspeed_is_imported_only_when_chosen():
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"optimizer": {"type": "AdamW", "params": {"lr": "auto"}}}, r'"optimizer" \(AdamW\)'),
+        ({"optimizer": {"type": "Adam", "params": {"lr": "auto", "eps": 0}}}, r'"optimizer" \(Adam\) with eps=0,'),
+        ({"optimizer": {"type": "Adam", "params": {"torch_adam": True}}}, "with DeepSpeed's default values"),
         ({"scheduler": {"type": "WarmupLR"}}, r'"scheduler" \(WarmupLR\).*lr_scheduler='),
+        ({"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 100}}}, "with warmup_num_steps=100"),
         ({"zero_optimization": {"round_robin_gradients": True}}, "round_robin_gradients"),
         ({"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}, "nvme"),
         ({"gradient_accumulation_steps": 2.5}, "gradient_accumulation_steps"),

@@ -3,6 +3,8 @@
 import importlib.util
 import os
 import weakref
+from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -11,13 +13,15 @@ from accelerate.state import is_initialized
 from accelerate.utils import DistributedType, InitProcessGroupKwargs, parse_flag_from_env
 
 from disttrain import comm
-from disttrain.backends import shutdown, watchdog, zero_config
+from disttrain.backends import hardware, mesh_sizes, process_group, roll_call, shutdown, watchdog, zero_config
 from disttrain.backends.base import FileSettings
 from disttrain.errors import ConfigurationError, require_count
 
 _LAUNCHED_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 # Accelerate keeps one accumulation setting per process, and each new Accelerator resets it.
 _settings: "weakref.WeakKeyDictionary[Accelerator, FileSettings]" = weakref.WeakKeyDictionary()
+# For the user, once this process knows whether it is rank 0.
+_notes: list[str] = []
 
 
 def create_accelerator(**kwargs: Any) -> Accelerator:
@@ -31,9 +35,7 @@ def create_accelerator(**kwargs: Any) -> Accelerator:
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") and importlib.util.find_spec("deepspeed") is None:
         raise ConfigurationError("The config asks for DeepSpeed, which is missing. Install the extra `deepspeed`.")
     if not is_initialized():
-        _separate_restarts()
-        if _launched_size() and not torch.accelerator.is_available():
-            _start_cpu_ranks(kwargs)
+        _start(kwargs)
     return join(Accelerator(**kwargs))
 
 
@@ -44,12 +46,13 @@ def join(accelerator: Accelerator | None) -> Accelerator:
     if accelerator not in _settings:
         _refuse_fallback(accelerator)
         _refuse_unsupported(accelerator)
+        _connect(accelerator)
+        _check_precision(accelerator)
         _settings[accelerator] = _read_settings(accelerator)
         if accelerator.distributed_type == DistributedType.DEEPSPEED:
             zero_config.honour_init_flag(accelerator.deepspeed_plugin)
-        comm.connect()
-        watchdog.start()
-        shutdown.register()
+        while _notes:
+            comm.announce(_notes.pop(0))
     return accelerator
 
 
@@ -61,39 +64,131 @@ def _launched_size() -> int:
     return next((int(os.environ[name]) for name in _LAUNCHED_SIZES if name in os.environ), 0)
 
 
-def _separate_restarts() -> None:
-    """Keep restarted ranks from reading the addresses that the dead ones left in the launcher's store."""
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    if attempt == "0" or torch.distributed.is_initialized():
+def _start(kwargs: dict[str, Any]) -> None:
+    """Do what must come before Accelerate starts the default process group."""
+    ranks, device = _launched_size(), _device_to_come(kwargs)
+    handler = next((h for h in kwargs.get("kwargs_handlers") or () if isinstance(h, InitProcessGroupKwargs)), None)
+    timeout = _asked_timeout(handler, _asks_for_deepspeed(kwargs))
+
+    def check_machine() -> None:
+        if ranks and not _asks_for_cpu(kwargs):
+            hardware.refuse_missing_gpus()
+        if str(kwargs.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION")) == "bf16":
+            hardware.refuse_missing_bf16(device)
+
+    # Without LOCAL_RANK, Accelerate joins no GPU ranks, and _refuse_fallback says so.
+    if not ranks or (device.type != "cpu" and "LOCAL_RANK" not in os.environ):
+        check_machine()
         return
-    store, rank, size = next(torch.distributed.rendezvous("env://"))
-    store = torch.distributed.PrefixStore(f"attempt-{attempt}", store)
-    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    backend = torch.distributed.get_default_backend_for_device(device)
-    torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size)
+    backend = handler.to_kwargs().get("backend") if handler else None
+    _take_roll_call(device, check_machine, backend, timeout)
+    if note := mesh_sizes.fit(kwargs.get("parallelism_config"), ranks):
+        _notes.append(note)
+    restart = process_group.restart_arguments(timeout)
+    if device.type == "cpu" and (ranks > 1 or not torch.accelerator.is_available()):
+        _start_cpu_ranks(kwargs, timeout or comm.TIMEOUT, restart)
+    elif restart and _asks_for_deepspeed(kwargs):
+        # DeepSpeed takes no store, but joins a group that has started.
+        backend = backend or torch.distributed.get_default_backend_for_device(device)
+        torch.distributed.init_process_group(backend, timeout=timeout, **restart)
+    elif restart:
+        # Accelerate picks the backend as it did the first time: under FSDP's offload, with gloo for the host's part.
+        PartialState(cpu=_asks_for_cpu(kwargs), backend=backend, timeout=timeout, **restart)
 
 
-def _start_cpu_ranks(kwargs: dict[str, Any]) -> None:
+def _asks_for_deepspeed(kwargs: dict[str, Any]) -> bool:
+    return parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or kwargs.get("deepspeed_plugin") is not None
+
+
+def _asks_for_cpu(kwargs: dict[str, Any]) -> bool:
+    by_variable = parse_flag_from_env("ACCELERATE_USE_CPU") or os.environ.get("ACCELERATE_TORCH_DEVICE") == "cpu"
+    return bool(kwargs.get("cpu")) or by_variable
+
+
+def _asked_timeout(handler: InitProcessGroupKwargs | None, deepspeed: bool) -> timedelta | None:
+    if handler is not None:
+        return handler.timeout
+    if deepspeed and "DEEPSPEED_TIMEOUT" in os.environ:
+        return timedelta(minutes=int(os.environ["DEEPSPEED_TIMEOUT"]))
+    return None
+
+
+def _device_to_come(kwargs: dict[str, Any]) -> torch.device:
+    """Where this rank will compute."""
+    kind = None if _asks_for_cpu(kwargs) else torch.accelerator.current_accelerator(check_available=True)
+    if kind is None or (_launched_size() > 1 and not hardware.has_collectives(kind)):
+        return torch.device("cpu")
+    if named := os.environ.get("ACCELERATE_TORCH_DEVICE"):
+        return torch.device(named)
+    if int(os.environ.get("LOCAL_RANK", "-1")) < 0:
+        return kind
+    return torch.device(kind.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
+
+
+def _take_roll_call(
+    device: torch.device, check_machine: Callable[[], None], backend: str | None, timeout: timedelta | None
+) -> None:
+    if roll_call.seats:
+        return
+    if process_group.is_started():
+        backend = process_group.backend_for(device)
+    # NCCL refuses two ranks on one GPU. Whoever chooses gloo for GPUs means to share one.
+    roll_call.take(device, check_machine, may_share=backend == "gloo", timeout=timeout)
+    if note := hardware.idle_gpus(roll_call.seats):
+        _notes.append(note)
+
+
+def _start_cpu_ranks(kwargs: dict[str, Any], timeout: timedelta, restart: dict[str, Any]) -> None:
     """Without this, Accelerate runs the ranks as unrelated processes or swaps the backend for DDP."""
     os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Not "cpu:0", which FSDP1 refuses.
-    if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or kwargs.get("deepspeed_plugin") is not None:
+    kwargs.pop("cpu", None)  # With it, Accelerate would leave DeepSpeed out.
+    if _asks_for_deepspeed(kwargs):
+        os.environ["DS_ACCELERATOR"] = "cpu"  # Read on import. DeepSpeed would take any accelerator that it finds.
         import deepspeed.ops
 
         # Private: spares 40 s of compiling a shared-memory op that only inference uses.
         deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
-        handlers = list(kwargs.get("kwargs_handlers") or [])
-        own = next((h for h in handlers if isinstance(h, InitProcessGroupKwargs)), None)
-        gloo = InitProcessGroupKwargs(backend="gloo", timeout=own.timeout if own else None)
-        kwargs["kwargs_handlers"] = [h for h in handlers if h is not own] + [gloo]
-        PartialState(**gloo.to_kwargs() | {"backend": "gloo"})
+        if restart:
+            torch.distributed.init_process_group("gloo", timeout=timeout, **restart)
+        PartialState(backend="gloo", timeout=timeout)
         return
-    state = PartialState(cpu=True)
-    if parse_flag_from_env("ACCELERATE_USE_FSDP") or kwargs.get("fsdp_plugin") is not None:
+    state = PartialState(cpu=True, timeout=timeout, **restart)
+    plugin = kwargs.get("fsdp_plugin")
+    if parse_flag_from_env("ACCELERATE_USE_FSDP") or plugin is not None:
         # Both need a GPU. The backend copies rank 0's weights to the others itself.
         os.environ["FSDP_SYNC_MODULE_STATES"] = os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
         # No public switch exists: Accelerate turns only a multi-GPU state into FSDP.
         state.distributed_type = DistributedType.MULTI_GPU
+        version = os.environ.get("FSDP_VERSION") if plugin is None else str(plugin.fsdp_version)
+        if version == "2" and torch.accelerator.is_available():
+            mesh_sizes.require_a_mesh(state.num_processes)
+
+
+def _connect(accelerator: Accelerator) -> None:
+    if process_group.is_started() and comm.world.group is None:
+        deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
+        timeout = _asked_timeout(accelerator.init_handler, deepspeed) or process_group.chosen_timeout(deepspeed)
+        # Still to be taken if the script built the Accelerator itself.
+        _take_roll_call(accelerator.device, lambda: None, None, timeout)
+        comm.connect(timeout)
+    watchdog.start()
+    shutdown.register()
+
+
+def _check_precision(accelerator: Accelerator) -> None:
+    """Only now is the precision of a DeepSpeed file known."""
+    if accelerator.mixed_precision == "bf16":
+        hardware.refuse_missing_bf16(accelerator.device)
+        hardware.warn_of_emulated_bf16(accelerator.device)
+    if accelerator.mixed_precision == "fp16" and accelerator.distributed_type == DistributedType.DEEPSPEED:
+        from deepspeed.accelerator import get_accelerator
+
+        if not get_accelerator().is_fp16_supported():
+            raise ConfigurationError(
+                f"The config asks for fp16, which DeepSpeed does not run on this machine's {accelerator.device.type}. "
+                "Use bf16 or full precision."
+            )
 
 
 def _refuse_fallback(accelerator: Accelerator) -> None:
@@ -119,9 +214,7 @@ def _refuse_unsupported(accelerator: Accelerator) -> None:
         raise ConfigurationError(f"{accelerator.distributed_type.value} is not supported. Use DDP, FSDP or DeepSpeed.")
     if accelerator.mixed_precision not in ("no", "bf16", "fp16"):
         raise ConfigurationError(f"mixed_precision {accelerator.mixed_precision} is not supported. Use bf16 or fp16.")
-    for size in ("tp_size", "cp_size", "sp_size"):
-        if getattr(accelerator.parallelism_config, size, 1) > 1:
-            raise ConfigurationError(f"Only data parallelism is supported. Set {size} to 1 in the config.")
+    mesh_sizes.refuse_unsupported(accelerator.parallelism_config)
 
 
 def _read_settings(accelerator: Accelerator) -> FileSettings:

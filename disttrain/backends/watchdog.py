@@ -9,9 +9,8 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from torch.distributed import distributed_c10d
-
 from disttrain import comm
+from disttrain.backends import process_group
 
 _KEY = "disttrain/failed-rank"
 _POLL_SECONDS = 1.0
@@ -28,8 +27,7 @@ def start() -> None:
     global _thread
     if comm.world.size == 1 or _thread is not None:
         return
-    # Private: torch has no public way to the store of the default group. Pinned by tests/test_stopping.py.
-    store: Any = distributed_c10d._get_default_store()
+    store = process_group.default_store()
     print_traceback = sys.excepthook
 
     def report(*exception: Any) -> None:
