@@ -1,4 +1,4 @@
-# Two replicas, each sharded over two ranks. The two sizes must multiply to num_processes.
+# Replicas that are each sharded over some of the ranks. On more or fewer ranks, the number of replicas follows.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 1

@@ -1,4 +1,4 @@
-# FSDP version 2 over two machines of eight GPUs. launch/multi_node.sh overrides the numbers and the address.
+# FSDP version 2 over two machines, with num_processes for both. launch/multi_node.sh overrides the numbers and the address.
 compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 num_machines: 2

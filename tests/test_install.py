@@ -24,6 +24,7 @@ def configs_in(folder):
 
 def test_init_writes_the_configs_and_may_be_repeated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("disttrain.cli.init.gpu_count", lambda: 0)
     assert main(["init"]) == main(["init"]) == main(["init", "new/folder"]) == 0
     assert configs_in(tmp_path) == configs_in(tmp_path / "new/folder") == SHIPPED
 
@@ -54,7 +55,7 @@ import runpy, sys
 
 # None makes a package look absent.
 sys.modules.update(dict.fromkeys(["deepspeed", "transformers", "peft", "sklearn", "ignite", "torchmetrics", "rich"]))
-import disttrain.cli.export, disttrain.cli.report, disttrain.cli.verify
+import disttrain.cli.doctor, disttrain.cli.export, disttrain.cli.report, disttrain.cli.verify
 
 assert disttrain.cli.main(["init"]) == 0
 runpy.run_path("train.py")["main"](["--epochs", "1"])

@@ -9,7 +9,8 @@ from disttrain.errors import DisttrainError
 
 # Each is a module here, with `add_arguments(parser)` and `run(arguments) -> exit status`.
 _COMMANDS = {
-    "init": "write the shipped configs and a starter script",
+    "init": "write configs that fit this machine, and a starter script",
+    "doctor": "try a tiny update, a save and a resume on this machine, and name the fix for what fails",
     "verify": "check that a script gives the same updates under a config as in one process",
     "report": "show what the gradients of a run did",
     "export": "write a checkpoint's weights to a safetensors file",

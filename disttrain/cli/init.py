@@ -1,10 +1,13 @@
-"""`disttrain init`: write the shipped configs and a starter script."""
+"""`disttrain init`: write the shipped configs and a starter script, fitted to the GPUs."""
 
 import argparse
 import shlex
 from pathlib import Path
 
-from disttrain.errors import ConfigurationError
+from disttrain.cli.fitting import fit_config, fit_starter
+from disttrain.doctor.findings import counted
+from disttrain.doctor.machine import devices, gpu_count
+from disttrain.errors import ConfigurationError, require_count
 from disttrain.paths import typed_path
 
 _PACKAGE = Path(__file__).parent.parent
@@ -12,13 +15,16 @@ _PACKAGE = Path(__file__).parent.parent
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", nargs="?", default=".", help="where to write (default: here)")
-    parser.add_argument("--force", action="store_true", help="overwrite files that differ from the shipped ones")
+    parser.add_argument("--force", action="store_true", help="overwrite files that differ from the new ones")
+    parser.add_argument("--gpus", type=int, metavar="N", help="per machine that will train (default: those found here)")
 
 
 def run(arguments: argparse.Namespace) -> int:
     folder = typed_path("The folder", arguments.folder)
-    files = {folder / "configs" / config.name: config.read_bytes() for config in _shipped_configs()}
-    files[folder / "train.py"] = (_PACKAGE / "cli" / "starter.py.txt").read_bytes()
+    gpus = gpu_count() if arguments.gpus is None else require_count("--gpus", arguments.gpus, 0)
+    texts = {folder / "configs" / path.name: fit_config(path.read_text(), gpus) for path in _shipped_configs()}
+    texts[folder / "train.py"] = fit_starter((_PACKAGE / "cli" / "starter.py.txt").read_text(), gpus)
+    files = {path: text.encode() for path, text in texts.items()}
     # Checked first, so that a refusal leaves the folder as it was.
     for path in files:
         if blocker := next((parent for parent in path.parents if parent.exists() and not parent.is_dir()), None):
@@ -31,9 +37,13 @@ def run(arguments: argparse.Namespace) -> int:
     for path, content in files.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    print(f"Wrote {folder / 'train.py'} and {len(files) - 1} configs in {folder / 'configs'}. Try:\n")
+    if arguments.gpus is None and (found := devices()).status != "ok":
+        print(f"{found.text} {found.fix}".rstrip())
+    target = counted(gpus, "GPU") if gpus else "CPU ranks"
+    print(f"Wrote {folder / 'train.py'} and {len(files) - 1} configs for {target} in {folder / 'configs'}. Try:\n")
     if folder != Path():
         print(f"  cd {shlex.quote(str(folder))}")
+    print("  disttrain doctor --config_file configs/fsdp.yaml")
     print("  accelerate launch --config_file configs/ddp.yaml train.py")
     print("  disttrain verify --config_file configs/fsdp.yaml train.py")
     return 0
@@ -42,6 +52,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _shipped_configs() -> list[Path]:
     # A wheel holds them inside the package; a checkout has them beside it.
     for folder in (_PACKAGE / "configs", _PACKAGE.parent / "configs"):
-        if found := sorted(path for path in folder.glob("*") if path.is_file()):
+        if found := sorted(path for path in folder.glob("*.yaml") if path.is_file()):
             return found
     raise ConfigurationError("This installation lacks the shipped configs. Install disttrain again.")

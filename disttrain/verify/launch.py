@@ -25,6 +25,13 @@ _SHOWN_LINES = 40
 
 def read_config(path: Path, num_processes: int | None, flag: str) -> dict[str, Any]:
     """Check a config file before anything is launched. `flag` is the option that sets `num_processes`."""
+    config = load_config(path)
+    if str(config.get("num_machines", 1)) != "1" and num_processes is None:
+        raise ConfigurationError(f"{path} is for several machines, but verify runs on this one. Pass {flag}.")
+    return config
+
+
+def load_config(path: Path) -> dict[str, Any]:
     try:
         config = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
@@ -33,8 +40,6 @@ def read_config(path: Path, num_processes: int | None, flag: str) -> dict[str, A
         raise ConfigurationError(
             f"{path} is no Accelerate config: it has no distributed_type. `disttrain init` writes some to start from."
         )
-    if str(config.get("num_machines", 1)) != "1" and num_processes is None:
-        raise ConfigurationError(f"{path} is for several machines, but verify runs on this one. Pass {flag}.")
     # YAML reads an unquoted `no` as False, which the launcher cannot take.
     for key in ("mixed_precision", "distributed_type"):
         if config.get(key) is False:
@@ -60,12 +65,7 @@ def record_run(
     with tempfile.TemporaryDirectory(prefix="disttrain-verify-") as name:
         folder = Path(name)
         (folder / "request").write_bytes(pickle.dumps(request))
-        (folder / "config.yaml").write_text(yaml.safe_dump(config))
-        command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", folder / "config.yaml", *flags]
-        command += ["--quiet", "--num_machines", 1, "--machine_rank", 0]
-        command += ["--rdzv_backend", "static", "--main_process_ip", "127.0.0.1", "--main_process_port", _free_port()]
-        command += ["--max_restarts", 0, "-m", "disttrain.verify.rank", folder, *script]
-        status = _run([str(part) for part in command], folder / "output", timeout)
+        status = launch_module(["disttrain.verify.rank", folder, *script], config, flags, folder, timeout)
         # A run that failed in an update that verify added has still recorded the script's own.
         for file in (folder / "record", folder / "record-so-far"):
             if status is not None and file.exists():
@@ -78,6 +78,23 @@ def record_run(
         else:
             problem = "ended without a record. The script must run a trainer from create_supervised_trainer"
         raise DisttrainError(f"The {title} {problem}.{_explanation(folder)}")
+
+
+def launch_module(
+    module: Sequence[Any], config: dict[str, Any], flags: Sequence[Any], folder: Path, timeout: float
+) -> int | None:
+    """Run a module with its arguments on this machine's ranks. All that they print goes to `folder / "output"`."""
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    command = [sys.executable, "-m", "accelerate.commands.launch", "--config_file", folder / "config.yaml", *flags]
+    command += ["--quiet", "--num_machines", 1, "--machine_rank", 0]
+    command += ["--rdzv_backend", "static", "--main_process_ip", "127.0.0.1", "--main_process_port", _free_port()]
+    command += ["--max_restarts", 0, "-m", *module]
+    return _run([str(part) for part in command], folder / "output", timeout)
+
+
+def ranks_output(output: str) -> list[str]:
+    """The lines before the launcher's own summary, which only says that a rank failed."""
+    return re.split(r"={20,}\n.* FAILED\n", output)[0].strip().splitlines()
 
 
 def _run(command: list[str], log: Path, timeout: float) -> int | None:
@@ -110,10 +127,7 @@ def _free_port() -> int:
 def _explanation(folder: Path) -> str:
     """The earliest exception of any rank, since the others' only follow from it. Without one, the end of the output."""
     if (folder / "error").exists():
-        opening, text = "It raised", (folder / "error").read_text(errors="replace")
+        opening, lines = "It raised", (folder / "error").read_text(errors="replace").strip().splitlines()
     else:
-        output = (folder / "output").read_text(errors="replace")
-        # The launcher's own summary only says that a rank failed.
-        opening, text = "Its output ended with", re.split(r"={20,}\n.* FAILED\n", output)[0]
-    lines = text.strip().splitlines()[-_SHOWN_LINES:]
-    return "\n".join([f" {opening}:", *lines]) if lines else ""
+        opening, lines = "Its output ended with", ranks_output((folder / "output").read_text(errors="replace"))
+    return "\n".join([f" {opening}:", *lines[-_SHOWN_LINES:]]) if lines else ""
