@@ -1,13 +1,21 @@
-"""Metrics of torchmetrics and Ignite. Each rank sees all batches, so their own reduction is switched off."""
+"""Metrics of torchmetrics and Ignite. Their own reduction is switched off: it knows neither fillers nor order."""
 
 import importlib
+import inspect
+import itertools
+from contextlib import ExitStack
 from typing import Any
 
-from disttrain import nested
+import torch
+
+from disttrain import comm, nested
 from disttrain.backends.ignite_metrics import ignite_as_one_process
+from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.base import Metric
+from disttrain.metrics.merging import MergingMetric
+from disttrain.metrics.states import Rule
 
 
 def as_metric(metric: Any) -> Metric:
@@ -26,42 +34,128 @@ def _never() -> bool:
     return False
 
 
-class _TorchMetric(Metric):
+def _warn_of_a_part() -> bool:
+    comm.warn(
+        "Within an epoch, a torchmetrics metric holds only this rank's batches, so compute() covers only those. Read "
+        "engine.state.metrics, or call compute_over_ranks() of what as_metric returned, on all ranks."
+    )
+    return False
+
+
+class _TorchMetric(MergingMetric):
+    # Private, as is all of torchmetrics' bookkeeping below: it has no public list of its states' reductions.
+    _ignored = ("_defaults", "_device", "_dtype", "_modules", "_parameters", "distributed_available_fn")
+
     def __init__(self, metric: Any) -> None:
-        self._metric = metric
+        self._library: Any = importlib.import_module("torchmetrics")
         for part in metric.modules():
             if hasattr(part, "distributed_available_fn"):
-                part.distributed_available_fn = _never
                 part.persistent(True)
-        super().__init__()
+            if isinstance(part, self._library.MetricCollection):
+                # Members whose states happen to be equal after the first batch would become one for good. Each rank
+                # has another first batch, so the result would depend on the layout.
+                part.values(copy_state=True)
+                part._enable_compute_groups = part._groups_checked = False
+                part._init_compute_groups()
+        super().__init__(metric)
+
+    def _holders(self) -> list[Any]:
+        return [part for part in self._metric.modules() if self._is_metric(part)]
+
+    def _is_metric(self, value: Any) -> bool:
+        return isinstance(value, (self._library.Metric, self._library.MetricCollection))
+
+    def _rules(self, holder: Any) -> dict[str, Rule]:
+        if isinstance(holder, self._library.MetricCollection):
+            return {}
+        data = self._library.utilities.data
+        of_tensors = {data.dim_zero_sum: Rule.SUM, data.dim_zero_max: Rule.MAX, data.dim_zero_min: Rule.MIN}
+        of_lists = {data.dim_zero_cat: Rule.LIST, None: Rule.LIST}
+        rules = {"_update_count": Rule.SUM, "_computed": Rule.CACHE}
+        for name, reduction in holder._reductions.items():
+            if rule := (of_lists if isinstance(holder._defaults[name], list) else of_tensors).get(reduction):
+                rules[name] = rule
+        return rules
+
+    def _note_split(self, is_split: bool) -> None:
+        for part in self._metric.modules():
+            if hasattr(part, "distributed_available_fn"):
+                part.distributed_available_fn = _warn_of_a_part if is_split else _never
+
+    def _move_to(self, device: torch.device) -> None:
+        # Not for each batch, since it copies every entry of a list.
+        if device != self._moved_to:
+            self._metric.to(device)
+            self._moved_to: torch.device | None = device
 
     def reset(self) -> None:
         self._metric.reset()
+        self._moved_to = None
+        super().reset()
 
     def update(self, output: Any) -> None:
         if (first := next(nested.tensors(output), None)) is not None:
-            self._metric.to(first.device)
+            self._move_to(first.device)
         self._metric.update(*(output if isinstance(output, (tuple, list)) else [output]))
 
     def compute(self) -> Any:
         return self._metric.compute()
 
     def state_dict(self) -> dict[str, Any]:
+        self._merge()
         return dict(self._metric.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.reset()
         self._metric.load_state_dict(state)
 
 
-class _IgniteMetric(Metric):
+class _IgniteMetric(MergingMetric):
     """Drives the metric from an Ignite engine of its own, which composed metrics such as F1 rely on."""
+
+    _ignored = ("engine",)
 
     def __init__(self, metric: Any) -> None:
         self._ignite: Any = importlib.import_module("ignite.engine")
-        self._metric = metric
+        self._library: Any = importlib.import_module("ignite.metrics")
         self._host = self._ignite.Engine(lambda engine, batch: batch)
         metric.attach(self._host, "result")
-        super().__init__()
+        # The parts that an earlier metric of the same engine has updated already.
+        self._shared: list[Any] = []
+        super().__init__(metric)
+        event = self._ignite.Events.ITERATION_COMPLETED
+        self._driven = [p for p in self._holders() if self._host.has_event_handler(p.iteration_completed, event)]
+
+    def _holders(self) -> list[Any]:
+        holders = [self._metric]
+        for holder in holders:
+            for item in nested.leaves(vars(holder)):
+                if self._is_metric(item) and not any(item is known for known in holders):
+                    holders.append(item)
+        return holders
+
+    def _is_metric(self, value: Any) -> bool:
+        return isinstance(value, self._library.Metric)
+
+    def _rules(self, holder: Any) -> dict[str, Rule]:
+        # Private: what Ignite's metrics learn from a batch, cache, or gather by hand in `compute`.
+        rules = {"_type": Rule.SAME, "_num_classes": Rule.SAME, "_updated": Rule.SAME, "_result": Rule.CACHE}
+        if isinstance(holder, (self._library.Precision, self._library.Recall)):
+            rules["_weight"] = Rule.SUM
+        if isinstance(holder, self._library.EpochMetric):
+            rules |= {"_predictions": Rule.LIST, "_targets": Rule.LIST}
+        for declared in _reduced_attributes(type(holder)):
+            name, _, operation = declared.partition(":")
+            if operation != "PRODUCT":
+                rules[name] = Rule[operation or "SUM"]
+        return {name: rule for name, rule in rules.items() if name in vars(holder)}
+
+    def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
+        # As in Ignite, a confusion matrix counts a batch once, though it is attached beside an IoU that is made of it.
+        earlier = itertools.takewhile(lambda meter: meter is not self, engine.meters if self in engine.meters else ())
+        updated = {id(part) for meter in earlier if isinstance(meter, _IgniteMetric) for part in meter._driven}
+        self._shared = [part for part in self._driven if id(part) in updated]
+        super().observe(engine, micro, output)
 
     def _fire(self, event: Any) -> None:
         with ignite_as_one_process():
@@ -70,10 +164,16 @@ class _IgniteMetric(Metric):
     def reset(self) -> None:
         self._host.state.metrics = {}
         self._fire(self._ignite.Events.EPOCH_STARTED)
+        super().reset()
 
     def update(self, output: Any) -> None:
         self._host.state.output = tuple(output) if isinstance(output, tuple) else output
-        self._fire(self._ignite.Events.ITERATION_COMPLETED)
+        event = self._ignite.Events.ITERATION_COMPLETED
+        with ExitStack() as undo:
+            for part in self._shared:
+                self._host.remove_event_handler(part.iteration_completed, event)
+                undo.callback(self._host.add_event_handler, event, part.iteration_completed)
+            self._fire(event)
         self._host.state.output = None
 
     def compute(self) -> Any:
@@ -84,3 +184,16 @@ class _IgniteMetric(Metric):
         super().attach(engine, name)
         # Ignite's own state dict is per rank, so it could not cross layouts.
         del engine.stateful[f"metric {name}"]
+
+
+def _reduced_attributes(kind: type) -> list[str]:
+    """The arguments of `@sync_all_reduce` on the `compute` of a class or its parents."""
+    found: list[str] = []
+    for parent in kind.__mro__:
+        function = vars(parent).get("compute")
+        while inspect.isfunction(function):
+            # Private: the decorator keeps them nowhere but in its closure.
+            if function.__code__.co_qualname.startswith("sync_all_reduce."):
+                found += inspect.getclosurevars(function).nonlocals.get("attrs", ())
+            function = getattr(function, "__wrapped__", None)
+    return found
