@@ -94,7 +94,7 @@ def merge(purpose: str, values: Sequence[float], rules: Sequence[Rule], on: Worl
             "handlers, on every rank."
         )
     if len(message) > MESSAGE_WIDTH:
-        merged += _merge_numbers(message[MESSAGE_WIDTH:], rules[MESSAGE_WIDTH:], on)
+        merged += _merge_numbers([message[0], *message[MESSAGE_WIDTH:]], [common, *rules[MESSAGE_WIDTH:]], on)[1:]
     return merged[1 : len(message)]
 
 
@@ -234,6 +234,7 @@ def _place_in_tree(rank: int, size: int) -> tuple[int | None, range]:
 
 
 def _merge_numbers(values: Sequence[float], rules: Sequence[Rule], on: World) -> list[float]:
+    """The first value names the purpose, and becomes NaN if the ranks differ in it."""
     parent, children = _place_in_tree(on.rank, on.size)
     rows = np.empty((1 + len(children), len(values)))
     rows[:] = values
@@ -242,7 +243,10 @@ def _merge_numbers(values: Sequence[float], rules: Sequence[Rule], on: World) ->
         for work in [on.group.recv([row], child, 0) for row, child in zip(others, children, strict=True)]:
             work.wait(on.timeout)
         columns = rows.T[: len(rules)].tolist()
-        rows[0, : len(rules)] = [rule(column) for rule, column in zip(rules, columns, strict=True)]
+        if math.isnan(common(columns[0])):
+            rows[0, 0] = math.nan  # A rule could raise on another purpose's numbers, and leave the others waiting.
+        else:
+            rows[0, : len(rules)] = [rule(column) for rule, column in zip(rules, columns, strict=True)]
     if parent is not None:
         on.group.send([own], parent, 0).wait(on.timeout)
     dist.broadcast(own, src=0, group=on.group)

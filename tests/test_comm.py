@@ -2,6 +2,7 @@
 
 import math
 import os
+import signal
 import time
 from datetime import timedelta
 
@@ -13,6 +14,7 @@ from benchmarks.traffic import counting_traffic
 from disttrain import (
     CheckpointError,
     DisttrainError,
+    Events,
     RankMismatchError,
     comm,
     create_accelerator,
@@ -65,6 +67,9 @@ def a_fault_on_any_rank_raises_on_all(rank):
     for odd in range(RANKS):
         with pytest.raises(RankMismatchError, match=f"rank {odd}: save"):
             comm.gather_on_first("save", 1) if rank == odd else comm.merge("step", [1] * 40, [sum] * 40)
+        with pytest.raises(RankMismatchError, match=f"rank {odd}: log"):
+            # fsum raises on infinities of both signs.
+            comm.merge("log", [-math.inf], [max]) if rank == odd else comm.merge("step", [math.inf], [math.fsum])
         with pytest.raises(DisttrainError, match="Could not add: TypeError"):
             comm.merge_objects("add", "text" if rank == odd else 1, sum)
 
@@ -130,3 +135,21 @@ def be_a_rank(path):
 
 def test_on_seven_ranks(tmp_path):
     Forked(be_a_rank, tmp_path, config="ddp", ranks=RANKS).succeed()
+
+
+def train_until_a_rank_is_killed(victim):
+    model = Net()
+    trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
+    if comm.world.rank == victim:
+        # Between two updates, so that the others notice in a collective of ours.
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: os.kill(os.getpid(), signal.SIGKILL))
+    trainer.run(loader_of(*ragged_data(20 * comm.world.size)))
+
+
+# Of six ranks, rank 0 hears of rank 2 only through rank 1.
+@pytest.mark.parametrize(
+    ("ranks", "victim"), [(6, 2), *(pytest.param(*case, marks=pytest.mark.slow) for case in [(6, 0), (6, 1), (3, 2)])]
+)
+def test_all_ranks_end_when_one_is_killed(ranks, victim):
+    statuses = Forked(train_until_a_rank_is_killed, victim, config="ddp", ranks=ranks).wait()
+    assert statuses == [-signal.SIGKILL if rank == victim else 1 for rank in range(ranks)]
