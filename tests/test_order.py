@@ -31,3 +31,13 @@ def test_a_pass_from_any_batch_on_is_the_samplers_own(kind, samples, batch_size,
 def test_a_late_start_does_not_walk_the_batches_before_it():
     sampler = BatchSampler(SequentialSampler(range(10**15)), 2, drop_last=False)
     assert next(index_batches(sampler, 0, 0, 10**14)) == [2 * 10**14, 2 * 10**14 + 1]
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "with replacement"])
+@given(st.integers(1, 40), st.integers(1, 4), st.integers(0, 5), st.integers(1, 6), st.data())
+def test_a_rank_s_turns_are_its_share_of_the_pass(kind, samples, batch_size, skip, ranks, data):
+    rank = data.draw(st.integers(0, ranks - 1))
+    sampler = BatchSampler(SAMPLERS[kind](range(samples)), batch_size, drop_last=False)
+    batches, order = list(index_batches(sampler, 5, 0, skip)), index_batches(sampler, 5, 0, skip)
+    turns = list(iter(lambda: order.next_turn(rank, ranks), None))
+    assert turns == list(zip(batches[::ranks], batches[rank::ranks], strict=False))

@@ -4,7 +4,7 @@ import zlib
 from array import array
 from collections import deque
 from collections.abc import Iterator
-from itertools import count, islice
+from itertools import count
 from typing import Any
 
 import torch
@@ -119,12 +119,12 @@ class IndexedSource(Source):
             return
         batches = self._index_batches(data_pass, start)
         for first in count(start, size):
-            turn = list(islice(batches, size))
-            if len(turn) <= rank:
+            if (turn := batches.next_turn(rank, size)) is None:
                 return
-            yield MicroBatch(None, first + rank, turn[rank], order_checksum=_checksum(turn[0]) if size > 1 else 0)
+            of_rank_0, own = turn
+            yield MicroBatch(None, first + rank, own, order_checksum=_checksum(of_rank_0) if size > 1 else 0)
 
-    def _index_batches(self, data_pass: int, skip: int) -> Iterator[Any]:
+    def _index_batches(self, data_pass: int, skip: int) -> order.Order:
         self.set_epoch(data_pass)
         self._order = order.index_batches(self.sampler, self.seed, data_pass, skip)
         return self._order

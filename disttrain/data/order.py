@@ -47,17 +47,35 @@ class Order(Iterator[Any]):
         self.opening: list[Any] = []
         # The number of batches, known once the sampler has been read to the end that its `len` states.
         self.found_length = 0
-        self._batches: Iterator[Any]
-        if type(sampler) is BatchSampler and (order := _whole_order(sampler.sampler)) is not None:
-            size = sampler.batch_size
-            parts = (order[first : first + size] for first in range(skip * size, len(sampler) * size, size))
-            self._batches = (list(part) if isinstance(part, range) else part.tolist() for part in parts)
-            self.opening = list(order[:_OPENING_LENGTH])
-        else:
+        self._whole: Any = _whole_order(sampler.sampler) if type(sampler) is BatchSampler else None
+        if self._whole is None:
             self._batches = islice(self._walk(sampler, _runs(iter(sampler), seed, data_pass)), skip, None)
+        else:
+            self._size = sampler.batch_size
+            # Where each remaining batch starts in the whole order.
+            self._starts = range(skip * self._size, len(sampler) * self._size, self._size)
+            self.opening = list(self._whole[:_OPENING_LENGTH])
 
     def __next__(self) -> Any:
-        return next(self._batches)
+        if (turn := self.next_turn(0, 1)) is None:
+            raise StopIteration
+        return turn[0]
+
+    def next_turn(self, rank: int, ranks: int) -> tuple[Any, Any] | None:
+        """Of the next `ranks` batches, the first and this rank's. None if the pass ends before this rank's."""
+        if self._whole is None:
+            turn = list(islice(self._batches, ranks))
+            return (turn[0], turn[rank]) if rank < len(turn) else None
+        # Listing the other ranks' indices too would take milliseconds at a thousand ranks.
+        starts, self._starts = self._starts[:ranks], self._starts[ranks:]
+        if rank >= len(starts):
+            return None
+        first = self._batch_at(starts[0])
+        return first, self._batch_at(starts[rank]) if rank else first
+
+    def _batch_at(self, start: int) -> list[int]:
+        part = self._whole[start : start + self._size]
+        return list(part) if isinstance(part, range) else part.tolist()
 
     def _walk(self, sampler: Any, runs: Iterator[list[Any]]) -> Iterator[Any]:
         stated, read = length_of(sampler), 0
