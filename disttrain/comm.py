@@ -75,7 +75,7 @@ def world_for_a_thread(purpose: str) -> World:
 
 def common(values: Sequence[float]) -> float:
     """A rule: the value that all ranks have, or NaN if they differ."""
-    return values[0] if all(value == values[0] for value in values) else math.nan
+    return values[0] if values.count(values[0]) == len(values) else math.nan
 
 
 def merge(purpose: str, values: Sequence[float], rules: Sequence[Rule], on: World = world) -> list[float]:
