@@ -149,7 +149,7 @@ def _copy_to_host(value: Any) -> Any:
     for tensor in nested.tensors(value):
         if not tensor.is_cpu:
             kinds[tensor.device, tensor.dtype][id(tensor)] = tensor
-    copies = {}
+    copies: dict[int, Tensor] = {}
     for tensors in kinds.values():
         joined = torch.cat([tensor.reshape(-1) for tensor in tensors.values()]).cpu()
         copies |= dict(zip(tensors, joined.split([tensor.numel() for tensor in tensors.values()]), strict=True))
