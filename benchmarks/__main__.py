@@ -14,6 +14,7 @@ SUITES = {
     "memory": [None],
     "resuming": [None],
     "peers": [None, "ddp"],
+    "scale": [None],
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
