@@ -10,6 +10,7 @@ config=${1:?$usage}
 : "${MAIN_ADDRESS:?the address of machine 0}"
 per_node=${RANKS_PER_NODE:-$(python -c 'import torch; print(torch.cuda.device_count() or 1)')}
 
+# Without "standard", a DeepSpeed config makes each machine start all the others over ssh.
 exec "$(dirname "$0")/run.sh" "$config" --num_machines "$NODES" --machine_rank "$NODE_RANK" \
     --num_processes $((NODES * per_node)) --main_process_ip "$MAIN_ADDRESS" --main_process_port "${PORT:-29500}" \
-    --same_network "${@:2}"
+    --same_network --deepspeed_multinode_launcher standard "${@:2}"

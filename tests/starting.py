@@ -17,7 +17,7 @@ class Launcher:
         self._store = dist.TCPStore("127.0.0.1", self._port, is_master=True, master_listen_fd=listener.detach())
         self._attempt = 0
 
-    def run(self, function, *args, config="ddp", ranks=2, **variables):
+    def run(self, function, *args, config="ddp", ranks=2, timeout=120, **variables):
         """Run `function(*args)`, which must succeed, on each rank, and return each one's output.
 
         A list as a variable gives each rank its own value.
@@ -33,7 +33,9 @@ class Launcher:
             environment = shared | {"RANK": rank, "LOCAL_RANK": rank} | own
             jobs.append(Forked(_with_variables, environment, function, args, config=config))
         try:
-            return [job.succeed() for job in jobs]
+            for job in jobs:
+                assert job.wait(timeout) == [0], job.output
+            return [job.output for job in jobs]
         finally:
             for job in jobs:
                 job.kill()
