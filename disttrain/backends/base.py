@@ -17,11 +17,13 @@ from torch.optim import Optimizer
 from disttrain import comm
 from disttrain.backends import parts, replicas
 from disttrain.backends.buffers import copy_from_first_rank
+from disttrain.backends.cuda_graphs import check_cuda_graphs
 from disttrain.backends.gradient_hooks import checking_linearity
 from disttrain.backends.inventory import Inventory
 from disttrain.backends.layers import PowerIteration, check_max_norm
 from disttrain.backends.loss_parameters import LossParameters
 from disttrain.backends.modes import Modes
+from disttrain.backends.placement import HostOperands
 from disttrain.backends.precision import LOW_PRECISION, LossScaler, run_in
 from disttrain.backends.shard_access import ShardAccess
 from disttrain.backends.usage import Usage
@@ -85,16 +87,18 @@ class Backend(ShardAccess):
         self.modes = Modes(inventory)
         self._power_iteration = PowerIteration(inventory.modules)
         self._loss_parameters = LossParameters()
-        self._replicas = replicas.ReplicaCheck(self.device)
+        self._replicas = replicas.ReplicaCheck()
         # The updates that this run has applied, and the micro-batches of the window under way; 0 between windows.
         self._updates = self._window_length = 0
-        self._norms_are_accurate = self.device.type != "cpu" or inventory.largest() <= ACCURATE_CPU_NORM_SIZE
+        self._host_operands = None if self.device.type == "cpu" else HostOperands()
         inventory.require_same_on_all_ranks()
         for parameter in self.model.parameters() if self.sharded else ():
             if not parameter.is_contiguous():  # Such as channels_last, which FSDP2 and ZeRO-3 cannot cut.
                 parameter.data = parameter.data.contiguous()
         self._distribute()
         self._take_stock()
+        on_host = any(self._weight(name).is_cpu for name in self.parameters)  # Also under offload.
+        self._norms_are_accurate = not on_host or inventory.largest() <= ACCURATE_CPU_NORM_SIZE
         if self.sharded:
             parts.mark(self)
         if optimizer is not None:
@@ -199,6 +203,8 @@ class Backend(ShardAccess):
             self._follow_freezing()
             self._trainable = trainable
         self.modes.begin_window(self.checks)
+        if length > 1 and not self._updates and self.device.type != "cpu":
+            check_cuda_graphs(self.checks, self.model, self.accelerator)
         self._window_length = length
         self.usage.used.clear()
         self._buffers_before = self.inventory.copy_buffers()
@@ -231,6 +237,12 @@ class Backend(ShardAccess):
         return model_fn(self.module, x)
 
     def compute_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
+        if self._host_operands is None:
+            return self._call_loss(loss_fn, y_pred, y)
+        with self._host_operands.moved_for(loss_fn):
+            return self._call_loss(loss_fn, y_pred, y)
+
+    def _call_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
         return loss_fn(y_pred, y)
 
     def computing_metrics(self) -> AbstractContextManager[Any]:

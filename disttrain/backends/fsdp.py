@@ -4,7 +4,7 @@ import copy
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -217,6 +217,14 @@ class _Fsdp(Backend):
                 self._run_accumulation_hooks(weight)
         self._share_findings()
 
+    def clip_with_accelerate(self, limit: float, norm_type: float) -> Tensor | None:
+        # Private: Accelerate finds the model by comparing lists of parameters, which raises at any other model's.
+        everything, self.accelerator._models = self.accelerator._models, [self.module]
+        try:
+            return super().clip_with_accelerate(limit, norm_type)
+        finally:
+            self.accelerator._models = everything
+
     def _share_findings(self) -> None:
         """The ranks compare what they used in any case, so a finding reaches them all at no cost."""
         self.usage.used |= {f"\0{check}\0{text}" for check, text in self._passes.findings if self.checks.wants(check)}
@@ -306,7 +314,8 @@ class Fsdp1(_Fsdp):
                 # Accelerate would widen only the flat copy, and leave the named parameters behind.
                 parameter.data = parameter.data.float()
         for buffer in self.model.buffers():
-            buffer.data = buffer.data.to(self.device)
+            if not buffer.is_meta:  # FSDP allocates those, and fills them from rank 0.
+                buffer.data = buffer.data.to(self.device)
 
     def _find_units(self) -> dict[str, Unit]:
         return Unit1.find(self.module)
@@ -327,6 +336,19 @@ class Fsdp1(_Fsdp):
         for weight in self._weights.values():
             for module, attribute in weight.owners:
                 module.register_load_state_dict_pre_hook(functools.partial(_load_own_part, weight, attribute))
+
+    def _backward(self, loss: Tensor, factor: float) -> None:
+        units: list[Any] = list(self._passes.weights)
+        with ExitStack() as stack:
+            for unit in units:
+                stack.enter_context(unit.adding_to_offloaded_gradient())
+            super()._backward(loss, factor)
+
+    def begin_window(self, length: int, sync_each_batch: bool) -> None:
+        super().begin_window(length, sync_each_batch)
+        units: list[Any] = list(self._passes.weights)
+        for unit in units:
+            unit.has_offloaded_gradient = False
 
     def _run_accumulation_hooks(self, weight: Weight) -> None:
         self.checks.tell(

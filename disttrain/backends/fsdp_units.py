@@ -4,7 +4,8 @@ Private: FSDP drives a unit from the inputs and outputs of its `forward`, and of
 from elsewhere. All of that is in this file, and tests/test_fsdp_passes.py pins it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -151,6 +152,11 @@ class Unit1(Unit):
         self._handle = state._handle
         self._is_open = False
         self._is_unreduced = False
+        # Whether the buffer on the host holds a part of this window's gradient.
+        self.has_offloaded_gradient = False
+        if self._handle is not None and self._handle._offload_params:
+            # FSDP has just copied the shard to pinned memory. An edit to the original, or a resume, would be lost.
+            self._handle._use_sharded_flat_param()
 
     @classmethod
     def find(cls, root: nn.Module) -> dict[str, Unit]:
@@ -182,9 +188,11 @@ class Unit1(Unit):
             self._set_anchor()
 
     def _set_anchor(self) -> None:
-        """FSDP hooks the flat parameter's node once per pass, and each change of dtype makes a new node."""
+        """FSDP hooks the flat parameter's node once per pass, and each change of dtype or device makes a new node."""
         handle = self._handle
-        if self.anchor is None and handle is not None and handle.flat_param.dtype != handle._orig_param_dtype:
+        if self.anchor is not None or handle is None:
+            return
+        if handle._offload_params or handle.flat_param.dtype != handle._orig_param_dtype:
             zero = handle.flat_param[:0].sum()
             self.anchor = zero if zero.requires_grad else None
 
@@ -213,6 +221,20 @@ class Unit1(Unit):
         elif self._is_unreduced and self.state._sync_gradients:
             self._add_zeros(root)
             self._is_unreduced = False
+
+    @contextmanager
+    def adding_to_offloaded_gradient(self) -> Iterator[None]:
+        """Around a backward pass. FSDP overwrites the gradient on the host with each one that it reduces."""
+        on_host = None if self._handle is None else getattr(self._handle.flat_param, "_cpu_grad", None)
+        if on_host is None or not self.state._sync_gradients:
+            yield
+            return
+        earlier = on_host.clone() if self.has_offloaded_gradient else None
+        on_host.zero_()  # The pass may leave this unit out.
+        yield
+        if earlier is not None:
+            on_host.add_(earlier)  # FSDP has waited for its copy.
+        self.has_offloaded_gradient = True
 
     def _add_zeros(self, root: Unit) -> None:
         """FSDP reduces a unit when a gradient arrives, so one that the window's last pass left out needs another."""

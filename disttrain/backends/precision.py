@@ -35,8 +35,9 @@ class LossScaler:
 
     def unscale(self, gradients: list[Tensor]) -> None:
         inverse = self.scaler.scale(self._one).reciprocal()
+        copies = {device: inverse.to(device) for device in {gradient.device for gradient in gradients}}
         for gradient in gradients:
-            gradient.mul_(inverse.to(gradient.device))
+            gradient.mul_(copies[gradient.device])
 
     def update(self, overflow: bool) -> None:
         self.scaler.scale(self._one)  # After a load, the scaler builds its tensors only on use.

@@ -12,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from disttrain import comm
 from disttrain.checks import Checks
+from disttrain.devices import read_together
 
 # The optimizers of all trainers. They may step shards, which differ between ranks by design.
 trainers_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -38,10 +39,9 @@ def fingerprint(tensor: Tensor) -> Tensor:
     return total
 
 
-def first_difference(purpose: str, tensors: Mapping[str, Tensor], device: torch.device) -> str | None:
+def first_difference(purpose: str, tensors: Mapping[str, Tensor]) -> str | None:
     """The name of a tensor that differs between ranks. All ranks call this, and get the same answer."""
-    prints = [fingerprint(tensor).to(device) for tensor in tensors.values()]
-    mine = dict(zip(tensors, torch.stack(prints).tolist() if prints else [], strict=True))
+    mine = dict(zip(tensors, read_together([fingerprint(tensor) for tensor in tensors.values()]), strict=True))
     # One number per rank settles the usual case.
     if len({row[0] for row in comm.exchange(purpose, [hash(tuple(mine.values())) % 2**52])}) == 1:
         return None
@@ -51,8 +51,7 @@ def first_difference(purpose: str, tensors: Mapping[str, Tensor], device: torch.
 
 
 class ReplicaCheck:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self._other_optimizers: weakref.WeakKeyDictionary[Optimizer, None] = weakref.WeakKeyDictionary()
 
     @contextmanager
@@ -70,7 +69,7 @@ class ReplicaCheck:
     def compare_weights(self, checks: Checks, whole: Mapping[str, Tensor], model: nn.Module) -> None:
         if not checks.wants("replicas"):
             return
-        name = first_difference("compare the replicas", {**whole, **self._outside(model)}, self._device)
+        name = first_difference("compare the replicas", {**whole, **self._outside(model)})
         if name in whole:
             checks.tell(
                 "replicas",
@@ -89,7 +88,7 @@ class ReplicaCheck:
         if not checks.wants("gradients"):
             return
         gradients = {name: p.grad for name, p in parameters.items() if p.grad is not None}
-        if name := first_difference("compare the gradients", gradients, self._device):
+        if name := first_difference("compare the gradients", gradients):
             checks.tell(
                 "gradients",
                 f"The gradient of {name} differs between the ranks at the step, so a part of it was not reduced. A "

@@ -209,8 +209,13 @@ class Zero(Backend):
         self._order.clear()
 
     def end_window(self) -> None:
+        self._wait_for_gradients()
         super().end_window()
         self.edits.take_gradient_read()
+
+    def _wait_for_gradients(self) -> None:
+        """Offloaded gradients travel to the host in the background, and DeepSpeed waits for them only in its step."""
+        raise NotImplementedError
 
     def _gradient_checksum(self) -> int:
         return self._order.checksum ^ super()._gradient_checksum()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from disttrain import comm
 from disttrain.backends.watched import watch
+from disttrain.devices import read_together
 
 if TYPE_CHECKING:
     from disttrain.backends.zero import Zero
@@ -100,10 +101,13 @@ class Edits:
             return
         names, differences = sorted(backend.stepped), []
         for name in names:
-            model, master = self._pair(name)
+            # On the model's side: a copy to the host would wait for the device, once per parameter.
+            model, master = backend.model_part(name), backend.master_part(name).data
+            model = model.float() if model.dtype == torch.float64 else model
+            master = master.to(model.device, non_blocking=not model.is_cpu)
             same = torch.isclose(model, master.to(model.dtype), rtol=0, atol=0, equal_nan=True)
-            differences.append(same.all().logical_not().to(backend.device))
-        first = next((index for index, odd in enumerate(torch.stack(differences).tolist()) if odd), len(names))
+            differences.append(same.all().logical_not())
+        first = next((index for index, odd in enumerate(read_together(differences)) if odd), len(names))
         first = int(min(row[0] for row in comm.exchange("compare the master weights", [first])))
         if first < len(names):
             backend.checks.tell(

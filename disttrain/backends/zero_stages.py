@@ -62,6 +62,9 @@ class WholeWeights(Zero):
         address = self.parameters[name]._hp_mapping.hp_fragment_address  # type: ignore[attr-defined]
         return tensor.narrow(0, address.start, address.numel)
 
+    def _wait_for_gradients(self) -> None:
+        self.zero._wait_for_offload_copies()
+
     def _gradient(self, name: str) -> Tensor:
         parameter: Any = self.parameters[name]
         gradient: Tensor = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group)
@@ -176,7 +179,7 @@ class PartitionedWeights(Zero):
     def computing_metrics(self) -> AbstractContextManager[Any]:
         return RefusingFreedWeights()
 
-    def compute_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
+    def _call_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
         with _naming_freed_weights():
             return self._gathering.call_loss(loss_fn, y_pred, y)
 
@@ -223,8 +226,15 @@ class PartitionedWeights(Zero):
         return self.parameters[name].ds_tensor[: self._real_length(name)]  # type: ignore[attr-defined]
 
     def _gradient(self, name: str) -> Tensor:
-        padded, _ = self.zero._get_fp32_grad_state_partition(self.parameters[name], release_swap_buffers=False)
-        return padded[: self._real_length(name)]
+        # DeepSpeed's own getter waits for the device, once per parameter.
+        if self.zero.offload_optimizer:
+            return self._local(name, self._masters()[self._position(name)[0]].grad)  # type: ignore[arg-type]
+        slices = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        return slices[self.parameters[name].ds_id][: self._real_length(name)]  # type: ignore[attr-defined]
+
+    def _wait_for_gradients(self) -> None:
+        # Each backward pass ends with a wait for the stream that reduces and offloads them.
+        self.zero._apply_all_deferred_grad_scales()
 
     def settle(self) -> None:
         self.zero._partition_all_parameters()

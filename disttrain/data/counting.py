@@ -1,6 +1,7 @@
 """How many items a loss averages over."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from disttrain.devices import in_widest_float
 from disttrain.errors import ConfigurationError
 
 _CLASS_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
@@ -62,7 +64,7 @@ class TargetCounter:
             return np.asarray(weight.detach().double())
         if self._copied is None or self._copied[1] != self.settings():
             # The tensor is kept, so that no other gets its id.
-            self._copied = weight, self.settings(), weight.detach().to("cpu", torch.float64).numpy()
+            self._copied = weight, self.settings(), weight.detach().cpu().double().numpy()
         return self._copied[2]
 
     def counts_samples(self, y: Any) -> bool:
@@ -80,6 +82,32 @@ class TargetCounter:
     def __call__(self, y: Any, samples: int) -> float:
         if self._count_fn is not None:
             return _checked(self._count_fn(y))
+        if (count := self._from_the_shape(y, samples)) is not None:
+            return count
+        labels = y.numpy(force=True)
+        counted = labels != self._ignore_index()
+        if (class_weights := self._class_weights()) is None:
+            return int(np.count_nonzero(counted))
+        return float(class_weights[labels[counted]].sum())
+
+    def on_device(self, y: Any, samples: int) -> float | Tensor:
+        """The count of targets that have left the host. It stays with them, and is NaN if `count_fn`'s is negative."""
+        if self._count_fn is not None:
+            count = self._count_fn(y)
+            if not isinstance(count, Tensor) or count.is_cpu or count.numel() != 1:
+                return _checked(count)
+            return torch.where(count >= 0, in_widest_float(count), math.nan).reshape(())
+        if (count := self._from_the_shape(y, samples)) is not None:
+            return count
+        labels = y.long()
+        counted = labels != self._ignore_index()
+        if (weight := self._setting("weight") if self._classes else None) is None:
+            return counted.sum()
+        weight = in_widest_float(weight.detach().to(y.device, non_blocking=not y.is_cpu))
+        return weight[labels.where(counted, 0)].where(counted, 0).sum()
+
+    def _from_the_shape(self, y: Any, samples: int) -> float | None:
+        """None if the count depends on the labels."""
         if not isinstance(y, Tensor):
             return samples
         if isinstance(self._inner, _PER_SAMPLE_LOSSES) or self._setting("reduction") == "batchmean":
@@ -87,13 +115,7 @@ class TargetCounter:
         if y.is_floating_point() or y.is_complex():
             # Class probabilities: one item per row, whatever the class weights.
             return y.numel() / y.shape[min(1, y.ndim - 1)] if self._classes else y.numel()
-        if y.dtype == torch.bool:
-            return y.numel()
-        labels = y.numpy(force=True)
-        counted = labels != self._ignore_index()
-        if (class_weights := self._class_weights()) is None:
-            return int(np.count_nonzero(counted))
-        return float(class_weights[labels[counted]].sum())
+        return y.numel() if y.dtype == torch.bool else None
 
 
 def _checked(count: Any) -> float:

@@ -8,7 +8,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from disttrain import comm, nested, rng
 from disttrain.backends.collectives import CollectiveRefused, refusing_collectives
+from disttrain.backends.placement import MovingOperands
 from disttrain.data.counting import TargetCounter
 from disttrain.losses.copies import copy_of
 from disttrain.losses.parts import Layout, Outputs, has_a_row_per_sample, joined, layouts_of
@@ -203,7 +204,7 @@ class LossProbe:
         loss_fn = copy_of(self._loss_fn, self._model) if loss_fn is None else loss_fn
         # Copies, since a loss may write to its arguments.
         given = outputs.mapped(Tensor.clone)
-        with rng.preserved(device):
+        with rng.preserved(device), nullcontext() if device.type == "cpu" else MovingOperands():
             rng.seed_all(seed, device)
             loss = loss_fn(given.y_pred, given.y)
         loss = loss["loss"] if isinstance(loss, Mapping) else loss

@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from disttrain import backends
+from disttrain.backends.placement import packing_by_device_lengths
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.engine import Engine
 from disttrain.events import Events
@@ -47,6 +48,7 @@ class Evaluator(Engine):
         super()._plan_run(feed)
         # Looked up now, since the trainer may have been created after this evaluator.
         self.backend = backends.backend_of(self.model) or backends.unprepared(self.accelerator, self.model)
+        self.resources.enter_context(packing_by_device_lengths(self.backend.device))
         modes = [(module, module.training) for module in self.model.modules()]
 
         def restore() -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from disttrain import comm
 from disttrain.backends import Backend
+from disttrain.devices import read_together
 from disttrain.errors import ConfigurationError
-from disttrain.stats.norms import LocalNorms, combine, read_scalars
+from disttrain.stats.norms import LocalNorms, combine
 
 
 def loss_terms(result: Any) -> dict[str, Tensor]:
@@ -60,7 +61,7 @@ class Tally:
 
     def finish(self, backend: Backend, norm_type: float, known_norm: Tensor | None) -> Totals:
         local_norms = LocalNorms(backend.gradients(), norm_type) if known_norm is None else None
-        read = read_scalars([*self._values, *(local_norms.tensors if local_norms else [known_norm])])
+        read = read_together([*self._values, *(local_norms.tensors if local_norms else [known_norm])])
         losses, norms = read[: len(self._values)], read[len(self._values) :]
         norm = local_norms.total(norms) if local_norms else norms[0] * (comm.world.rank == 0)
         sums: dict[str, list[float]] = {}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from disttrain import comm, graphs, nested, rehearsal, rng
 from disttrain.backends import Backend
+from disttrain.backends.placement import packing_by_device_lengths
 from disttrain.checks import Checks
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.counting import TargetCounter
@@ -213,6 +214,7 @@ class Trainer(Engine):
 
     def _plan_run(self, feed: Feed) -> None:
         self.resources.enter_context(self.backend.training(self.optimizer, self.loss_fn, self.checks))
+        self.resources.enter_context(packing_by_device_lengths(self.backend.device))
         batch_size = feed.source.batch_size
         forced = rehearsal.observer.accumulation_steps(batch_size) if rehearsal.observer else None
         feed.batches_per_rank = steps = forced or self.options.accumulation_for(batch_size)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import nested, rng
+from disttrain.backends.placement import MovingOperands
 from disttrain.data import MicroBatch
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify import axes, untouched
@@ -115,7 +116,9 @@ class _Plain:
                 output = recipe.model_fn(trainer.model, x) if recipe.model_fn else trainer.model(x)
             if dtype:
                 output = nested.map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
-            loss = trainer.loss_fn(recipe.model_transform(output) if recipe.model_transform else output, y)
+            y_pred = recipe.model_transform(output) if recipe.model_transform else output
+            with nullcontext() if device.type == "cpu" else MovingOperands():
+                loss = trainer.loss_fn(y_pred, y)
         return output, (loss["loss"] if isinstance(loss, Mapping) else loss).reshape(())
 
     def _buffers_kept(self) -> AbstractContextManager[list[str]]:
@@ -207,7 +210,7 @@ def _holds(whole: list[Tensor], parts: tuple[list[Tensor], ...], tolerance: floa
     """Whether the output of joined batches is made of the outputs of each."""
 
     def close(first: Tensor, second: Tensor, tolerance: float) -> bool:
-        first, second = (tensor.nan_to_num(0, 0, 0).double() for tensor in (first, second))
+        first, second = (tensor.cpu().nan_to_num(0, 0, 0).double() for tensor in (first, second))
         return first.shape == second.shape and bool((first - second).norm() <= tolerance * second.norm())
 
     def holds(joined: Tensor, pieces: tuple[Tensor, ...]) -> bool:
