@@ -7,10 +7,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from disttrain import comm, nested
 from disttrain.backends.inventory import plain_name
+from disttrain.devices import read_together
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events
 from disttrain.handlers.capture import Probe
@@ -47,7 +48,7 @@ class ActivationStatsHandler(Probe):
         self._modules = {logged[name]: modules[name] for name in choose(whitelist, modules, "module")}
         self._scanner = Scanner()
         self._moments: dict[str, Moments] = {}
-        self._zeros: dict[str, int] = {}
+        self._zeros: dict[str, Tensor] = {}
 
     def bind(self, trainer: Trainer) -> None:
         if path_in(trainer.backend, self._model) is None:
@@ -58,7 +59,7 @@ class ActivationStatsHandler(Probe):
 
     def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
         self._moments = {name: Moments() for name in self._modules}
-        self._zeros = dict.fromkeys(self._modules, 0)
+        self._zeros = dict.fromkeys(self._modules, torch.tensor(0, device="cpu"))
         if "torch._dynamo" in sys.modules:
             cleanup.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip new hooks.
         for name, module in self._modules.items():
@@ -75,11 +76,12 @@ class ActivationStatsHandler(Probe):
         tensor = tensor.detach()
         for part in tensor.unbind() if tensor.is_nested else (tensor,):
             self._scanner.scan([whole_shard(part)], into=self._moments[name])
-            self._zeros[name] += part.numel() - int(stored_values(part).count_nonzero())
+            self._zeros[name] = self._zeros[name] + (part.numel() - stored_values(part).count_nonzero())
 
     def measure(self, trainer: Trainer) -> Record:
+        self._scanner.finish()
         merged = merge_moments(list(self._moments.values()))
-        all_zeros = comm.reduce_(torch.tensor(list(self._zeros.values()))).tolist()
+        all_zeros = comm.reduce_(torch.tensor(read_together(list(self._zeros.values())))).tolist()
         record = Record()
         for name, moments, zeros in zip(self._modules, merged, all_zeros, strict=True):
             stats: dict[str, float] = {"nonfinite": moments.nonfinite} if moments.nonfinite else {}

@@ -11,13 +11,14 @@ from typing import Any
 from torch import Tensor
 
 from disttrain import comm
+from disttrain.devices import read_together
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events
 from disttrain.handlers.capture import Probe
 from disttrain.handlers.selection import tag_for
 from disttrain.loggers.record import Record
 from disttrain.stats.moments import whole_shard
-from disttrain.stats.norms import LocalNorms, read_scalars
+from disttrain.stats.norms import LocalNorms
 from disttrain.supervised import Trainer
 
 
@@ -78,7 +79,7 @@ class NoiseScaleHandler(Probe):
         state, loss_scale = trainer.state, trainer.backend.loss_scale()
         # What a backend shows is not yet divided by the ranks or by the loss scale.
         factor = comm.world.size * (loss_scale[0] if loss_scale else 1.0)
-        read = iter(read_scalars([norm for _, norms in self._batches.values() for norm in norms]))
+        read = iter(read_together([norm for _, norms in self._batches.values() for norm in norms]))
         local = sum(
             sum((next(read) / factor) ** 2 for _ in norms) * state.targets / count
             for count, norms in self._batches.values()

@@ -20,6 +20,7 @@ class Accuracy(Metric):
     def reset(self) -> None:
         self.correct: Any = 0
         self.counted: Any = 0
+        self._got_scores: Any = False
 
     def update(self, output: Any) -> None:
         y_pred, y = predictions_and_targets(self, output)
@@ -30,13 +31,21 @@ class Accuracy(Metric):
                 f"Accuracy got predictions of shape {list(y_pred.shape)} for targets of shape {list(y.shape)}. "
                 "Move the classes to dimension 1 with an output_transform."
             )
-        if y_pred.is_floating_point() and not y_pred.equal(y_pred.round()):
-            raise ConfigurationError(
-                "Accuracy got one score per target, not labels. Apply your threshold in an output_transform."
-            )
+        if y_pred.is_floating_point():
+            self._got_scores = self._got_scores | (y_pred != y_pred.round()).any()
+            if y_pred.is_cpu:  # On a device, looking now would wait for it in every batch.
+                self._refuse_scores()
         counted = y == y if self._ignore_index is None else y.long() != self._ignore_index
         self.correct = self.correct + ((y_pred == y) & counted).sum()
         self.counted = self.counted + counted.sum()
 
+    def _refuse_scores(self) -> None:
+        if self._got_scores:
+            self._got_scores = False
+            raise ConfigurationError(
+                "Accuracy got one score per target, not labels. Apply your threshold in an output_transform."
+            )
+
     def compute(self) -> float:
+        self._refuse_scores()
         return int(self.correct) / int(self.counted) if self.counted else math.nan

@@ -13,11 +13,14 @@ import torch
 
 from disttrain import comm, nested
 from disttrain.data import MicroBatch
+from disttrain.devices import has_float64
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.settings import settings_of
 
 _PLAIN_DATA = (torch.Tensor, np.ndarray, np.generic, int, float, str, type(None))
+# In a state from a device: the attributes that the metric kept on the host.
+_ON_HOST = "$on_host"
 
 
 class Metric:
@@ -47,6 +50,7 @@ class Metric:
     attached_as: Mapping[str, Any] = MappingProxyType({})
     # The target count of the batch that `update` is looking at.
     batch_count: float = 1.0
+    _device = torch.device("cpu")
 
     def __init__(self, output_transform: Callable[[Any], Any] | None = None) -> None:
         self._output_transform = output_transform
@@ -71,6 +75,7 @@ class Metric:
         """Store the result under `engine.state.metrics[name]` at the end of each epoch."""
         self.name = name
         self.attached_as = settings_of(self)
+        self._device = engine.accelerator.device
         # Replacing by name lets a notebook cell run twice.
         engine.meters[:] = [meter for meter in engine.meters if meter.name != name and meter is not self] + [self]
         engine.stateful[f"metric {name}"] = self
@@ -124,16 +129,24 @@ class Metric:
 
     def state_dict(self) -> dict[str, Any]:
         """The sums, or else every attribute that is plain data. Call on all ranks."""
-        with self._sums_of_all_ranks():
-            if self.summed:
-                return {name: getattr(self, name) for name in self.summed}
         own = {name: value for name, value in vars(self).items() if name != "attached_as"}
-        return {k: v for k, v in own.items() if all(isinstance(leaf, _PLAIN_DATA) for leaf in nested.leaves(v))}
+        plain = [k for k, v in own.items() if all(isinstance(leaf, _PLAIN_DATA) for leaf in nested.leaves(v))]
+        names = self.summed or plain
+        on_host = [name for name in names if any(tensor.is_cpu for tensor in nested.tensors(getattr(self, name)))]
+        with self._sums_of_all_ranks():
+            state = {name: getattr(self, name) for name in names}
+        return state if self._device.type == "cpu" else state | {_ON_HOST: on_host}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
         if not self.summed or comm.world.rank == 0:
-            vars(self).update(state)
+            on_host = state.get(_ON_HOST, ())
+            for name in state.keys() - {_ON_HOST}:
+                # A checkpoint's tensors are on the host, and `update` will add the device's to them.
+                vars(self)[name] = state[name] if name in on_host else nested.map_tensors(self._placed, state[name])
+
+    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.dtype == torch.float64 and not has_float64(self._device) else tensor.to(self._device)
 
 
 def _add_by_name(parts: list[dict[str, Any]]) -> dict[str, Any]:
@@ -163,4 +176,4 @@ def predictions_and_targets(metric: Metric, output: Any) -> tuple[Any, Any]:
 def in_float64(values: Any) -> torch.Tensor:
     """For sums that must not drift. Apple GPUs have no float64, so theirs are kept on the host."""
     tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values, dtype=torch.float64)
-    return (tensor.cpu() if tensor.is_mps else tensor).double()
+    return (tensor if has_float64(tensor.device) else tensor.cpu()).double()

@@ -30,5 +30,8 @@ class EpochMetric(Metric):
         self.predictions.append(y_pred.to("cpu", copy=True))
         self.targets.append(y.to("cpu", copy=True))
 
+    def _placed(self, tensor: Tensor) -> Tensor:
+        return tensor
+
     def compute(self) -> Any:
         return self._compute_fn(torch.cat(self.predictions), torch.cat(self.targets))

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from disttrain import comm, nested
 from disttrain.backends.loss_parameters import move_loss
+from disttrain.backends.placement import HostOperands
 from disttrain.data import MicroBatch
 from disttrain.data.collating import Origin
 from disttrain.data.counting import TargetCounter
 from disttrain.data.sizes import Sizer
 from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError
 from disttrain.losses import LossProbe
 from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
 
@@ -36,6 +39,7 @@ class Loss(Metric):
         self._sizer = Sizer()
         self._probe = None if self._counter.knows_the_loss else LossProbe(loss_fn, self._counter)
         self._probed = 0
+        self._for_the_loss, self._for_the_count = HostOperands(), HostOperands()
         # The engine and the batch that `update` is called for, unless the user calls it.
         self._engine: Engine | None = None
         self._origin: Origin | None = None
@@ -43,7 +47,7 @@ class Loss(Metric):
 
     def reset(self) -> None:
         self.total: Any = 0.0
-        self.count = 0.0
+        self.count: Any = 0.0
         self._batches = 0
 
     def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
@@ -54,10 +58,11 @@ class Loss(Metric):
         y_pred, y = predictions_and_targets(self, output)
         origin, self._origin = self._origin, None
         samples = self._sizer.of_parts((y_pred, y), origin).samples
-        count = 1.0 if self._counter.adds_up else self._counter(y, samples)
-        if not count:
-            return
         first = next(nested.tensors(y_pred), None)
+        on_device = first is not None and not first.is_cpu
+        count = self._count(y, samples, on_device)
+        if not isinstance(count, Tensor) and not count:
+            return
         if isinstance(self._loss_fn, nn.Module) and first is not None and not self._batches:
             move_loss(self._loss_fn, getattr(self._engine, "model", None), first.device)
         self._batches += 1
@@ -65,9 +70,21 @@ class Loss(Metric):
         if self._probe and engine and engine.checks.wants("loss") and self._probed < _PROBED_BATCHES:
             self._probed += 1
             self._probe.examine(y_pred, y, samples, getattr(engine, "model", None))
-        loss = self._loss_fn(y_pred, y)
-        self.total = self.total + in_float64(loss["loss"] if isinstance(loss, Mapping) else loss) * count
-        self.count += count
+        with self._for_the_loss.moved_for(self._loss_fn) if on_device else nullcontext():
+            loss = self._loss_fn(y_pred, y)
+        weighted = in_float64(loss["loss"] if isinstance(loss, Mapping) else loss) * count
+        if isinstance(count, Tensor):
+            weighted = weighted.where(count != 0, 0.0)  # The mean of no targets is NaN.
+        self.total, self.count = self.total + weighted, self.count + count
+
+    def _count(self, y: Any, samples: int, on_device: bool) -> float | Tensor:
+        if self._counter.adds_up:
+            return 1.0
+        if not on_device:
+            return self._counter(y, samples)
+        with self._for_the_count.moved_for(self._counter):
+            count = self._counter.on_device(y, samples)
+        return in_float64(count) if isinstance(count, Tensor) else count
 
     def end_epoch(self, engine: Engine) -> None:
         super().end_epoch(engine)
@@ -82,4 +99,6 @@ class Loss(Metric):
     def compute(self) -> float:
         if self._counter.adds_up:
             return float(self.total)
-        return float(self.total) / self.count if self.count else math.nan
+        if not math.isfinite(count := float(self.count)):
+            raise ConfigurationError(f"count_fn must return a finite number from 0 up, and did not for {self.name!r}.")
+        return float(self.total) / count if count else math.nan

@@ -11,10 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from disttrain import comm
 from disttrain.shards import Shard
-from disttrain.stats.moments import Moments, Piece, Scanner, merge_moments
+from disttrain.stats.moments import Moments, Scanner, merge_moments, pieces, stays_on_device
+from disttrain.stats.norms import stored_values
 
 # Keeps the sign, the exponent and four bits of the mantissa: 16 bins per doubling.
 _COARSEST_SHIFT = 19
@@ -24,6 +26,7 @@ _BINS_PER_SIGN = _ZERO_BIN = 512
 _BINS = 2 * _BINS_PER_SIGN + 1
 # A narrow range gets between half this many bins and this many.
 _NARROW_BINS = 256
+_MAGNITUDE = 2**31 - 1
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -40,26 +43,51 @@ def global_histograms(groups: Sequence[Sequence[Shard]]) -> list[Histogram]:
     most = max((sum(shard.place.numel for shard in group) for group in groups), default=0)
     counts = np.zeros((len(groups), _BINS), np.int32 if most < 2**31 else np.int64)
     scanner, local, own_bins = Scanner(), [], []
-    # Wide bins need no range, so they are counted in the pass that finds it. Few tensors need a second.
+    # On the host, wide bins are counted in the pass that finds the range. Few tensors need a second.
     for group, row in zip(groups, counts, strict=True):
         keys = _KeyCounter(scanner, _COARSEST_SHIFT, 0, 2 * _KEYS_PER_SIGN)
         local.append(scanner.scan(group, keys.add))
         own_bins.append(_WideBins(local[-1]))
         own_bins[-1].fill(row, keys.counts)
-    moments, limits = merge_moments(local), []
-    for group, own, found, wide, row in zip(groups, local, moments, own_bins, counts, strict=True):
+    scanner.finish()
+    moments, bins = merge_moments(local), list[_WideBins | _NarrowBins]()
+    for group, found, wide, row in zip(groups, moments, own_bins, counts, strict=True):
         if narrow := _NarrowBins.fitting(found):
-            narrow.recount(row, group, scanner)
-        elif found is not own:
-            wide = wide.widened(row, found)
-        limits.append((narrow or wide).limits())
+            narrow.recount(row, [shard for shard in group if not stays_on_device(shard)], scanner)
+        bins.append(narrow or wide.widened(row, found))
+    _count_on_devices(groups, bins, counts)
     # What no bin has taken is zero, or too small for one.
     counts[:, _ZERO_BIN] += np.array([own.count for own in local], counts.dtype) - counts.sum(1, counts.dtype)
     comm.reduce_(torch.from_numpy(counts))
     keep = counts > 0
     # An empty bin stays if its upper edge is the lower edge of a filled one.
     keep[:, :-1] |= keep[:, 1:]
+    limits = [chosen.limits() for chosen in bins]
     return [_compact(*found) for found in zip(moments, limits, counts, keep, strict=True)]
+
+
+def _count_on_devices(
+    groups: Sequence[Sequence[Shard]], bins: Sequence["_WideBins | _NarrowBins"], counts: np.ndarray
+) -> None:
+    """Add the values that lie on a device to `counts`, with one wait. `bincount` would wait for every piece."""
+    total = torch.from_numpy(counts)
+    tables: dict[torch.device, Tensor] = {}
+    for number, (group, chosen) in enumerate(zip(groups, bins, strict=True)):
+        for shard in group:
+            if shard.data is None or not (shard.place.owned and shard.place.length and stays_on_device(shard)):
+                continue
+            device = shard.data.device
+            if device not in tables:
+                tables[device] = torch.zeros_like(total, device=device)
+            row = tables[device][number]
+            for piece in pieces(stored_values(shard.data), shard.scale):
+                assert isinstance(piece, Tensor)
+                bits = piece.clamp(-_LARGEST, _LARGEST).float().view(torch.int32)
+                # The bin around zero is worked out from the others, so it can take what belongs in none.
+                indices = chosen.indices(bits).where(piece.isfinite(), _ZERO_BIN)
+                row.index_add_(0, indices, row.new_ones(1).expand(len(piece)))
+    for table in tables.values():
+        total += table.cpu()
 
 
 class _KeyCounter:
@@ -69,16 +97,12 @@ class _KeyCounter:
         self._scratch, self._shift, self._first = scanner.scratch.view(np.uint32), shift, first
         self.counts = np.zeros(size, np.int64)
 
-    def add(self, piece: Piece) -> None:
-        if isinstance(piece, np.ndarray):
-            single = piece if piece.itemsize == 4 else piece.clip(-_LARGEST, _LARGEST).astype(np.float32)
-            keys = np.right_shift(single.view(np.uint32), self._shift, out=self._scratch[: len(piece)])
-            bits = torch.from_numpy((keys - self._first if self._first else keys).view(np.int32))
-        else:
-            bits = piece.clamp(-_LARGEST, _LARGEST).float().view(torch.int32).long().bitwise_and_(0xFFFFFFFF)
-            bits.bitwise_right_shift_(self._shift).sub_(self._first)
+    def add(self, piece: np.ndarray) -> None:
+        single = piece if piece.itemsize == 4 else piece.clip(-_LARGEST, _LARGEST).astype(np.float32)
+        keys = np.right_shift(single.view(np.uint32), self._shift, out=self._scratch[: len(piece)])
+        bits = torch.from_numpy((keys - self._first if self._first else keys).view(np.int32))
         # NumPy's would first widen the keys to 64 bits.
-        found = torch.bincount(bits).cpu().numpy()
+        found = torch.bincount(bits).numpy()
         self.counts[: len(found)] += found
 
 
@@ -102,6 +126,10 @@ class _WideBins:
             by_sign[:, self._start : self._stop] = row[_ZERO_BIN + 1 :], row[_ZERO_BIN - 1 :: -1]
             wider.fill(row, by_sign.ravel())
         return wider
+
+    def indices(self, bits: Tensor) -> Tensor:
+        from_zero = ((bits & _MAGNITUDE) >> _COARSEST_SHIFT).sub_(self._start - 1).clamp_(min=0)
+        return torch.where(bits < 0, _ZERO_BIN - from_zero, _ZERO_BIN + from_zero)
 
     def limits(self) -> np.ndarray:
         return _wide_limits(self._start, self._stop)
@@ -128,6 +156,10 @@ class _NarrowBins:
         scanner.scan(group, keys.add)
         row[:] = 0
         row[:size] = keys.counts[::-1] if self._negative else keys.counts
+
+    def indices(self, bits: Tensor) -> Tensor:
+        keys = (bits & _MAGNITUDE) >> self._shift
+        return self._stop - 1 - keys if self._negative else keys - self._start
 
     def limits(self) -> np.ndarray:
         edges = _edges(self._start, self._stop, self._shift)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from disttrain import comm
+from disttrain.devices import has_float64, read_together
 from disttrain.shards import Place, Shard
 from disttrain.stats.norms import chunks, stored_values
 
@@ -40,6 +41,12 @@ class Moments:
     def mean(self) -> float:
         return self.total / self.count if self.count else math.nan
 
+    def add(self, count: int, low: float, high: float, total: float = 0.0, squares: float = 0.0) -> None:
+        self.count += count
+        self.minimum, self.maximum = min(self.minimum, low), max(self.maximum, high)
+        self.total += total
+        self.squares += squares
+
     def variance(self, correction: int) -> float:
         if self.count <= correction:
             return math.nan
@@ -55,7 +62,7 @@ def whole_shard(tensor: Tensor, name: str = "", owned: bool = True) -> Shard:
 def pieces(values: Tensor, scale: float = 1.0) -> Iterator[Piece]:
     """A dense tensor's true values in flat runs of float32, or of float64 if it holds that."""
     values = values.detach() if values.requires_grad else values
-    values = values.cpu() if values.is_mps else values  # Apple GPUs have no float64.
+    values = values if has_float64(values.device) else values.cpu()
     if values.is_cpu and values.dtype == torch.float32 and scale == 1:
         flat = values.numpy().ravel("K")
         for start in range(0, flat.size, HOST_PIECE):
@@ -68,19 +75,26 @@ def pieces(values: Tensor, scale: float = 1.0) -> Iterator[Piece]:
             yield piece.numpy() if piece.is_cpu else piece
 
 
+def stays_on_device(shard: Shard) -> bool:
+    return shard.data is not None and not shard.data.is_cpu and has_float64(shard.data.device)
+
+
 class Scanner:
     """Reads the elements that this rank answers for, each once."""
 
     def __init__(self) -> None:
         # Reused, since fresh memory for each piece would cost more than the arithmetic. Visitors may overwrite it.
         self.scratch = torch.empty(HOST_PIECE, dtype=torch.float64, device="cpu").numpy()
+        # For each piece on a device: the moments that it belongs to, its length, and its own moments.
+        self._unread: list[tuple[Moments, int, Tensor]] = []
 
     def scan(
-        self, shards: Sequence[Shard], visit: Callable[[Piece], None] | None = None, into: Moments | None = None
+        self, shards: Sequence[Shard], visit: Callable[[np.ndarray], None] | None = None, into: Moments | None = None
     ) -> Moments:
-        """Return the local moments, and show `visit` the finite values while they are in the cache.
+        """Return the local moments. Those of values on a device are added to them by `finish`.
 
-        It is not shown the zeros of an absent gradient, nor those that a sparse one leaves out.
+        `visit` is shown the finite values on the host while they are in the cache. It is not shown the zeros of an
+        absent gradient, nor those that a sparse one leaves out.
         """
         moments = into or Moments()
         for shard in shards:
@@ -89,24 +103,31 @@ class Scanner:
             zeros = shard.place.length
             for piece in () if shard.data is None else pieces(stored_values(shard.data), shard.scale):
                 zeros -= len(piece)
-                piece = self._add(moments, piece)
-                if visit is not None and len(piece):
-                    visit(piece)
+                if isinstance(piece, Tensor):
+                    self._unread.append((moments, len(piece), _on_device(piece)))
+                    continue
+                finite = self._add(moments, piece)
+                if visit is not None and len(finite):
+                    visit(finite)
             if zeros:
-                moments.count += zeros
-                moments.minimum, moments.maximum = min(moments.minimum, 0.0), max(moments.maximum, 0.0)
+                moments.add(zeros, 0.0, 0.0)
         return moments
 
-    def _add(self, moments: Moments, piece: Piece) -> Piece:
-        low, high, total, squares = self._on_host(piece) if isinstance(piece, np.ndarray) else _on_device(piece)
+    def finish(self) -> None:
+        """Wait for the device once, however many pieces it has scanned."""
+        unread, self._unread = self._unread, []
+        rows = read_together([row for _, _, row in unread])
+        for (moments, length, _), (count, *values) in zip(unread, rows, strict=True):
+            moments.nonfinite += length - int(count)
+            moments.add(int(count), *values)
+
+    def _add(self, moments: Moments, piece: np.ndarray) -> np.ndarray:
+        low, high, total, squares = self._on_host(piece)
         if not (math.isfinite(low) and math.isfinite(high)):
-            finite = piece[np.isfinite(piece)] if isinstance(piece, np.ndarray) else piece[piece.isfinite()]
+            finite = piece[np.isfinite(piece)]
             moments.nonfinite += len(piece) - len(finite)
             return self._add(moments, finite) if len(finite) else finite
-        moments.count += len(piece)
-        moments.minimum, moments.maximum = min(moments.minimum, low), max(moments.maximum, high)
-        moments.total += total
-        moments.squares += squares
+        moments.add(len(piece), low, high, total, squares)
         return piece
 
     def _on_host(self, piece: np.ndarray) -> Sequence[float]:
@@ -127,15 +148,20 @@ class Scanner:
         return low, high, total, squares
 
 
-def _on_device(piece: Tensor) -> Sequence[float]:
-    wide = piece.double()
-    return torch.stack([*torch.aminmax(wide), wide.sum(), wide.dot(wide)]).tolist()
+def _on_device(piece: Tensor) -> Tensor:
+    """The count, range, sum and squares of the finite values. Picking those out would wait for the device."""
+    finite = piece.isfinite()
+    low, high = piece.where(finite, math.inf).amin(), piece.where(finite, -math.inf).amax()
+    wide = piece.where(finite, 0.0).double()
+    return torch.stack([finite.sum(), low, high, wide.sum(), wide.dot(wide)])
 
 
 def global_moments(groups: Sequence[Sequence[Shard]]) -> list[Moments]:
     """Each group's moments over all ranks."""
     scanner = Scanner()
-    return merge_moments([scanner.scan(group) for group in groups])
+    local = [scanner.scan(group) for group in groups]
+    scanner.finish()
+    return merge_moments(local)
 
 
 def merge_moments(local: list[Moments]) -> list[Moments]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from disttrain import comm
 from disttrain.backends.base import ACCURATE_CPU_NORM_SIZE
 from disttrain.backends.kernels import fused_norms
+from disttrain.devices import in_widest_float, read_together
 from disttrain.errors import ConfigurationError
 from disttrain.shards import Shard
 
@@ -81,18 +82,10 @@ class LocalNorms:
         return combine(read, self._p) / self._shards[0].scale if read else 0.0
 
 
-def read_scalars(scalars: Sequence[Tensor]) -> list[float]:
-    """Bring zero-dimensional tensors to the host in one read."""
-    if not scalars:
-        return []
-    device = scalars[0].device
-    return torch.stack([scalar if scalar.device == device else scalar.to(device) for scalar in scalars]).tolist()
-
-
 def global_norms(shards: Sequence[Shard], p: float) -> list[float]:
     """Each tensor's norm over all ranks, in three collectives however many tensors there are."""
     local = LocalNorms(shards, p)
-    norms = local.per_shard(read_scalars(local.tensors))
+    norms = local.per_shard(read_together(local.tensors))
     if comm.world.size == 1:
         return norms
     comm.meet(f"compute {len(shards)} norms of order {p}")
@@ -112,7 +105,7 @@ def _fused_norms(parts: list[Tensor], p: float) -> list[Tensor]:
 
 
 def _scaled_norm(part: Tensor, p: float) -> Tensor:
-    magnitudes = part.abs().double()
+    magnitudes = in_widest_float(part.abs())
     largest = magnitudes.max()
     norm = largest * magnitudes.div_(largest).pow_(p).sum().pow_(1 / p)
     return torch.where((largest == 0) | largest.isinf(), largest, norm)
