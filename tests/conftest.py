@@ -26,4 +26,4 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session")
 def launches(request, tmp_path_factory):
-    return Launches([case for item in request.session.items if (case := _case_of(item))], tmp_path_factory)
+    return Launches([case for item in request.session.items if (case := _case_of(item))], tmp_path_factory.mktemp)

@@ -8,10 +8,10 @@ import pytest
 from torch import nn
 
 from disttrain import DisttrainWarning, Events, create_supervised_trainer
-from tests.layouts import EVERY, GPU
+from tests.layouts import DEVICES, EVERY
 from tests.support import loader_of, ragged_data, record, reference_run, sgd, update_error, weights_of, windows_of
 
-ALL = EVERY + GPU
+ALL = EVERY + DEVICES
 # 12 batches of 2 divide among 1, 2, 3 or 4 ranks. 51 samples end on a window of one and a half batches.
 WINDOW = 24
 

@@ -1,6 +1,6 @@
 """The layouts that tests run on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tests.launching import ROOT
 
@@ -13,11 +13,28 @@ class Layout:
     gpu: bool = False
     # A DeepSpeed JSON file in tests/configs, in place of the shipped config's own settings.
     deepspeed_file: str | None = None
+    # On the simulated device of tests/simdevice.
+    sim: bool = False
+    # FSDP keeps its shards on the host. DeepSpeed's offload is set in its file.
+    offload: bool = False
+    # The simulated device has no float64, as Apple's GPUs have none.
+    no_float64: bool = False
+    # All ranks compute on the first device, and talk over gloo.
+    shared: bool = False
 
     @property
     def id(self):
-        parts = [self.deepspeed_file or self.config, self.ranks, self.precision, self.gpu and "gpu"]
-        return "-".join(str(part) for part in parts if part not in ("no", False))
+        parts = [self.deepspeed_file or self.config, self.ranks, self.precision]
+        parts += [name for name in ("offload", "no_float64", "shared", "gpu", "sim") if getattr(self, name)]
+        return "-".join(str(part) for part in parts if part != "no")
+
+    @property
+    def device(self):
+        return "cuda" if self.gpu else "sim" if self.sim else "cpu"
+
+    @property
+    def offloads(self):
+        return self.offload or "offload" in (self.deepspeed_file or "")
 
     @property
     def is_zero(self):
@@ -30,9 +47,12 @@ class Layout:
     def launch_arguments(self):
         """The config and the launcher's flags."""
         flags = [] if self.precision == "no" else ["--mixed_precision", self.precision]
+        flags += ["--fsdp_offload_params", "true"] if self.offload else []
+        folder = ROOT / "tests" / "configs"
+        if self.config == "cpu" and self.device != "cpu":
+            return folder / "one_device.yaml", flags
         if self.deepspeed_file is None:
             return self.config, flags
-        folder = ROOT / "tests" / "configs"
         return folder / "deepspeed_file.yaml", [
             *flags,
             "--deepspeed_config_file",
@@ -59,30 +79,23 @@ EVERY = [*SHIPPED, *THREE_RANKS, OFFLOAD2, OFFLOAD3]
 _KINDS = [CPU, DDP, FSDP, FSDP1, ZERO1, ZERO2, ZERO3]
 BF16 = [Layout(layout.config, layout.ranks, "bf16") for layout in _KINDS]
 FP16 = [Layout(layout.config, layout.ranks, "fp16") for layout in _KINDS]
-GPU = [Layout(layout.config, layout.ranks, gpu=True) for layout in SHIPPED[1:]]
-GPU_LOW_PRECISION = [Layout(low.config, low.ranks, low.precision, gpu=True) for low in BF16[1:] + FP16[1:]]
 
-# What `make test` launches. The cases of the other CPU layouts are marked slow.
-QUICK = [*SHIPPED, Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16")]
-QUICK += [Layout("deepspeed_zero2", 2, "fp16")]
-# These test code that few backends differ in, or cost much per backend. `make test` runs them on these layouts only.
-_QUICK_ONLY_ON = {
-    "tests.test_batches": [CPU, FSDP],
-    "tests.test_changing_data": [CPU, FSDP],
-    "tests.test_schedules": [CPU, ZERO2],
-    "tests.test_loss_checks": [CPU, DDP, ZERO3],
-    "tests.test_own_terms": [CPU, FSDP],
-    "tests.test_real_models": [CPU, FSDP, ZERO2],
-    "tests.test_resumed_state": [CPU, FSDP, ZERO2],
-    "tests.test_fsdp_passes": [FSDP, FSDP1, ZERO3],
-    "tests.test_fsdp_weights": [FSDP, FSDP1],
-    "tests.test_unusual_models": [CPU, DDP, FSDP, ZERO2, ZERO3],
-    "tests.test_verify_batches": [DDP],
-    "tests.test_verify_faults": [DDP, FSDP],
-    "tests.test_causal_lm": [CPU, FSDP, ZERO2],
-    "tests.test_verify": [layout for layout in QUICK if layout not in (ZERO3, HSDP)],
-}
+OFFLOAD1 = Layout("deepspeed_zero1", 2, deepspeed_file="zero1_offload")
+_OFFLOADS = [replace(FSDP, offload=True), replace(FSDP1, offload=True), OFFLOAD1, OFFLOAD2, OFFLOAD3]
+# With one rank, FSDP1 does not shard, and takes other paths.
+_ONE_RANK_OFFLOAD = Layout("fsdp1", 1, offload=True)
+_LOW_PRECISION_OFFLOADS = [replace(_OFFLOADS[0], precision="fp16"), replace(OFFLOAD2, precision="bf16")]
 
-
-def is_quick(layout, module):
-    return layout in _QUICK_ONLY_ON.get(module, QUICK)
+GPU = [replace(layout, gpu=True) for layout in [*SHIPPED[1:], *_OFFLOADS]]
+GPU_LOW_PRECISION = [replace(layout, gpu=True) for layout in BF16[1:] + FP16[1:]]
+ONE_SIM = replace(CPU, sim=True)
+SIM = [replace(layout, sim=True) for layout in [*SHIPPED, *_OFFLOADS, _ONE_RANK_OFFLOAD]]
+SIM_LOW_PRECISION = [replace(layout, sim=True) for layout in BF16 + FP16 + _LOW_PRECISION_OFFLOADS]
+NO_FLOAT64 = replace(ONE_SIM, no_float64=True)
+DEVICES = GPU + SIM
+DEVICES_LOW_PRECISION = GPU_LOW_PRECISION + SIM_LOW_PRECISION
+DEVICES_FP16 = [layout for layout in DEVICES_LOW_PRECISION if layout.precision == "fp16"]
+FSDP_DEVICES = [layout for layout in DEVICES if "sdp" in layout.config]
+# One of each family, for cases that do not depend on the finer differences.
+_FAMILIES = [CPU, DDP, FSDP, _OFFLOADS[1], OFFLOAD2, ZERO3]
+MAIN_DEVICES = [layout for layout in DEVICES if replace(layout, gpu=False, sim=False) in _FAMILIES]

@@ -25,8 +25,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.gpu.sharing import share_the_first_device
 from tests.launching import Job, environment, launch_command
-from tests.layouts import Layout, is_quick
+from tests.layouts import Layout
+from tests.selection import is_quick
+from tests.simdevice.build import library
+from tests.simdevice.runtime import used_devices
 
 CASE_TIMEOUT = 120
 
@@ -84,14 +88,14 @@ def on_ranks(layouts, **grid):
 def _as_parameter(case):
     label = "-".join([case.layout.id, *(str(getattr(v, "__name__", v)) for v in case.arguments.values())])
     marks = [pytest.mark.xdist_group(case.layout.id)]
-    if not is_quick(case.layout, case.module):
+    if not is_quick(case.layout, case.module, case.name):
         marks.append(pytest.mark.gpu if case.layout.gpu else pytest.mark.slow)
     return pytest.param(case, id=label, marks=marks)
 
 
 class Launches:
-    def __init__(self, cases, folders):
-        self._cases, self._folders, self._failures = cases, folders, {}
+    def __init__(self, cases, new_folder, time_left=lambda: 800):
+        self._cases, self._new_folder, self._time_left, self._failures = cases, new_folder, time_left, {}
 
     def failure_of(self, case):
         while (case.layout, case.key) not in self._failures:
@@ -101,12 +105,15 @@ class Launches:
         return self._failures[case.layout, case.key]
 
     def _launch(self, cases):
-        layout, folder = cases[0].layout, self._folders.mktemp(cases[0].layout.id)
+        layout, folder = cases[0].layout, self._new_folder(cases[0].layout.id)
         plan = {"layout": vars(layout), "cases": [[case.module, case.name, case.number] for case in cases]}
+        if layout.sim:
+            library()  # Built here, so that no rank's time limit covers the compiler.
         (folder / "plan.json").write_text(json.dumps(plan))
         config, flags = layout.launch_arguments()
         command = launch_command(config, "-m", "tests.ranks", folder, ranks=layout.ranks, flags=flags)
-        output = Job(command, environment(layout.gpu)).wait(800).output
+        output = Job(command, environment(layout.gpu)).wait(self._time_left()).output
+        (folder / "output.txt").write_text(output)
         reports = []
         for case in cases:
             files = [folder / f"{case.key}.{rank}.result" for rank in range(layout.ranks)]
@@ -125,14 +132,23 @@ class Launches:
 def _run_cases(folder):
     plan = json.loads((folder / "plan.json").read_text())
     layout = Layout(**plan["layout"])
-    if layout.is_zero and layout.precision == "fp16" and not layout.gpu:
+    if layout.sim:
+        from tests.simdevice.ranks import start
+
+        start(has_float64=not layout.no_float64)
+    if layout.is_zero and layout.precision == "fp16" and layout.device == "cpu":
         from deepspeed.accelerator import get_accelerator
 
         # DeepSpeed asks for fp16 hardware; its scaling and skipping run without.
         type(get_accelerator()).is_fp16_supported = lambda self: True
-    from disttrain import create_accelerator
+    from disttrain import create_accelerator, make_reproducible
     from tests.support import assert_no_fallback
 
+    if layout.gpu:
+        make_reproducible(warn_only=True)
+    if layout.shared and (reason := share_the_first_device(layout)):
+        (folder / "unfit").write_text(reason)
+        os._exit(1)
     accelerator = create_accelerator()
     assert_no_fallback(layout, accelerator)
     (folder / "started").touch()
@@ -146,6 +162,9 @@ def _run_cases(folder):
         try:
             with warnings.catch_warnings(), contextlib.redirect_stdout(ranks.stdout):
                 test.body(ranks, **test.combinations[number])
+            if layout.sim:
+                own = 0 if layout.shared else ranks.rank
+                assert used_devices() == {own}, "On GPUs, this rank would hold memory on another's device."
         except BaseException:
             result.write_text(traceback.format_exc())
             if ranks.size > 1 and not _all_finished(folder, key, ranks.size):

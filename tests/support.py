@@ -22,24 +22,28 @@ def assert_no_fallback(layout, accelerator):
 
     assert accelerator.num_processes == layout.ranks
     assert accelerator.mixed_precision == layout.precision
-    assert accelerator.device.type == ("cuda" if layout.gpu else "cpu")
-    assert layout.ranks == 1 or dist.get_backend() == ("nccl" if layout.gpu else "gloo")
+    assert accelerator.device.type == layout.device
+    if layout.config != "cpu":
+        over = "gloo" if layout.shared else {"cpu": "gloo", "cuda": "nccl", "sim": "simccl"}[layout.device]
+        assert f"{layout.device}:{over}" in dist.get_backend_config()
     model = Net()
     trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
     module, weight = trainer.backend.module, model.blocks[0].fc.weight
     kinds = [kind.__name__ for kind in type(module).__mro__]
     if layout.is_zero:
         assert "DeepSpeedEngine" in kinds and module.zero_optimization_stage() == int(layout.config[-1])
-        assert module.zero_cpu_offload() == ("offload" in (layout.deepspeed_file or ""))
+        assert module.zero_cpu_offload() == layout.offloads
     elif layout.config == "fsdp1":
         assert kinds[0] == "FullyShardedDataParallel" and len(module.fsdp_modules(module)) == 3
     elif layout.is_sharded:
         assert "FSDPModule" in kinds and type(model.blocks[0]).__name__ == "FSDPBlock"
         assert weight.device_mesh.shape == ((2, 2) if layout.config == "hsdp" else (layout.ranks,))
     else:
-        assert kinds[0] == ("DistributedDataParallel" if layout.config == "ddp" else "Net")
-    held = sum(shard.data.numel() for shard in trainer.weights.shards())
-    assert (held < sum(p.numel() for p in Net().parameters())) == layout.is_sharded
+        assert kinds[0] == ("DistributedDataParallel" if layout.ranks > 1 else "Net")
+    held = [shard.data for shard in trainer.weights.shards() if shard.data.numel()]
+    assert {part.device.type for part in held} == {"cpu" if layout.offloads else layout.device}
+    holds_a_part = sum(part.numel() for part in held) < sum(p.numel() for p in Net().parameters())
+    assert holds_a_part == (layout.is_sharded and layout.ranks > 1)
 
 
 class Block(nn.Module):
@@ -187,7 +191,7 @@ def weights_of(trainer):
 
 def distance(first, second):
     assert first.keys() == second.keys()
-    return math.hypot(*((first[name].double() - second[name].double()).norm().item() for name in first))
+    return math.hypot(*((first[name].cpu().double() - second[name].cpu().double()).norm().item() for name in first))
 
 
 def update_error(start, end, expected):

@@ -16,7 +16,7 @@ from disttrain import (
 )
 from disttrain.handlers import Checkpoint, EMAHandler
 from disttrain.metrics import Loss
-from tests.layouts import BF16, EVERY, GPU, OFFLOAD3, SHIPPED, ZERO3_TIGHT
+from tests.layouts import BF16, DEVICES, EVERY, MAIN_DEVICES, OFFLOAD3, SHIPPED, ZERO3_TIGHT
 from tests.ranks import on_ranks
 from tests.resuming import Crash, Run, assert_identical
 from tests.support import (
@@ -34,7 +34,7 @@ from tests.support import (
 )
 
 
-@on_ranks(EVERY + GPU)
+@on_ranks(EVERY + DEVICES)
 def test_the_average_and_its_evaluation_are_those_of_plain_torch(ranks):
     model, (x, y), loss_fn = Net(), ragged_data(), nn.CrossEntropyLoss()
     averaged = copy.deepcopy(model).double()
@@ -52,10 +52,10 @@ def test_the_average_and_its_evaluation_are_those_of_plain_torch(ranks):
         loss = evaluator.run(loader_of(x, y, 9)).metrics["loss"]
     assert loss == pytest.approx(loss_fn(averaged(x.double()), y).item(), rel=1e-5)
     held = sum(shard.data.numel() for shard in ema.checkpoint_shards())
-    assert (held < sum(value.numel() for value in average.values())) == ranks.layout.is_sharded
+    assert (held < sum(value.numel() for value in average.values())) == (ranks.layout.is_sharded and ranks.size > 1)
 
 
-@on_ranks([*SHIPPED, ZERO3_TIGHT, OFFLOAD3, *BF16[2:]])
+@on_ranks([*SHIPPED, ZERO3_TIGHT, OFFLOAD3, *BF16[2:], *MAIN_DEVICES])
 def test_evaluating_the_average_does_not_change_training(ranks):
     run = Run()
     evaluator = create_supervised_evaluator(run.model)

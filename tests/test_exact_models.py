@@ -14,7 +14,7 @@ from disttrain import (
     sharded,
 )
 from tests.exactness import ALL, check_against_reference
-from tests.layouts import CPU, DDP, FSDP, FSDP1, GPU, MAIN, SHIPPED, ZERO1, ZERO3
+from tests.layouts import CPU, DDP, FSDP, FSDP1, GPU, MAIN, ONE_SIM, SHIPPED, ZERO1, ZERO3
 from tests.ranks import on_ranks
 from tests.support import CLASSES, TOKENS, Net, distance, loader_of, ragged_data, sgd, weights_of
 
@@ -69,9 +69,10 @@ def test_weights_tied_across_fsdp_units_are_refused(ranks):
         create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
 
 
-@on_ranks(ALL, options=[{}, {"max_grad_norm": 0.2}, {"max_grad_value": 0.02}])
+# The simulated device has no sparse tensors, so it only takes the cases that are refused.
+@on_ranks([x for x in ALL if x != ONE_SIM], options=[{}, {"max_grad_norm": 0.2}, {"max_grad_value": 0.02}])
 def test_sparse_gradients(ranks, options):
-    if ranks.layout.is_sharded or ranks.layout.gpu:
+    if ranks.layout.is_sharded or (ranks.layout.device != "cpu" and ranks.size > 1):
         with pytest.raises(ConfigurationError, match=r"sparse gradient of embed\.weight"):
             check_against_reference(Language(sparse=True), tokens())
     else:

@@ -8,7 +8,7 @@ from disttrain import CheckpointError, ConfigurationError, Events, create_superv
 from disttrain.checkpoint import export_weights, load_weights
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint
-from tests.layouts import BF16, MAIN, SHIPPED, ZERO3_TIGHT
+from tests.layouts import BF16, MAIN, MAIN_DEVICES, SHIPPED, ZERO3_TIGHT
 from tests.ranks import on_ranks
 from tests.resuming import Run, Tied, assert_identical, assert_same_tensors
 from tests.support import Net, sgd, toy_batches, toy_trainer, weights_of
@@ -16,7 +16,7 @@ from tests.test_resume import Normalized
 from tests.test_resume_layouts import FIXTURE, in_plain_torch
 
 
-@on_ranks([*SHIPPED, ZERO3_TIGHT, *BF16])
+@on_ranks([*SHIPPED, ZERO3_TIGHT, *BF16, *MAIN_DEVICES])
 def test_the_plain_model_loads_an_export_strictly(ranks):
     run = Run(ranks.tmp / "run", Events.COMPLETED)
     outcome = run.finish()
@@ -26,10 +26,10 @@ def test_the_plain_model_loads_an_export_strictly(ranks):
             model = Tied(seed=1)
             model.load_state_dict(load_file(ranks.tmp / "model.safetensors"), strict=True)
             assert_same_tensors(dict(model.named_parameters()), expected)
-            assert torch.equal(model.offset, run.model.offset.float())
+            assert torch.equal(model.offset, run.model.offset.float().cpu())
 
 
-@on_ranks([*MAIN, ZERO3_TIGHT])
+@on_ranks([*MAIN, ZERO3_TIGHT, *MAIN_DEVICES])
 def test_only_the_weights_load_into_a_plain_or_a_distributed_model(ranks):
     trained = Run(ranks.tmp, Events.COMPLETED).finish()
     plain = Tied(0.2, seed=1)

@@ -16,7 +16,7 @@ from disttrain import (
     create_supervised_trainer,
 )
 from disttrain.metrics import Loss
-from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, ZERO2, ZERO3, Layout
+from tests.layouts import CPU, DDP, FSDP, FSDP1, FSDP_DEVICES, HSDP, ZERO2, ZERO3, Layout
 from tests.ranks import on_ranks
 from tests.support import CLASSES, FEATURES, distance, loader_of, record, sgd, update_error, weights_of
 
@@ -325,6 +325,11 @@ def test_the_update_and_the_evaluation_are_exact(ranks, kind):
     evaluator = create_supervised_evaluator(model, metrics, model_fn=kind.model_fn, model_transform=mean_of)
     expected = nn.functional.mse_loss(mean_of(reference.predict(x.double())), y.double()).item()
     assert evaluator.run(loader_of(x, y)).metrics["loss"] == pytest.approx(expected, rel=1e-4)
+
+
+@on_ranks(FSDP_DEVICES, kind=[ReturnsNormal, CallsTheModelTwice, CallsIntoAUnit, LeavesAUnitOut, LossReadsAllWeights])
+def test_the_update_and_the_evaluation_are_exact_on_a_device(ranks, kind):
+    test_the_update_and_the_evaluation_are_exact.body(ranks, kind)
 
 
 @on_ranks([HSDP], kind=[UnitReturnsNormal, RootReadsAUnit, LossReadsAllWeights])

@@ -15,7 +15,7 @@ from disttrain import (
     create_supervised_evaluator,
     create_supervised_trainer,
 )
-from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, Layout
+from tests.layouts import CPU, DDP, FSDP, FSDP1, FSDP_DEVICES, HSDP, Layout
 from tests.ranks import on_ranks
 from tests.support import FEATURES, Net, distance, loader_of, ragged_data, record, sgd, told, update_error, weights_of
 from tests.test_fsdp_passes import WIDTH, Script, change, check_script, plain_run, regression_data, trainer_of
@@ -152,6 +152,11 @@ def check_edit(ranks, edit, act):
 
 @on_ranks(LAYOUTS, edit=EDITS)
 def test_edits_before_the_run_and_from_a_handler(ranks, edit):
+    check_edit(ranks, edit, lambda model, old, apply: apply(matrices(model)))
+
+
+@on_ranks(FSDP_DEVICES, edit=[clamp, assign_data])
+def test_edits_on_a_device(ranks, edit):
     check_edit(ranks, edit, lambda model, old, apply: apply(matrices(model)))
 
 

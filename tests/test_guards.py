@@ -10,7 +10,7 @@ from torch import nn
 from disttrain import Events, NonFiniteError, create_supervised_trainer
 from disttrain.handlers import SpikeGuard
 from tests.exactness import ALL
-from tests.layouts import BF16, CPU, DDP, FP16, MAIN, SHIPPED, ZERO3_TIGHT
+from tests.layouts import BF16, CPU, DDP, DEVICES, FP16, MAIN, MAIN_DEVICES, SHIPPED, ZERO3_TIGHT
 from tests.ranks import on_ranks
 from tests.support import (
     TOKENS,
@@ -81,7 +81,7 @@ def planted_loss(y_pred, y):
     return loss * math.inf if (y == 9).any() else loss
 
 
-@on_ranks([*SHIPPED, ZERO3_TIGHT, BF16[2]], stage=["input", "forward", "loss", "backward"])
+@on_ranks([*SHIPPED, ZERO3_TIGHT, BF16[2], *DEVICES], stage=["input", "forward", "loss", "backward"])
 def test_blame_names_the_culprit(ranks, stage):
     x, y = ragged_data(72)
     bad = 24 + 2 * (2 * ranks.size - 1)  # The last rank's second batch in update 2.
@@ -136,7 +136,7 @@ def test_a_fault_that_does_not_recur_is_said_to_be_unknown(ranks):
     assert trainer.guard.incidents[0].stage == "unknown" and trainer.weights.full("w").tolist() == [-1, -2]
 
 
-@on_ranks([*MAIN, FP16[1], FP16[5]])
+@on_ranks([*MAIN, FP16[1], FP16[5], *MAIN_DEVICES])
 def test_too_many_skips_in_a_row_stop_the_run(ranks):
     trainer = toy_trainer(global_batch_size=2, max_consecutive_skips=3)
     trainer.backend.load_loss_scale(8.0, 0)
@@ -173,7 +173,7 @@ def calm(updates, level=1.0):
     return [[level + 0.1 * (number % 3)] for number in range(12 * updates)]
 
 
-@on_ranks(SHIPPED)
+@on_ranks(SHIPPED + DEVICES)
 def test_the_spike_guard_skips_a_spike_and_names_its_batch(ranks):
     model = nn.Linear(1, 1, bias=False)
     nn.init.ones_(model.weight)

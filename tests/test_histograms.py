@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from disttrain.handlers.update_ratio import strides_within
 from disttrain.loggers.record import Record
 from disttrain.shards import Place, Shard
-from disttrain.stats import moments
 from disttrain.stats.histograms import global_histograms
 from tests.event_logs import assert_histogram_of
 
@@ -84,18 +83,6 @@ def test_other_types_and_layouts(values):
     histogram = written(histogram_of(values))
     assert (histogram.num, histogram.min, histogram.max) == (values.numel(), values.min().item(), values.max().item())
     assert sum(histogram.bucket) == values.numel() and list(histogram.bucket_limit) == sorted(histogram.bucket_limit)
-
-
-@given(st.lists(st.floats(width=32), max_size=40), st.sampled_from([None, 1.0, -3.0]))
-def test_the_code_for_gpus_counts_as_that_for_the_host_does(values, centre):
-    tensor = torch.tensor(values) if centre is None else centre + 1e-3 * torch.tensor(values).sin()
-    expected = written(histogram_of(tensor))
-    with pytest.MonkeyPatch.context() as patch:
-        # Pieces that stay tensors take the path of a device.
-        patch.setattr(moments, "pieces", lambda values, scale: values.split(7) if len(values) else ())
-        found = written(histogram_of(tensor))
-    assert (found.bucket, found.bucket_limit, found.min) == (expected.bucket, expected.bucket_limit, expected.min)
-    assert found.sum_squares == pytest.approx(expected.sum_squares, rel=1e-12)
 
 
 def test_a_loss_scale_is_removed_without_underflow():

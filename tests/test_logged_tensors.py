@@ -16,11 +16,23 @@ from disttrain.handlers import (
     WeightsScalarHandler,
 )
 from tests.event_logs import assert_histogram_of, logged_run, read_log
-from tests.layouts import BF16, CPU, DDP, FP16, GPU, MAIN, SHIPPED, ZERO3_TIGHT
+from tests.layouts import (
+    BF16,
+    CPU,
+    DDP,
+    DEVICES,
+    DEVICES_LOW_PRECISION,
+    FP16,
+    MAIN,
+    MAIN_DEVICES,
+    NO_FLOAT64,
+    SHIPPED,
+    ZERO3_TIGHT,
+)
 from tests.ranks import on_ranks
 from tests.support import Net, Toy, loader_of, ragged_data, sgd, toy_batches, toy_trainer
 
-ALL = [*SHIPPED, ZERO3_TIGHT, *GPU]
+ALL = [*SHIPPED, ZERO3_TIGHT, *DEVICES, NO_FLOAT64]
 NAMES = {name for name, _ in Net().named_parameters()}
 HANDLERS = {
     "grads_norm": GradsScalarHandler,
@@ -176,7 +188,7 @@ def test_depth_groups_parameters_by_module(ranks, depth):
         assert_logged(log, kind, {1: merged})
 
 
-@on_ranks(MAIN)
+@on_ranks(MAIN + MAIN_DEVICES)
 def test_gradients_are_logged_at_every_kind_of_later_event_and_after_edits(ranks):
     class Stream(torch.utils.data.IterableDataset):
         def __iter__(self):
@@ -259,7 +271,7 @@ def test_shards_with_very_different_ranges_give_the_bins_of_one_process(ranks):
     assert [sum(count > 0 for count in log.of("weights", name)[1].bucket) for name in cases] == [4, 5, 2]
 
 
-@on_ranks(MAIN)
+@on_ranks(MAIN + MAIN_DEVICES)
 def test_a_skipped_update_logs_its_nonfinite_gradients(ranks):
     log = run_toy(ranks, Toy(4), toy_batches([[1, math.nan, math.inf, 2]]))
     assert_histogram_of(log.of("grads", "w")[1], [1, 2], tolerance=0)
@@ -310,7 +322,7 @@ def test_tied_weights_are_logged_and_counted_once(ranks):
     assert log.scalars["grads_norm_total"][1] == pytest.approx(updates[1].grad_norm, rel=1e-5)
 
 
-@on_ranks(MAIN + BF16 + FP16)
+@on_ranks(MAIN + BF16 + FP16 + DEVICES_LOW_PRECISION)
 def test_a_gradient_of_3_4_logs_5_before_clipping_and_1_after_under_any_loss_scale(ranks):
     model = Toy(2)
     trainer = create_supervised_trainer(model, sgd(model, 1.0), lambda y_pred, y: y_pred.mean(), max_grad_norm=1.0)

@@ -19,8 +19,9 @@ from torch.utils.data import DataLoader
 from disttrain import ConfigurationError, Events, create_supervised_evaluator, create_supervised_trainer
 from disttrain.metrics import Loss
 from tests.exactness import WINDOW, check_against_reference
-from tests.layouts import BF16, CPU, DDP, FSDP, FSDP1, MAIN, QUICK, ZERO2, ZERO3
+from tests.layouts import BF16, CPU, DDP, FSDP, FSDP1, MAIN, ZERO2, ZERO3
 from tests.ranks import on_ranks
+from tests.selection import QUICK
 from tests.support import (
     CLASSES,
     TOKENS,

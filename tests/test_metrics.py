@@ -16,7 +16,7 @@ from disttrain import (
 )
 from disttrain.metrics import Accuracy, Average, EpochMetric, Loss, Metric, RunningAverage
 from tests.exactness import ALL
-from tests.layouts import CPU, DDP, MAIN, SHIPPED, THREE_RANKS
+from tests.layouts import CPU, DDP, MAIN, MAIN_DEVICES, SHIPPED, THREE_RANKS
 from tests.ranks import on_ranks
 from tests.support import (
     CLASSES,
@@ -75,7 +75,7 @@ def test_evaluation_counts_each_sample_once(ranks, size):
     assert_as_one_batch(evaluator.run(loader_of(x, y, size[1])).metrics, y_pred, y)
 
 
-@on_ranks(MAIN)
+@on_ranks(MAIN + MAIN_DEVICES)
 def test_evaluation_of_a_model_without_a_trainer(ranks):
     x, y = ragged_data()
     found = create_supervised_evaluator(Net(seed=ranks.rank), our_metrics()).run(loader_of(x, y, 5)).metrics
@@ -126,7 +126,7 @@ def test_metrics_of_torchmetrics_and_ignite(ranks, samples):
     assert found["ignite_f1"] == pytest.approx(f1_score(**arguments, average="macro", zero_division=0))
 
 
-@on_ranks(SHIPPED)
+@on_ranks(SHIPPED + MAIN_DEVICES)
 def test_metrics_on_the_trainer_see_every_micro_batch(ranks):
     x, y = ragged_data()
     model = Net()

@@ -11,7 +11,7 @@ from torch import nn
 from disttrain import DisttrainWarning, Events, NonFiniteError, create_supervised_evaluator, create_supervised_trainer
 from disttrain.metrics import Loss
 from tests.exactness import WINDOW, note_error
-from tests.layouts import BF16, CPU, FP16, GPU_LOW_PRECISION
+from tests.layouts import BF16, CPU, DEVICES_LOW_PRECISION, FP16
 from tests.ranks import on_ranks
 from tests.support import (
     TOKENS,
@@ -30,7 +30,7 @@ from tests.support import (
     windows_of,
 )
 
-LOW = BF16 + FP16 + GPU_LOW_PRECISION
+LOW = BF16 + FP16 + DEVICES_LOW_PRECISION
 SCALED = [layout for layout in LOW if layout.precision == "fp16"]
 # About four roundings of each format: 2**-8 for bf16 and 2**-11 for fp16.
 TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3}

@@ -11,7 +11,21 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from disttrain import DisttrainWarning, Engine, Events, create_supervised_trainer, sharded
 from disttrain.handlers import Checkpoint, TensorboardLogger
-from tests.layouts import BF16, CPU, DDP, EVERY, FP16, FSDP, FSDP1, GPU, MAIN, ZERO2, ZERO3
+from tests.layouts import (
+    BF16,
+    CPU,
+    DDP,
+    DEVICES,
+    DEVICES_FP16,
+    EVERY,
+    FP16,
+    FSDP,
+    FSDP1,
+    MAIN,
+    MAIN_DEVICES,
+    ZERO2,
+    ZERO3,
+)
 from tests.ranks import on_ranks
 from tests.resuming import UPDATES, Crash, Run, Tied, adamw, assert_identical, assert_same_tensors, names_in
 from tests.support import Net, loader_of, ragged_data, record, sgd, toy_batches, toy_trainer, weights_of
@@ -33,7 +47,7 @@ def check_resume(folder, after=4, prepare=lambda run: None, **options):
     return resumed
 
 
-@on_ranks(EVERY + BF16 + GPU)
+@on_ranks(EVERY + BF16 + DEVICES)
 def test_a_resumed_run_ends_on_the_same_bits(ranks):
     resumed = check_resume(ranks.tmp, event=Events.ITERATION_COMPLETED(every=4))
     assert ranks.rank or f"resumed from {ranks.tmp}/update-00000004-epoch-0002" in ranks.stdout.getvalue()
@@ -45,7 +59,7 @@ def test_a_metric_of_the_epoch_under_way_counts_each_batch_once(ranks):
     check_resume(ranks.tmp, after=UPDATES - 2)
 
 
-@on_ranks(FP16)
+@on_ranks(FP16 + DEVICES_FP16)
 def test_the_loss_scale_resumes(ranks):
     def overflow_in_update_2(run):
         @run.trainer.on(Events.LOSS_COMPUTED(once=2))
@@ -91,7 +105,7 @@ OPTIMIZERS = {
 }
 
 
-@on_ranks([CPU, FSDP, FSDP1, ZERO2, ZERO3], name=list(OPTIMIZERS))
+@on_ranks([CPU, FSDP, FSDP1, ZERO2, ZERO3, *MAIN_DEVICES], name=list(OPTIMIZERS))
 def test_other_optimizers_resume(ranks, name):
     def cosine(optimizer, total):
         return lr_scheduler.CosineAnnealingLR(optimizer, total)
@@ -135,7 +149,7 @@ class Normalized(Net):
         self.note = state
 
 
-@on_ranks([*MAIN, FSDP1, ZERO3])
+@on_ranks([*MAIN, FSDP1, ZERO3, *MAIN_DEVICES])
 def test_buffers_and_extra_state_resume(ranks):
     order = torch.channels_last
     unbroken = Run(model=Normalized(0, order))

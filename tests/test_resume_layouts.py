@@ -17,7 +17,7 @@ from disttrain import Events, create_supervised_trainer, rng
 from disttrain.handlers import Checkpoint, EMAHandler
 from tests.forking import Forked
 from tests.launching import ROOT, launch_command, run
-from tests.layouts import EVERY, GPU
+from tests.layouts import DEVICES, EVERY
 from tests.ranks import on_ranks
 from tests.resuming import Run, adamw
 from tests.stoppable import outcome_in, train
@@ -78,7 +78,7 @@ def in_plain_torch(count):
     return updates, {name: optimizer.state[p] for name, p in model.named_parameters()}, average
 
 
-@on_ranks(EVERY + GPU)
+@on_ranks(EVERY + DEVICES)
 def test_every_layout_saves_what_plain_torch_has(ranks):
     save_after_update_4(ranks.tmp)
     updates, state, average = in_plain_torch(4)
@@ -99,7 +99,7 @@ def test_every_layout_saves_what_plain_torch_has(ranks):
     assert len(list((ranks.tmp / NAME).glob("*.distcp"))) == writers
 
 
-@on_ranks(EVERY + GPU)
+@on_ranks(EVERY + DEVICES)
 def test_every_layout_resumes_the_version_1_fixture(ranks):
     trainer, ema = tiny_trainer(Tiny(scale=-1))
     Checkpoint(ranks.tmp, resume=FIXTURE).attach(trainer, Events.COMPLETED)

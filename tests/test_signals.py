@@ -12,11 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from disttrain import ConfigurationError, Events, create_supervised_evaluator, create_supervised_trainer
 from disttrain.handlers import ActivationStatsHandler, NoiseScaleHandler, TensorboardLogger, UpdateRatioHandler
 from tests.event_logs import logged_run, read_log
-from tests.layouts import BF16, CPU, DDP, FP16, FSDP1, GPU, MAIN, SHIPPED, ZERO3_TIGHT
+from tests.layouts import BF16, CPU, DDP, DEVICES, DEVICES_FP16, FP16, FSDP1, MAIN, NO_FLOAT64, SHIPPED, ZERO3_TIGHT
 from tests.ranks import on_ranks
 from tests.support import Block, Net, Toy, loader_of, ragged_data, sgd, toy_batches, toy_trainer, windows_of
 
-ALL = [*SHIPPED, ZERO3_TIGHT, *GPU]
+ALL = [*SHIPPED, ZERO3_TIGHT, *DEVICES, NO_FLOAT64]
 
 
 def adamw(model):
@@ -101,7 +101,7 @@ def test_the_norm_after_clipping_by_value_is_measured(ranks):
     assert log.scalars["train/grad_norm_clipped"] == pytest.approx({1: 5, 3: 4})
 
 
-@on_ranks(FP16)
+@on_ranks(FP16 + DEVICES_FP16)
 def test_the_loss_scale_is_logged_when_an_overflow_lowers_it(ranks):
     trainer = toy_trainer(size=2)
     trainer.backend.load_loss_scale(1024.0, 0)

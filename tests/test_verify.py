@@ -2,7 +2,7 @@
 
 from disttrain.verify.table import as_text
 from tests import verify_scripts as scripts
-from tests.layouts import BF16, DDP, FP16, FSDP, OFFLOAD3, SHIPPED, ZERO2, ZERO3, ZERO3_TIGHT
+from tests.layouts import BF16, DDP, FP16, FSDP, MAIN_DEVICES, OFFLOAD3, SHIPPED, ZERO2, ZERO3, ZERO3_TIGHT
 from tests.verifying import UPDATES, verified_on
 
 RIGHT = [
@@ -47,6 +47,11 @@ def assert_caught(verdict, script):
 
 @verified_on([*SHIPPED, ZERO3_TIGHT, OFFLOAD3], RIGHT)
 def test_right_scripts_agree(verdict, script, layout):
+    assert_agrees(verdict)
+
+
+@verified_on(MAIN_DEVICES, RIGHT[:1])
+def test_a_script_on_a_device_agrees(verdict, script, layout):
     assert_agrees(verdict)
 
 

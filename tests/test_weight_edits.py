@@ -14,7 +14,7 @@ from disttrain.checkpoint import load_weights
 from disttrain.handlers import Checkpoint, EMAHandler
 from disttrain.metrics import Loss
 from tests.exactness import WINDOW, check_against_reference, no_warning
-from tests.layouts import BF16, CPU, DDP, FP16, FSDP, OFFLOAD2, OFFLOAD3, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
+from tests.layouts import BF16, CPU, DDP, DEVICES, FP16, FSDP, OFFLOAD2, OFFLOAD3, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
 from tests.ranks import on_ranks
 from tests.support import Net, distance, loader_of, ragged_data, sgd, update_error, weights_of, windows_of
 
@@ -63,7 +63,7 @@ def plain_run(model, optimizer, after_step=lambda: None):
     return model.state_dict()
 
 
-@on_ranks(WHOLE, edit=EDITS)
+@on_ranks(WHOLE + [x for x in DEVICES if x.config in ("deepspeed_zero1", "deepspeed_zero2")], edit=EDITS)
 def test_edits_before_the_run_and_after_each_step_are_trained_on(ranks, edit):
     plain, model = Net().double(), Net()
     edit(plain)

@@ -1,0 +1,54 @@
+"""The cases on ranks that `make test` runs. The others are marked slow."""
+
+from dataclasses import replace
+
+from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, OFFLOAD2, ONE_SIM, SHIPPED, ZERO2, ZERO3, Layout
+
+QUICK = [*SHIPPED, Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16"), Layout("deepspeed_zero2", 2, "fp16")]
+# These test code that few backends differ in, or cost much per backend. `make test` runs them on these layouts only.
+_QUICK_ONLY_ON = {
+    "tests.test_batches": [CPU, FSDP],
+    "tests.test_changing_data": [CPU, FSDP],
+    "tests.test_schedules": [CPU, ZERO2],
+    "tests.test_loss_checks": [CPU, DDP, ZERO3],
+    "tests.test_own_terms": [CPU, FSDP],
+    "tests.test_real_models": [CPU, FSDP, ZERO2],
+    "tests.test_resumed_state": [CPU, FSDP, ZERO2],
+    "tests.test_fsdp_passes": [FSDP, FSDP1, ZERO3],
+    "tests.test_fsdp_weights": [FSDP, FSDP1],
+    "tests.test_unusual_models": [CPU, DDP, FSDP, ZERO2, ZERO3],
+    "tests.test_verify_batches": [DDP],
+    "tests.test_verify_faults": [DDP, FSDP],
+    "tests.test_causal_lm": [CPU, FSDP, ZERO2],
+    "tests.test_verify": [layout for layout in QUICK if layout not in (ZERO3, HSDP)],
+    "tests.test_device": [CPU, FSDP, FSDP1, ZERO2],
+}
+
+# Exactness, logging, guards, checkpoints and evaluation: what a device is asked first, also by `make test-gpu`.
+ESSENTIAL = [
+    "test_device.test_every_micro_batch_reaches_the_update",
+    "test_exact_updates.test_adamw_with_groups_and_a_scheduler",
+    "test_logged_tensors.test_per_parameter_and_total_norms_equal_numpys_for_any_p",
+    "test_logged_tensors.test_histograms_count_each_element_once_and_nan_and_inf_apart",
+    "test_guards.test_a_nan_batch_leaves_no_trace",
+    "test_resume.test_a_resumed_run_ends_on_the_same_bits",
+    "test_metrics.test_evaluation_counts_each_sample_once",
+]
+_QUICK_SIM = [replace(layout, sim=True) for layout in (FSDP, replace(FSDP1, offload=True), OFFLOAD2)]
+_ON_QUICK_SIM = [
+    *ESSENTIAL,
+    "test_device.test_clipping_a_second_model_on_one_accelerator",
+    "test_device.test_a_model_that_only_the_first_rank_has_loaded",
+    "test_device_waits.test_the_waits_of_logging_12_tensors",
+    "test_device_waits.test_what_the_backend_adds",
+    "test_device_saves.test_a_save_pins_nothing_and_its_thread_leaves_the_device_alone",
+]
+_WHOLE_ON_ONE_SIM = ["tests.test_device", "tests.test_device_waits", "tests.test_simdevice"]
+
+
+def is_quick(layout, module, name):
+    if layout == ONE_SIM and module in _WHOLE_ON_ONE_SIM:
+        return True
+    if layout.sim:
+        return layout in [ONE_SIM, *_QUICK_SIM] and f"{module.removeprefix('tests.')}.{name}" in _ON_QUICK_SIM
+    return layout in _QUICK_ONLY_ON.get(module, QUICK)
