@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all test-gpu lint bench
 
 # On the CPU, so that it also runs on a machine with one GPU.
 demo: .venv/demo-installed
@@ -15,6 +15,10 @@ test: .venv/dev-installed
 
 test-all: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist loadgroup
+
+# ONLY picks runs by a word of their name.
+test-gpu: .venv/dev-installed
+	$(BIN)/python -m tests.gpu $(if $(MINUTES),--minutes $(MINUTES)) $(ONLY)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .

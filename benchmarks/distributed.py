@@ -1,4 +1,4 @@
-"""A 10M-parameter transformer on 2 ranks with accumulation 4, against a hand-written loop on the same backend."""
+"""A 10M-parameter transformer with accumulation 4, against a hand-written loop on the same backend."""
 
 import copy
 import os
@@ -20,7 +20,8 @@ if DEVICE.type == "cpu" and hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"]) % len(cores)]])
 
 STEPS, CLIP, WATCHED_UPDATES = 4, 1.0, 250
-loss_fn, loader = nn.CrossEntropyLoss(), token_loader(2 * STEPS)
+RANKS = int(os.environ["WORLD_SIZE"])
+loss_fn, loader = nn.CrossEntropyLoss(), token_loader(RANKS * STEPS)
 
 model = Transformer()
 trainer = create_supervised_trainer(
@@ -64,7 +65,7 @@ with tempfile.TemporaryDirectory() as folder, TensorboardLogger(folder) as logge
     trainer.fire_event = timed_fire
     trainer.options.gradient_accumulation_steps = 1
     tokens = torch.arange(4).view(1, 4)
-    trainer.run([(tokens, tokens)] * 2 * WATCHED_UPDATES)
+    trainer.run([(tokens, tokens)] * RANKS * WATCHED_UPDATES)
 
 row = (
     trainer.backend.name,
