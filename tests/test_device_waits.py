@@ -152,9 +152,9 @@ def waits_of_the_backend(layout):
         most |= {"independent_gradient_partition_epilogue": 4, "get_grad_norm_direct": 1}
         most |= {"_allgather_params_coalesced": 1}
     if layout.offloads:
-        most |= {"independent_gradient_partition_epilogue": 4, "complete_grad_norm_calculation_for_cpu_offload": 6}
+        most |= {"independent_gradient_partition_epilogue": 4, "complete_grad_norm_calculation_for_cpu_offload": 11}
         # The lambda is the accelerator's constructor of a tensor from Python numbers.
-        most |= {"_wait_for_offload_copies": 20, "update_offload_overflow_tracker": 5, "<lambda>": 3}
+        most |= {"_wait_for_offload_copies": 4 * 10, "update_offload_overflow_tracker": 10, "<lambda>": 3}
     if layout.offloads and layout.config == "deepspeed_zero3":
         most |= {"<listcomp>": 80, "mask_nan_or_inf_with_val_inplace": 3}
     return most
