@@ -17,6 +17,7 @@ from disttrain.cli import main
 from disttrain.doctor import machine
 from disttrain.doctor.config import check_config
 from disttrain.doctor.findings import Finding
+from disttrain.doctor.keys import check_keys
 from disttrain.doctor.launch import Progress, conclude
 from disttrain.doctor.launched import run_as_a_rank
 from disttrain.doctor.problem import Problem
@@ -204,6 +205,13 @@ def doctor(tmp_path, monkeypatch, capsys):
         ("a: [", [], "Cannot read the config"),
         ('{"zero_optimization": {}}', [], "no Accelerate config"),
         ("distributed_type: FSDP", [], "num_processes is None"),
+        ("distributed_type: FSDP\nnum_proceses: 2", [], "Write num_processes,"),
+        ("distributed_type: FSDP\nnum_processes: 2\nmixed_precision: no", [], 'Write mixed_precision: "no"'),
+        (shipped("ddp", num_gpus=2), [], "refuses the key num_gpus"),
+        (shipped("fsdp", fsdp_config={"fsdp_verison": 2}), [], "Write fsdp_version,"),
+        (shipped("fsdp", fsdp_config={"offload_param": True}), [], "Write fsdp_offload_params,"),
+        (shipped("hsdp", parallelism_config={"dp_shard_size": 2}), [], "Write parallelism_config_dp_shard_size,"),
+        (shipped("deepspeed_zero2", deepspeed_config={"gradient_cliping": 0.1}), [], "Write gradient_clipping,"),
         (shipped("ddp", num_processes="two"), [], "num_processes is 'two'"),
         (shipped("ddp", main_process_port=70000), [], "main_process_port is 70000"),
         (shipped("multi_node", machine_rank=1), [], "-m disttrain doctor"),
@@ -216,6 +224,20 @@ def test_what_cannot_work_fails_with_a_fix_and_without_a_launch(doctor, monkeypa
     monkeypatch.setattr("disttrain.doctor.launch.launch_module", None)
     status, output = doctor(config, *options)
     assert status == 1 and message in output and "Fix: " in output and f"torch {torch.__version__}" in output
+
+
+def test_keys_that_the_launcher_reads_pass_and_others_are_a_note():
+    assert not [found for path in CONFIGS.glob("*.yaml") for found in check_keys(shipped(path.stem))]
+    assert not list(check_keys(shipped("fsdp", fp16=False, fsdp_config={"version": 2, "fsdp_ignored_modules": "a"})))
+    (note,) = check_keys(shipped("fsdp", fsdp_config={"owner": "me"}))
+    assert note.status == "note" and "ignores owner in fsdp_config" in note.text
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="torch sees a GPU here")
+def test_gpus_that_are_named_and_missing(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert machine.devices().status == "FAIL" and "CUDA_VISIBLE_DEVICES is '0'" in machine.devices().text
 
 
 @pytest.mark.parametrize("options", [["--timeout", 0], ["--num_processes", 0], ["--folder", "s3://bucket"]])
@@ -343,13 +365,13 @@ def test_a_deepspeed_file_with_its_own_sizes_and_a_small_limit(doctor, tmp_path)
 @pytest.mark.parametrize(
     ("config", "variables", "expected"),
     [
-        (shipped("ddp", num_gpus=2), {}, ["FAIL  start", "unknown keys (['num_gpus'])", "Fix: Correct that setting"]),
+        (shipped("ddp", mixed_precision="fp17"), {}, ["FAIL  start", "fp17", "Fix: Correct that setting"]),
         (shipped("ddp", distributed_type="MULTI_CPU"), {}, ["FAIL  start", "MULTI_CPU needs MPI"]),
         (shipped("ddp", num_processes=1), {"GLOO_SOCKET_IFNAME": "absent0"}, ["FAIL  start", "or unset it"]),
         (shipped("ddp", num_processes=1), {"ACCELERATE_USE_FSDP": "true"}, ["FAIL  layout", "but this ran: FSDP1"]),
         (shipped("hsdp", num_processes=1), {}, ["FAIL  start", "2 replicas x 2 shards", "use configs/fsdp.yaml"]),
     ],
-    ids=["unknown key", "one process", "interface", "another backend", "mesh"],
+    ids=["unknown value", "one process", "interface", "another backend", "mesh"],
 )
 def test_a_launch_that_goes_wrong(doctor, monkeypatch, config, variables, expected):
     for name, value in variables.items():

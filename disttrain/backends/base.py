@@ -98,6 +98,7 @@ class Backend(ShardAccess):
         self._distribute()
         self._take_stock()
         on_host = any(self._weight(name).is_cpu for name in self.parameters)  # Also under offload.
+        self.place = self.device.type + " with offload" * (on_host and self.device.type != "cpu")
         self._norms_are_accurate = not on_host or inventory.largest() <= ACCURATE_CPU_NORM_SIZE
         if self.sharded:
             parts.mark(self)

@@ -28,9 +28,12 @@ def fit(script_s: ParallelismConfig | None, ranks: int) -> str | None:
     shards = config.dp_shard_size or 1
     asked = f"{config.dp_replicate_size} replicas x {shards} shards"
     if script_s is not None or shards == 1 or ranks % shards:
+        prefix = "parallelism_config_" if script_s is None else ""
+        more_ranks = f"start a multiple of {shards} ranks, " if script_s is None and shards > 1 else ""
         raise ConfigurationError(
-            f"The parallelism config asks for {asked}, but the number of ranks is {ranks}. Change dp_replicate_size "
-            "and dp_shard_size so that they multiply to it, or use configs/fsdp.yaml, which shards over any number."
+            f"The parallelism config asks for {asked}, but the number of ranks is {ranks}. Make "
+            f"{prefix}dp_replicate_size and {prefix}dp_shard_size multiply to it, {more_ranks}or use "
+            "configs/fsdp.yaml, which shards over any number."
         )
     os.environ["PARALLELISM_CONFIG_DP_REPLICATE_SIZE"] = str(ranks // shards)
     return f"the config asks for {asked}; on {ranks} ranks that becomes {ranks // shards} x {shards}"

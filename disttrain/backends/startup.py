@@ -187,7 +187,7 @@ def _check_precision(accelerator: Accelerator) -> None:
         if not get_accelerator().is_fp16_supported():
             raise ConfigurationError(
                 f"The config asks for fp16, which DeepSpeed does not run on this machine's {accelerator.device.type}. "
-                "Use bf16 or full precision."
+                "Use bf16 or full precision: change mixed_precision, or fp16.enabled in the deepspeed_config_file."
             )
 
 

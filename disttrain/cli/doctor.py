@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from disttrain.doctor import machine
-from disttrain.doctor.config import check_config, means_the_cpu, ranks_of
+from disttrain.doctor.config import check_config, check_quotes, means_the_cpu, ranks_of
 from disttrain.doctor.findings import Finding, conclusion, counted, failures
 from disttrain.doctor.launch import run_trial
 from disttrain.doctor.launched import is_launched, run_as_a_rank
@@ -74,13 +74,15 @@ def _examine(
         yield Finding("FAIL", "config", str(error), "Pass an Accelerate config as --config_file, or leave that out.")
         return
     yield machine.devices(means_the_cpu(config))
-    objections = list(check_config(config, num_processes, gpus))
+    objections = [*(check_quotes(path) if path and not precision else ()), *check_config(config, num_processes, gpus)]
     yield from objections
     if failures(objections):
         return
 
     asked = Asked(config["distributed_type"], ranks_of(config, num_processes), gpus > 0 and not means_the_cpu(config))
     source = path or "none given, so as ddp.yaml"
-    yield Finding("ok", "config", f"{source}: {asked.distributed_type}, {counted(asked.ranks, 'rank')}")
+    yield Finding(
+        "ok", "config", f"{source}: distributed_type {asked.distributed_type}, {counted(asked.ranks, 'rank')}"
+    )
     flags = ["--num_processes", asked.ranks, *(["--mixed_precision", precision] if precision else [])]
     yield from run_trial(config, flags, asked, folder, timeout)

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from disttrain.doctor.findings import Finding, counted
+import yaml
+
+from disttrain.doctor.findings import Finding, counted, failures
+from disttrain.doctor.keys import check_keys
 
 _DEFAULT_PORT = 29500
 _FIT = "`disttrain init` writes configs that fit this machine."
@@ -15,6 +18,10 @@ _FIT = "`disttrain init` writes configs that fit this machine."
 
 def check_config(config: dict[str, Any], num_processes: int | None, gpus: int) -> Iterator[Finding]:
     """Notes and failures only. `num_processes` is the command's option, which wins over the file."""
+    if misspelt := list(check_keys(config)):
+        yield from misspelt
+        if failures(misspelt):
+            return
     several_machines = str(config.get("num_machines", 1)) != "1"
     yield from _check_port(config, several_machines)
     if config["distributed_type"] == "DEEPSPEED":
@@ -34,6 +41,13 @@ def check_config(config: dict[str, Any], num_processes: int | None, gpus: int) -
         return
     if gpus and not means_the_cpu(config):
         yield from _check_gpus(config.get("gpu_ids"), ranks, gpus)
+
+
+def check_quotes(path: Path) -> Iterator[Finding]:
+    """The doctor launches a mended copy of the file, so it would not notice."""
+    if yaml.safe_load(path.read_bytes()).get("mixed_precision") is False:
+        text = "YAML reads an unquoted `mixed_precision: no` as false, on which `accelerate launch` crashes."
+        yield Finding("FAIL", "config", text, 'Write mixed_precision: "no".')
 
 
 def ranks_of(config: dict[str, Any], num_processes: int | None) -> Any:

@@ -21,6 +21,9 @@ _KNOWN = {
         "Start the launcher on every machine, and check that each can reach main_process_ip on main_process_port."
     ),
     r"NCCL error|ncclSystemError|ncclInternalError|ncclUnhandledCudaError": _NCCL,
+    r"`--mixed_precision` arg cannot be set": (
+        'Choose the precision in one place: set fp16.enabled and bf16.enabled to "auto" in the deepspeed_config_file.'
+    ),
     r"fp16 is not supported|fp16 mixed precision requires": "This device cannot do fp16 here. Use bf16, or 'no'.",
     r"bf16.* (not supported|requires)|not support bfloat16": "This device cannot do bf16. Use fp16, or 'no'.",
     r"CUDA_HOME|nvcc|Ninja is required|Error building extension|CUDAMismatch": (

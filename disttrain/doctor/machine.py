@@ -9,8 +9,9 @@ from collections import Counter
 import torch
 
 import disttrain
-from disttrain.backends.hardware import has_collectives
+from disttrain.backends.hardware import has_collectives, refuse_missing_gpus
 from disttrain.doctor.findings import Finding
+from disttrain.errors import ConfigurationError
 
 # The ranks of the shipped configs, on a machine without a GPU.
 CPU_RANKS = 2
@@ -47,6 +48,10 @@ def devices(cpu_is_meant: bool = False) -> Finding:
     if torch.accelerator.is_available():
         return Finding("ok", "devices", "Apple's GPU, for one process. Several ranks run on the CPU")
     if driver is None:
+        try:
+            refuse_missing_gpus()
+        except ConfigurationError as error:
+            return Finding("note" if cpu_is_meant else "FAIL", "devices", str(error))
         return Finding("ok", "devices", "no GPU, so ranks run on the CPU")
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return Finding("note", "devices", "CUDA_VISIBLE_DEVICES hides the GPUs, so ranks run on the CPU")

@@ -139,7 +139,7 @@ class Trial:
         machines = ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         parts = [backend.name, counted(ranks, "rank") + (f" on {machines} machines" if machines > 1 else "")]
         over = f" over {process_group.backend_for(backend.device)}" if process_group.is_started() else ""
-        parts.append(backend.device.type + over)
+        parts.append(backend.place + over)
         held = sum(shard.data.numel() for shard in self._trainer.weights.shards() if shard.data is not None)
         share = max(comm.gather_objects("compare the shards", held)) / len(self._problem.start)
         text = f"{', '.join(parts)}, {backend.precision}; a rank updates up to {share:.0%} of the weights"

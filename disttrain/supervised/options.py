@@ -78,6 +78,6 @@ class Options:
             raise ConfigurationError(
                 f"A global batch of {self.global_batch_size} needs {steps} accumulation steps, but "
                 f"gradient_accumulation_steps is {self.gradient_accumulation_steps}. One comes from the script and "
-                "one from the launcher's config; remove either."
+                "one from the launcher's config or the DeepSpeed file that it names; remove either."
             )
         return steps

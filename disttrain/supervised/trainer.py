@@ -228,7 +228,7 @@ class Trainer(Engine):
         ranks = comm.world.size
         size = f"{ranks * steps * batch_size} = {ranks} x {steps} x {batch_size}" if batch_size else None
         comm.announce(
-            f"{self.backend.name}, {ranks} rank{'s' * (ranks > 1)}, {self.backend.device.type}, "
+            f"{self.backend.name}, {ranks} rank{'s' * (ranks > 1)}, {self.backend.place}, "
             f"{self.backend.precision}, global batch {size or f'of {ranks} x {steps} batches'} "
             f"(ranks x accumulation{' x batch size' * bool(size)})"
         )

@@ -50,7 +50,7 @@ def main():
     deadline = time.monotonic() + 60 * arguments.minutes
     devices = f"{arguments.simulate} x simulated device, no GPU" if arguments.simulate else machine.devices().text
     if not (gpus := arguments.simulate or torch.cuda.device_count()):
-        sys.exit(f"torch finds no CUDA GPU ({devices}). `disttrain doctor` says why, and `make test` needs none.")
+        sys.exit(f"torch finds no CUDA GPU. `make test` needs none.\n{machine.devices()}")
     runs, words = runs_for(gpus, bool(arguments.simulate)), {word.lower() for word in arguments.words}
     known = {word for run in runs for word in run.name.lower().split()}
     if words - known:
