@@ -20,9 +20,10 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from benchmarks.traffic import counting_traffic
-from disttrain import comm, create_accelerator
+from disttrain import create_accelerator
 from disttrain.checkpoint import tensors
 from disttrain.checkpoint.saving import Saver, Snapshot
+from disttrain.runtime import comm
 
 _FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_RESHARD_AFTER_FORWARD": "true"}
 _seconds_of_simulation = 0.0

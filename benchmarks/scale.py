@@ -19,8 +19,9 @@ from torchmetrics.text import Perplexity
 from benchmarks.fake_ranks import Cost, become_a_rank, cpu_seconds, measuring
 from benchmarks.models import mlp
 from benchmarks.timing import print_table
-from disttrain import Events, comm, create_supervised_evaluator, create_supervised_trainer, handlers
+from disttrain import Events, create_supervised_evaluator, create_supervised_trainer, handlers
 from disttrain.metrics import Accuracy, Loss
+from disttrain.runtime import comm
 
 SIZES = (8, 64, 1024)
 BATCH, UPDATES_PER_ROUND, EVALUATED_BATCHES, VOCABULARY = 32, 20, 20, 1000
@@ -167,7 +168,9 @@ if __name__ == "__main__":
         sys.exit()
     rows: dict[tuple[str, int], list[str]] = {}
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.fake_ranks", "torchmetrics", "disttrain.backends.fsdp", "deepspeed"])
+    context.set_forkserver_preload(
+        ["benchmarks.fake_ranks", "torchmetrics", "disttrain.backends.fsdp.model", "deepspeed"]
+    )
     with context.Pool(1, maxtasksperchild=1) as fresh:
         # Rank 1 has as many children in the tree as any, and does nothing that only rank 0 does.
         for measure, rank, size in itertools.product((plain_update, evaluation, logging_and_saving), (0, 1), SIZES):

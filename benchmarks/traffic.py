@@ -43,6 +43,6 @@ def counting_traffic() -> Iterator[Traffic]:
 
 def _called_by_comm() -> bool:
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != "disttrain.comm":
+    while frame is not None and frame.f_globals.get("__name__") != "disttrain.runtime.comm":
         frame = frame.f_back
     return frame is not None

@@ -12,7 +12,7 @@ from disttrain.errors import (
     RankMismatchError,
 )
 from disttrain.events import EventEnum, Events
-from disttrain.reproducible import make_reproducible
+from disttrain.runtime.reproducible import make_reproducible
 from disttrain.supervised import create_supervised_evaluator, create_supervised_trainer
 
 __version__ = "0.1.0"

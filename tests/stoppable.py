@@ -13,9 +13,10 @@ from pathlib import Path
 
 import torch
 
-from disttrain import Events, comm
+from disttrain import Events
 from disttrain.checkpoint.saving import Saver
 from disttrain.handlers import TensorboardLogger, TimeLimit
+from disttrain.runtime import comm
 from tests.resuming import Augmented, Outcome, Run
 
 FILE_CALLS = {"open", "fsync", "mkdir", "rename", "unlink", "rmdir"}

@@ -12,7 +12,7 @@ from torch import nn
 
 from disttrain.data.counting import TargetCounter
 from disttrain.shards import boxes, locate
-from disttrain.stats.norms import combine
+from disttrain.shards.norms import combine
 
 shapes = st.lists(st.integers(1, 4), max_size=4)
 orders = st.sampled_from([0.5, 1, 1.25, 2, 3, 10, math.inf])

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from disttrain import CheckpointError
 from disttrain.checkpoint import load_weights, plain, tensors
 from disttrain.checkpoint.manifest import describe_file
-from disttrain.shards import Place, Shard
+from disttrain.shards import Place, Shard, whole_shard
 from tests.test_resume_layouts import FIXTURE, Tiny, save_after_update_4
 
 
@@ -49,7 +49,7 @@ def test_any_flat_cut_reads_back_under_any_other(shape, data):
 
 
 def test_a_shard_is_stored_without_the_buffer_that_it_lies_in(tmp_path):
-    write(tmp_path, [tensors.whole("t", torch.zeros(10**6)[:10])])
+    write(tmp_path, [whole_shard(torch.zeros(10**6)[:10], "t")])
     assert (tmp_path / "__0_0.distcp").stat().st_size < 10**4
 
 

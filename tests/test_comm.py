@@ -16,13 +16,13 @@ from disttrain import (
     DisttrainError,
     Events,
     RankMismatchError,
-    comm,
     create_accelerator,
     create_supervised_trainer,
 )
 from disttrain.checkpoint.folder import Folder, Position
 from disttrain.checkpoint.reading import Stored
 from disttrain.checkpoint.saving import Saver, Snapshot
+from disttrain.runtime import comm
 from disttrain.shards import Place, Shard
 from tests.forking import Forked
 from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, windows_of

@@ -8,7 +8,8 @@ import pytest
 import yaml
 
 from disttrain import ConfigurationError, DisttrainWarning
-from disttrain.backends import FileSettings, zero_config
+from disttrain.backends import FileSettings
+from disttrain.backends.zero import config as zero_config
 from disttrain.supervised.options import Options
 from tests.launching import ROOT, environment, free_port, launch_command, run
 from tests.scripts.exact_run import train_exactly

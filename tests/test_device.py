@@ -19,9 +19,9 @@ from disttrain import (
     create_supervised_evaluator,
     create_supervised_trainer,
 )
-from disttrain.backends.base import ACCURATE_CPU_NORM_SIZE
 from disttrain.handlers import Checkpoint
 from disttrain.metrics import Accuracy, Average, EpochMetric, Loss, Metric
+from disttrain.shards.norms import ACCURATE_CPU_NORM_SIZE
 from tests.exactness import WINDOW, check_against_reference, no_warning
 from tests.layouts import DEVICES, FSDP, FSDP1, FSDP_DEVICES, NO_FLOAT64, SHIPPED
 from tests.ranks import on_ranks

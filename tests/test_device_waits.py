@@ -19,7 +19,7 @@ from disttrain.handlers import (
     WeightsScalarHandler,
 )
 from disttrain.metrics import Accuracy, Average, Loss
-from disttrain.stats import moments
+from disttrain.shards import moments
 from tests.layouts import ONE_SIM, SIM, SIM_LOW_PRECISION
 from tests.ranks import on_ranks
 from tests.simdevice.runtime import counting_waits

@@ -16,8 +16,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from disttrain import Events, comm
+from disttrain import Events
 from disttrain.handlers import Checkpoint
+from disttrain.runtime import comm
 from tests import exits
 from tests.forking import Forked
 from tests.support import toy_batches, toy_trainer

@@ -8,10 +8,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disttrain.handlers.update_ratio import strides_within
-from disttrain.loggers.record import Record
+from disttrain.logs.probes.update_ratio import strides_within
+from disttrain.logs.record import Record
 from disttrain.shards import Place, Shard
-from disttrain.stats.histograms import global_histograms
+from disttrain.shards.histograms import global_histograms
 from tests.event_logs import assert_histogram_of
 
 

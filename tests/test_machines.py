@@ -8,8 +8,8 @@ import torch.distributed as dist
 from accelerate import ParallelismConfig
 
 from disttrain import ConfigurationError, create_accelerator
-from disttrain.backends import hardware, network
-from disttrain.backends.hardware import Seat
+from disttrain.runtime import hardware, network
+from disttrain.runtime.hardware import Seat
 from tests.scripts.exact_run import train_exactly
 from tests.starting import launch
 

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler
 
-from disttrain import rng
 from disttrain.data.order import index_batches
+from disttrain.runtime import rng
 
 SAMPLERS = {
     "in order": SequentialSampler,

@@ -8,7 +8,7 @@ from torch import nn
 
 from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
 from disttrain.backends.inventory import plain_name, uncompiled
-from disttrain.backends.kernels import fused_multiply_, fused_norms
+from disttrain.shards.kernels import fused_multiply_, fused_norms
 from tests.launching import ROOT
 from tests.layouts import DDP, FSDP1, OFFLOAD2, OFFLOAD3, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
 from tests.ranks import on_ranks
@@ -55,7 +55,7 @@ def test_fsdp1_frees_the_root_s_weights_after_an_evaluation(ranks):
 def test_ignite_reduces_again_once_we_are_done(ranks):
     import ignite.distributed
 
-    from disttrain.backends.ignite_metrics import ignite_as_one_process
+    from disttrain.metrics.ignite_world import ignite_as_one_process
 
     with ignite_as_one_process():
         assert ignite.distributed.get_world_size() == 1
@@ -66,7 +66,7 @@ def test_ignite_reduces_again_once_we_are_done(ranks):
 def test_every_collective_of_torch_is_noticed_and_refused(ranks):
     import torch.distributed as dist
 
-    from disttrain.backends.collectives import CollectiveRefused, noting_collectives, refusing_collectives
+    from disttrain.runtime.user_collectives import CollectiveRefused, noting_collectives, refusing_collectives
 
     one, two = torch.ones(2), torch.ones(4)
     calls = {

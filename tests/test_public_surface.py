@@ -7,8 +7,8 @@ from pathlib import Path
 
 from disttrain import State
 from disttrain.data import MicroBatch
-from disttrain.stats.views import Gradients, Weights
 from disttrain.supervised import Trainer
+from disttrain.supervised.views import Gradients, Weights
 from tests.launching import ROOT
 
 MODULES = ("disttrain", "disttrain.handlers", "disttrain.metrics", "disttrain.checkpoint")

@@ -13,8 +13,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
 
-from disttrain import Events, create_supervised_trainer, rng
+from disttrain import Events, create_supervised_trainer
 from disttrain.handlers import Checkpoint, EMAHandler
+from disttrain.runtime import rng
 from tests.forking import Forked
 from tests.launching import ROOT, launch_command, run
 from tests.layouts import DEVICES, EVERY

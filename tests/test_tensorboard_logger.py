@@ -21,7 +21,6 @@ from disttrain import (
     RankMismatchError,
     create_supervised_evaluator,
     create_supervised_trainer,
-    rehearsal,
 )
 from disttrain.handlers import (
     Checkpoint,
@@ -34,8 +33,9 @@ from disttrain.handlers import (
     WeightsHistHandler,
     WeightsScalarHandler,
 )
-from disttrain.loggers.event_file import EventFile
+from disttrain.logs.sinks.event_file import EventFile
 from disttrain.metrics import Accuracy
+from disttrain.runtime import dry_run
 from tests.event_logs import Log, read_log
 from tests.launching import environment, run
 from tests.layouts import CPU, DDP, MAIN, SHIPPED
@@ -212,7 +212,7 @@ def test_removing_a_handle_or_closing_detaches_and_a_rehearsal_writes_nothing(ra
             return None
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(rehearsal, "observer", Observer())
+        patch.setattr(dry_run, "observer", Observer())
         with TensorboardLogger(ranks.tmp / "b") as logger:
             logger.watch(trainer)
             logger.writer.add_text("note", "text")

@@ -9,7 +9,8 @@ import torch.distributed as dist
 from accelerate import Accelerator
 from accelerate.utils import InitProcessGroupKwargs
 
-from disttrain import comm, create_accelerator
+from disttrain import create_accelerator
+from disttrain.runtime import comm
 from tests.starting import Launcher, launch
 from tests.support import toy_batches, toy_trainer
 

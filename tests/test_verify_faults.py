@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
-from disttrain import DisttrainWarning, Events, comm, create_supervised_trainer
+from disttrain import DisttrainWarning, Events, create_supervised_trainer
+from disttrain.runtime import comm
 from disttrain.verify.record import Request
 from disttrain.verify.table import as_json, as_text
 from tests.layouts import DDP, FSDP, ZERO2, ZERO3

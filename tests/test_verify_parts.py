@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.utils.data import DataLoader
 
-from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer, rehearsal
+from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer
 from disttrain.handlers import Checkpoint, TensorboardLogger
+from disttrain.runtime import dry_run
 from disttrain.shards import Place, Shard
 from disttrain.verify import dropout, plain, sketch
 from disttrain.verify.compare import compare
@@ -209,7 +210,7 @@ def test_an_overflow_in_one_run_is_put_down_to_precision():
 def test_a_global_batch_that_the_reference_cannot_make_is_refused():
     with pytest.raises(ConfigurationError, match="cannot make the global batch of 9"):
         record(train, Request(1, global_batches=3, batch_size=3))
-    assert rehearsal.observer is None
+    assert dry_run.observer is None
 
 
 def test_the_scripts_checkpoints_and_logs_are_neither_read_nor_written(tmp_path):

@@ -9,7 +9,8 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from disttrain import comm, create_supervised_trainer
+from disttrain import create_supervised_trainer
+from disttrain.runtime import comm
 from tests.support import sgd
 
 SAMPLES, BATCH_SIZE, BATCHES = 48, 4, 4

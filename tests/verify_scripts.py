@@ -7,7 +7,8 @@ from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from disttrain import Events, comm, create_supervised_trainer, sharded
+from disttrain import Events, create_supervised_trainer, sharded
+from disttrain.runtime import comm
 from tests.support import CLASSES, FEATURES, Net, loader_of, ragged_data, sgd
 
 

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from accelerate.state import AcceleratorState, GradientState
 
-from disttrain import comm
+from disttrain.runtime import comm
 from disttrain.verify.compare import compare
 from disttrain.verify.record import Request
 from disttrain.verify.recorder import recording

@@ -67,11 +67,11 @@ def unprepared(accelerator: Accelerator, model: nn.Module) -> Backend:
 def _backend_class(accelerator: Accelerator) -> type[Backend]:
     # Imported on demand: DeepSpeed is optional, and FSDP is slow to import.
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        from disttrain.backends.zero_stages import PartitionedWeights, WholeWeights
+        from disttrain.backends.zero.stages import PartitionedWeights, WholeWeights
 
         return PartitionedWeights if accelerator.deepspeed_plugin.zero_stage == 3 else WholeWeights
     if accelerator.distributed_type == DistributedType.FSDP:
-        from disttrain.backends.fsdp import Fsdp1, Fsdp2
+        from disttrain.backends.fsdp.model import Fsdp1, Fsdp2
 
         return Fsdp2 if accelerator.is_fsdp2 else Fsdp1
     return DataParallel if accelerator.num_processes > 1 else Replicated

@@ -14,27 +14,26 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain import comm
-from disttrain.backends import parts, replicas
-from disttrain.backends.buffers import copy_from_first_rank
-from disttrain.backends.cuda_graphs import check_cuda_graphs
-from disttrain.backends.gradient_hooks import checking_linearity
+from disttrain.backends import parts
 from disttrain.backends.inventory import Inventory
-from disttrain.backends.layers import PowerIteration, check_max_norm
-from disttrain.backends.loss_parameters import LossParameters
-from disttrain.backends.modes import Modes
-from disttrain.backends.placement import HostOperands
 from disttrain.backends.precision import LOW_PRECISION, LossScaler, run_in
 from disttrain.backends.shard_access import ShardAccess
-from disttrain.backends.usage import Usage
-from disttrain.checks import Checks
 from disttrain.errors import ConfigurationError
+from disttrain.models import replicas
+from disttrain.models.buffers import copy_from_first_rank
+from disttrain.models.cuda_graphs import check_cuda_graphs
+from disttrain.models.gradient_hooks import checking_linearity
+from disttrain.models.layers import PowerIteration, check_max_norm
+from disttrain.models.loss_parameters import LossParameters
+from disttrain.models.modes import Modes
+from disttrain.models.usage import Usage
+from disttrain.runtime import comm
+from disttrain.runtime.checks import Checks
+from disttrain.runtime.placement import HostOperands
 from disttrain.shards import Place, locate
+from disttrain.shards.norms import ACCURATE_CPU_NORM_SIZE
 
 ModelFn = Callable[[Any, Any], Any]
-
-# On CPU, torch sums a tensor's squares in fp32 in one run; beyond this size its norm drifts past 1e-6.
-ACCURATE_CPU_NORM_SIZE = 2**16
 
 
 @dataclass

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain import comm
-from disttrain.backends.buffers import Buffers
-from disttrain.backends.layers import power_iteration_vectors
 from disttrain.errors import ConfigurationError, RankMismatchError
+from disttrain.models.buffers import Buffers
+from disttrain.models.layers import power_iteration_vectors
+from disttrain.runtime import comm
 
 # Private: the attributes under which torch.compile, activation checkpointing and FSDP1 keep a module.
 _WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?:\.|$)")

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from disttrain import comm
-from disttrain.backends.buffers import copy_from_first_rank
 from disttrain.errors import ConfigurationError
+from disttrain.models.buffers import copy_from_first_rank
+from disttrain.runtime import comm
 
 if TYPE_CHECKING:
     from disttrain.backends.base import Backend, ModelFn

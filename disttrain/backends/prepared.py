@@ -15,8 +15,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain import comm
 from disttrain.errors import CheckpointError
+from disttrain.runtime import comm
 from disttrain.shards import Place, Shard
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain.backends.inventory import Inventory
-from disttrain.backends.usage import Usage
+from disttrain.models.usage import Usage
 from disttrain.shards import Place, Shard
 
 # Optimizer state that is one number per parameter, even when the parameter is a single number too.

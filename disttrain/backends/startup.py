@@ -12,10 +12,11 @@ from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
 from accelerate.utils import DistributedType, InitProcessGroupKwargs, parse_flag_from_env
 
-from disttrain import comm
-from disttrain.backends import hardware, mesh_sizes, process_group, roll_call, shutdown, watchdog, zero_config
 from disttrain.backends.base import FileSettings
+from disttrain.backends.fsdp import mesh_sizes
+from disttrain.backends.zero import config as zero_config
 from disttrain.errors import ConfigurationError, require_count
+from disttrain.runtime import comm, hardware, process_group, roll_call, shutdown, watchdog
 
 _LAUNCHED_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 # Accelerate keeps one accumulation setting per process, and each new Accelerator resets it.

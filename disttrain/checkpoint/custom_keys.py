@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain import comm
 from disttrain.backends import Backend, state_dicts
-from disttrain.backends.buffers import is_sparse
 from disttrain.checkpoint import plain
 from disttrain.errors import CheckpointError
-from disttrain.stats.views import Weights
+from disttrain.models.buffers import is_sparse
+from disttrain.runtime import comm
+from disttrain.supervised.views import Weights
 
 
 def capture(backend: Backend) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from disttrain import comm
 from disttrain.checkpoint.manifest import OUR_FILES, read_manifest
 from disttrain.errors import CheckpointError
+from disttrain.runtime import comm
 
 _NAME = re.compile(r"update-(\d{8,})-epoch-(\d{4,})(-end)?")
 _UNFINISHED, _DISCARDED, _DAMAGED = ".partial", ".discarded", ".damaged"

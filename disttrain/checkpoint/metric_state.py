@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from disttrain import comm
 from disttrain.checkpoint.differences import differences
 from disttrain.checkpoint.reading import Stored
+from disttrain.runtime import comm
 
 # Among the stored objects, what each metric was.
 SETTINGS = "$metrics"

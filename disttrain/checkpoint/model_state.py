@@ -5,15 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain import comm
 from disttrain.backends import Backend, state_dicts
-from disttrain.backends.buffers import is_sparse
 from disttrain.backends.inventory import Inventory
 from disttrain.checkpoint import custom_keys
 from disttrain.checkpoint.reading import Stored
-from disttrain.checkpoint.tensors import whole
 from disttrain.errors import CheckpointError
-from disttrain.shards import Shard
+from disttrain.models.buffers import is_sparse
+from disttrain.runtime import comm
+from disttrain.shards import Shard, whole_shard
 
 
 def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
@@ -25,7 +24,7 @@ def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
         if is_sparse(buffer):
             sparse[name] = _sparse_parts(buffer)
         else:
-            shards[f"model/{name}"] = whole(name, buffer, comm.world.rank == 0)
+            shards[f"model/{name}"] = whole_shard(buffer, name, comm.world.rank == 0)
     described = {
         "keys": inventory.state_keys,
         "aliases": inventory.aliases,

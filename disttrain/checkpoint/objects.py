@@ -9,13 +9,12 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain import comm
 from disttrain.backends import prepared
 from disttrain.checkpoint import plain
 from disttrain.checkpoint.reading import Stored
-from disttrain.checkpoint.tensors import whole
 from disttrain.errors import CheckpointError
-from disttrain.shards import Shard
+from disttrain.runtime import comm
+from disttrain.shards import Shard, whole_shard
 
 # In a state, these stand for a tensor that the ranks wrote together, and for one state per rank.
 _SHARDED, _BY_RANK = "$sharded", "$by_rank"
@@ -30,7 +29,7 @@ def capture(name: str, found: Any, accelerator: Accelerator | None) -> tuple[Any
 
     def take(path: _Path, tensor: Any) -> Any:
         key = "/".join(["objects", name, *map(str, path)])
-        shard = prepared.shard_of(key, tensor) or whole(key, tensor.full_tensor(), comm.world.rank == 0)
+        shard = prepared.shard_of(key, tensor) or whole_shard(tensor.full_tensor(), key, comm.world.rank == 0)
         assert shard.data is not None
         shards[key] = Shard(shard.place, shard.data.contiguous())
         return {_SHARDED: key}
@@ -85,7 +84,7 @@ def capture_by_rank(prefix: str, state: Any, layout: str) -> tuple[Any, dict[str
     with comm.failing_together(f"collect {prefix}", CheckpointError):
         # As text, so that opening the checkpoint does not read every rank's tensors.
         text = json.dumps(plain.encode(state, prefix, arrays))
-    shards = {f"{prefix}/rank {comm.world.rank}/{key}": whole(key, array) for key, array in arrays.items()}
+    shards = {f"{prefix}/rank {comm.world.rank}/{key}": whole_shard(array, key) for key, array in arrays.items()}
     return {_BY_RANK: comm.gather_on_first(f"gather {prefix}", text), "prefix": prefix, "layout": layout}, shards
 
 

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain import comm, nested
+from disttrain import nested
 from disttrain.backends import Backend, prepared
 from disttrain.checkpoint import objects, plain
 from disttrain.checkpoint.differences import differences
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
+from disttrain.runtime import comm
 from disttrain.shards import Shard
 
 # These choose members or a kernel, which is up to the script and the machine that resume.

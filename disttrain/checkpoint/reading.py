@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from disttrain import comm
 from disttrain.checkpoint import plain
 from disttrain.checkpoint.folder import Folder, Position
 from disttrain.checkpoint.manifest import MANIFEST, STATE, Damaged, check_file, read_manifest
 from disttrain.checkpoint.tensors import TensorReader
 from disttrain.errors import CheckpointError
+from disttrain.runtime import comm
 
 
 class Stored:

@@ -4,15 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
-from disttrain import comm
 from disttrain.backends import Backend
 from disttrain.checkpoint import metric_state, model_state, objects, optimizer_state, plain
 from disttrain.checkpoint.folder import Position
 from disttrain.checkpoint.reading import Stored
 from disttrain.checkpoint.saving import Snapshot
-from disttrain.checkpoint.tensors import whole
 from disttrain.errors import CheckpointError
-from disttrain.shards import Shard
+from disttrain.runtime import comm
+from disttrain.shards import Shard, whole_shard
 
 _FIRST_SETTINGS = "$optimizer"
 
@@ -81,7 +80,7 @@ class RunState:
             if comm.world.rank == 0:
                 arrays: dict[str, Tensor] = {}
                 encoded = plain.encode(state, "state", arrays)
-                shards |= {key: whole(key, array) for key, array in arrays.items()}
+                shards |= {key: whole_shard(array, key) for key, array in arrays.items()}
             owned = {
                 key: Shard(shard.place, shard.data.detach().to_dense())
                 for key, shard in shards.items()

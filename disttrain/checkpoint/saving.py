@@ -6,11 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from disttrain import comm
 from disttrain.checkpoint import tensors
 from disttrain.checkpoint.folder import Folder, Position
 from disttrain.checkpoint.manifest import STATE, describe_file, write_json, write_manifest
 from disttrain.errors import CheckpointError
+from disttrain.runtime import comm
 from disttrain.shards import Shard
 
 

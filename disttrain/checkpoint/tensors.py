@@ -18,9 +18,9 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from disttrain.backends.dcp_metadata import read_metadata
+from disttrain.checkpoint.dcp_metadata import read_metadata
 from disttrain.errors import CheckpointError
-from disttrain.shards import Place, Shard, boxes
+from disttrain.shards import Shard, boxes, whole_shard
 
 INDEX = ".metadata"
 
@@ -40,10 +40,6 @@ class _WrittenBlock(NamedTuple):
 
 # What one rank wrote.
 Written = list[_WrittenBlock]
-
-
-def whole(name: str, tensor: Tensor, owned: bool = True) -> Shard:
-    return Shard(Place(name, tuple(tensor.shape), 0, tensor.numel(), owned), tensor.detach())
 
 
 def file_of_rank(rank: int) -> str:
@@ -160,5 +156,5 @@ class TensorReader:
 
     def read_whole(self, keys: Collection[str]) -> dict[str, Tensor]:
         found = {key: torch.empty(self.shapes[key], dtype=self.dtype_of(key)) for key in keys}
-        self.read_into({key: whole(key, tensor) for key, tensor in found.items()})
+        self.read_into({key: whole_shard(tensor, key) for key, tensor in found.items()})
         return found

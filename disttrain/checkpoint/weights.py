@@ -9,15 +9,16 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from disttrain import backends, comm, rehearsal
+from disttrain import backends
 from disttrain.backends import parts
-from disttrain.backends.buffers import is_sparse
 from disttrain.backends.inventory import Inventory, refuse_wrapped
 from disttrain.checkpoint import model_state
 from disttrain.checkpoint.reading import find, open_checkpoint
-from disttrain.checkpoint.tensors import whole
 from disttrain.errors import CheckpointError, ConfigurationError
+from disttrain.models.buffers import is_sparse
 from disttrain.paths import local_path
+from disttrain.runtime import comm, dry_run
+from disttrain.shards import whole_shard
 
 _HOST = torch.device("cpu")
 
@@ -43,7 +44,7 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
     stored = open_checkpoint(find(path), _HOST if backend is None else backend.device)
     with comm.failing_together(f"load {stored.path}", CheckpointError):
         model_state.require_same_model(stored, inventory)
-        weights = backend.weights() if backend else [whole(name, p) for name, p in inventory.parameters().items()]
+        weights = backend.weights() if backend else [whole_shard(p, name) for name, p in inventory.parameters().items()]
         if any(shard.data is not None and shard.data.is_meta for shard in weights):
             raise CheckpointError("The model is on the meta device. Give it memory first, with to_empty().")
         model_state.restore(stored, inventory, weights, _average_named(ema))
@@ -63,7 +64,7 @@ def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str
     if not isinstance(source, (str, os.PathLike)) and not hasattr(source, "full_state_dict"):
         raise ConfigurationError(f"export_weights takes a trainer or a path, but got a {type(source).__name__}.")
     path = local_path("file", file)
-    if rehearsal.observer is not None:
+    if dry_run.observer is not None:
         return
     stored, state = None, {}
     if isinstance(source, (str, os.PathLike)):

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from disttrain.devices import in_widest_float
 from disttrain.errors import ConfigurationError
+from disttrain.runtime.devices import in_widest_float
 
 _CLASS_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 _PER_SAMPLE_LOSSES = (nn.CTCLoss, nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from disttrain import comm
-from disttrain.checks import Checks
 from disttrain.data import resuming
 from disttrain.data.base import Bookmark
 from disttrain.data.sizes import Sizer
 from disttrain.data.sources import source_for
 from disttrain.data.window import MicroBatch, Window
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError
+from disttrain.runtime import comm
+from disttrain.runtime.checks import Checks
 
 _SAME_DATA = "Give every rank the same data in the same order, or pass disttrain.sharded(data) if each has its own."
 # An endless stream whose collate function forgets to return must not be read for ever.

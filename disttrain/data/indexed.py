@@ -1,4 +1,4 @@
-"""A DataLoader over a map-style dataset: all ranks know the order, and each loads only its own batches."""
+"""A DataLoader over a map-style dataset: the order follows from the seed, and each rank loads its own batches."""
 
 import zlib
 from array import array
@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset, default_collate
 
-from disttrain import comm, nested, rng
+from disttrain import nested
 from disttrain.data import order
 from disttrain.data.base import Source
 from disttrain.data.collating import Collate, Collated, Origin
 from disttrain.data.generators import OwnGenerators
 from disttrain.data.window import MicroBatch
 from disttrain.data.workers import loader_like
+from disttrain.runtime import comm, rng
 
 
 class IndexedSource(Source):

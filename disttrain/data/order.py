@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
-from disttrain import rng
+from disttrain.runtime import rng
 
 # A sampler may draw lazily, so it is read in runs of this many batches, each under its own seed.
 _RUN_LENGTH = 256

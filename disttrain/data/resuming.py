@@ -3,9 +3,9 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from disttrain import comm
 from disttrain.data.base import Bookmark, Source
 from disttrain.errors import CheckpointError
+from disttrain.runtime import comm
 
 
 @dataclass

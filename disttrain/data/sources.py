@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
-from disttrain import comm, nested
+from disttrain import nested
 from disttrain.data.base import Source
 from disttrain.data.indexed import IndexedSource
 from disttrain.data.sizes import Sizer, is_empty
@@ -16,6 +16,7 @@ from disttrain.data.streams import StreamSource
 from disttrain.data.window import MicroBatch
 from disttrain.data.workers import is_plain_loader
 from disttrain.errors import ConfigurationError
+from disttrain.runtime import comm
 
 # How many of a list's first batches are asked how to read a batch's size.
 _LOOKED_AT = 16

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from disttrain import comm, nested, rng
+from disttrain import nested
 from disttrain.data.base import Bookmark, Source
 from disttrain.data.collating import Collate, Collated, Origin
 from disttrain.data.order import length_of
 from disttrain.data.sizes import Sizer, is_empty
 from disttrain.data.window import MicroBatch
 from disttrain.data.workers import is_plain_loader, loader_like
+from disttrain.runtime import comm, rng
 
 # How many batches the ranks compare to learn whether a stream shards itself.
 _PROBE_LENGTH = 8

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from disttrain import comm
 from disttrain.doctor.findings import Finding, failures
 from disttrain.doctor.fixes import fix_for, fix_for_a_hang
 from disttrain.doctor.trial import UNWRITABLE, Asked, scratch_folder
+from disttrain.runtime import comm
 from disttrain.verify.launch import launch_module, ranks_output
 
 _SHOWN_LINES = 12

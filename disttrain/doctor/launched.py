@@ -6,11 +6,11 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
-from disttrain import comm
 from disttrain.doctor import machine
 from disttrain.doctor.findings import Finding, conclusion, failures
 from disttrain.doctor.fixes import fix_for_a_hang
 from disttrain.doctor.trial import Trial
+from disttrain.runtime import comm
 
 
 def is_launched() -> bool:

@@ -9,9 +9,9 @@ from collections import Counter
 import torch
 
 import disttrain
-from disttrain.backends.hardware import has_collectives, refuse_missing_gpus
 from disttrain.doctor.findings import Finding
 from disttrain.errors import ConfigurationError
+from disttrain.runtime.hardware import has_collectives, refuse_missing_gpus
 
 # The ranks of the shipped configs, on a machine without a GPU.
 CPU_RANKS = 2

@@ -15,8 +15,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from disttrain import backends, comm
-from disttrain.backends import process_group
+from disttrain import backends
 from disttrain.doctor import machine
 from disttrain.doctor.findings import Finding, counted
 from disttrain.doctor.fixes import REPORT_IT, fix_for
@@ -24,7 +23,8 @@ from disttrain.doctor.problem import UPDATES, Block, Model, Outcome, Problem
 from disttrain.errors import DisttrainError, DisttrainWarning
 from disttrain.events import Events
 from disttrain.handlers import Checkpoint
-from disttrain.reproducible import make_reproducible
+from disttrain.runtime import comm, process_group
+from disttrain.runtime.reproducible import make_reproducible
 from disttrain.supervised import Trainer, create_supervised_trainer
 
 # Those of docs/promise.md: on the weights, and on each loss and gradient norm.

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
-from disttrain import comm
 from disttrain.engine.state import State
 from disttrain.errors import ConfigurationError, RankMismatchError
 from disttrain.events import COUNTED_IN_EPOCHS, PER_MICRO_BATCH, EventEnum, Events, EventSpec, FilteredEvent, expand
+from disttrain.runtime import comm
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")

@@ -10,8 +10,7 @@ from typing import Any, ClassVar, Protocol
 import torch
 from accelerate import Accelerator
 
-from disttrain import backends, comm, rng
-from disttrain.checks import Checks
+from disttrain import backends
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.collating import origin_of
 from disttrain.data.sizes import Sizer
@@ -21,6 +20,8 @@ from disttrain.engine.state import State
 from disttrain.engine.stopping import Stop, catching_signals
 from disttrain.errors import ConfigurationError, DisttrainError, RankMismatchError, require_count
 from disttrain.events import Events
+from disttrain.runtime import comm, rng
+from disttrain.runtime.checks import Checks
 
 
 class Meter(Protocol):

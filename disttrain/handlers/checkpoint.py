@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from disttrain import comm, rehearsal
 from disttrain.checkpoint.folder import Folder, Position
 from disttrain.checkpoint.reading import find, list_checkpoints, newest_sound, open_checkpoint
 from disttrain.checkpoint.run_state import RunState
@@ -16,6 +15,7 @@ from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError, require_count
 from disttrain.events import Events, EventSpec, expand
 from disttrain.paths import local_path
+from disttrain.runtime import comm, dry_run
 from disttrain.supervised.evaluator import Evaluator
 
 _BETWEEN_UPDATES = (
@@ -113,7 +113,7 @@ class Checkpoint:
         self._trainer = trainer
         self._run: RunState = RunState(trainer) if earlier is None else earlier._run
         self._saved = None if earlier is None else earlier._saved
-        if rehearsal.observer is None:
+        if dry_run.observer is None:
             trainer.resumable = True
             trainer.before_start.append(self._start)
             self._handles = [

@@ -5,10 +5,10 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-from disttrain import comm
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.events import Events, EventSpec
+from disttrain.runtime import comm
 
 
 class EarlyStopping:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from disttrain import backends, comm
+from disttrain import backends
 from disttrain.errors import ConfigurationError, require_positive
 from disttrain.events import Events, EventSpec
+from disttrain.runtime import comm
 from disttrain.shards import Shard
 
 

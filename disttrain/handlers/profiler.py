@@ -6,11 +6,11 @@ from contextlib import ExitStack
 import torch
 from torch.profiler import ProfilerActivity
 
-from disttrain import comm, rehearsal
 from disttrain.engine import Engine
 from disttrain.errors import require_count
 from disttrain.events import Events
 from disttrain.paths import local_path
+from disttrain.runtime import comm, dry_run
 
 # The phase that begins once an event's handlers have run.
 _PHASE_AFTER = {
@@ -43,7 +43,7 @@ class Profiler:
         self.profile: torch.profiler.profile | None = None
 
     def attach(self, trainer: Engine) -> None:
-        if rehearsal.observer is None:
+        if dry_run.observer is None:
             trainer.add_event_handler(Events.STARTED, self._arm)
 
     def _arm(self, trainer: Engine) -> None:

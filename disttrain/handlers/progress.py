@@ -9,11 +9,11 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from disttrain import comm
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events, EventSpec
-from disttrain.handlers.outputs import OutputHandler
+from disttrain.logs.probes.outputs import OutputHandler
+from disttrain.runtime import comm
 from disttrain.supervised import Trainer
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"

@@ -15,12 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from disttrain import comm, nested, rng
-from disttrain.backends.collectives import CollectiveRefused, refusing_collectives
-from disttrain.backends.placement import MovingOperands
+from disttrain import nested
 from disttrain.data.counting import TargetCounter
 from disttrain.losses.copies import copy_of
 from disttrain.losses.parts import Layout, Outputs, has_a_row_per_sample, joined, layouts_of
+from disttrain.runtime import comm, rng
+from disttrain.runtime.placement import MovingOperands
+from disttrain.runtime.user_collectives import CollectiveRefused, refusing_collectives
 
 # Outputs with more elements than this are probed on their first few samples, and not kept for the next batch.
 _BUDGET = 2**22

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from disttrain import comm
 from disttrain.data import MicroBatch
 from disttrain.data.sizes import STATE_THE_SIZE
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.base import Metric, in_float64
 from disttrain.metrics.foreign import as_metric
+from disttrain.runtime import comm
 
 
 class Average(Metric):

@@ -11,12 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from disttrain import comm, nested
+from disttrain import nested
 from disttrain.data import MicroBatch
-from disttrain.devices import has_float64
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.settings import settings_of
+from disttrain.runtime import comm
+from disttrain.runtime.devices import has_float64
 
 _PLAIN_DATA = (torch.Tensor, np.ndarray, np.generic, int, float, str, type(None))
 # In a state from a device: the attributes that the metric kept on the host.

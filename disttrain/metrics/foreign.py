@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
-from disttrain import comm, nested
-from disttrain.backends.ignite_metrics import ignite_as_one_process
+from disttrain import nested
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.base import Metric
+from disttrain.metrics.ignite_world import ignite_as_one_process
 from disttrain.metrics.merging import MergingMetric
 from disttrain.metrics.states import Rule
+from disttrain.runtime import comm
 
 
 def as_metric(metric: Any) -> Metric:

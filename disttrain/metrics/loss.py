@@ -7,9 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from disttrain import comm, nested
-from disttrain.backends.loss_parameters import move_loss
-from disttrain.backends.placement import HostOperands
+from disttrain import nested
 from disttrain.data import MicroBatch
 from disttrain.data.collating import Origin
 from disttrain.data.counting import TargetCounter
@@ -18,6 +16,9 @@ from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.losses import LossProbe
 from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
+from disttrain.models.loss_parameters import move_loss
+from disttrain.runtime import comm
+from disttrain.runtime.placement import HostOperands
 
 # How many of a rank's first batches are probed.
 _PROBED_BATCHES = 4

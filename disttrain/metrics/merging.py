@@ -9,13 +9,14 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from disttrain import comm, nested, rng
-from disttrain.backends.collectives import refusing_collectives
+from disttrain import nested
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.metrics import states
 from disttrain.metrics.base import Metric
 from disttrain.metrics.states import Rule, State, Value
+from disttrain.runtime import comm, rng
+from disttrain.runtime.user_collectives import refusing_collectives
 
 
 class _Part(NamedTuple):

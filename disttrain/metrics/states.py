@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disttrain import comm, nested
+from disttrain import nested
+from disttrain.runtime import comm
 
 
 class Rule(Enum):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from disttrain.errors import ConfigurationError
-from disttrain.loggers.tags import tag_to_name
+from disttrain.logs.tags import tag_to_name
 from disttrain.report import event_files
 from disttrain.report.event_files import Series
 

@@ -6,14 +6,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from disttrain import comm, nested
+from disttrain import nested
 from disttrain.backends import Backend
-from disttrain.backends.collectives import noting_collectives
-from disttrain.checks import Checks
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.data.sizes import STATE_THE_SIZE
 from disttrain.losses import LossProbe, own_terms
+from disttrain.runtime import comm
+from disttrain.runtime.checks import Checks
+from disttrain.runtime.user_collectives import noting_collectives
 from disttrain.supervised.options import Options
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)

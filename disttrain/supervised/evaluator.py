@@ -8,10 +8,10 @@ from accelerate import Accelerator
 from torch import nn
 
 from disttrain import backends
-from disttrain.backends.placement import packing_by_device_lengths
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.engine import Engine
 from disttrain.events import Events
+from disttrain.runtime.placement import packing_by_device_lengths
 from disttrain.supervised.recipe import Recipe
 
 

@@ -7,16 +7,17 @@ from accelerate import Accelerator
 from torch import nn
 from torch.optim import Optimizer
 
-from disttrain import backends, rehearsal
-from disttrain.backends.loss_parameters import move_loss
-from disttrain.checks import Checks
+from disttrain import backends
 from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.metrics import as_metric
+from disttrain.models.loss_parameters import move_loss
+from disttrain.optim.schedule import Schedule
+from disttrain.runtime import dry_run
+from disttrain.runtime.checks import Checks
 from disttrain.supervised.evaluator import Evaluator
 from disttrain.supervised.options import Options
 from disttrain.supervised.recipe import Recipe
-from disttrain.supervised.schedule import Schedule
 from disttrain.supervised.trainer import Trainer
 
 _IGNITE_ARGUMENTS = {
@@ -98,8 +99,8 @@ def create_supervised_trainer(
         move_loss(loss_fn, model, accelerator.device)
     backend = backends.prepare(accelerator, model, optimizer)
     trainer = Trainer(accelerator, backend, recipe, loss_fn, counter, options, schedule, checks, output_transform, seed)
-    if rehearsal.observer is not None:
-        rehearsal.observer.attach(trainer)
+    if dry_run.observer is not None:
+        dry_run.observer.attach(trainer)
     return trainer
 
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from disttrain import comm
 from disttrain.data import Window
 from disttrain.engine import State
 from disttrain.errors import DisttrainError, NonFiniteError
+from disttrain.runtime import comm
 from disttrain.supervised.incidents import Incident, IncidentLog
 
 if TYPE_CHECKING:

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from disttrain import comm, nested, rehearsal
+from disttrain import nested
 from disttrain.data import MicroBatch, Window
+from disttrain.runtime import comm, dry_run
 from disttrain.supervised.blame import STAGES, Finding, replay
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ class IncidentLog:
         incident.message = f"Update {state.iteration}: {what}; {_describe(incident)}."
         self.incidents.append(incident)
         folder = self._trainer.run_dir
-        if comm.world.rank or folder is None or rehearsal.observer is not None:
+        if comm.world.rank or folder is None or dry_run.observer is not None:
             return incident.message
         try:
             return incident.message + _write(incident, batch, folder / "incidents")

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from disttrain import comm
 from disttrain.backends import FileSettings
 from disttrain.errors import ConfigurationError, require_count, require_positive
-from disttrain.stats.norms import parse_norm_type
+from disttrain.runtime import comm
+from disttrain.shards.norms import parse_norm_type
 
 
 @dataclass

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from disttrain import nested, rng
+from disttrain import nested
 from disttrain.backends import Backend
 from disttrain.data import MicroBatch
 from disttrain.data.collating import Origin, origin_of
 from disttrain.data.sizes import Sizer, is_empty
 from disttrain.errors import ConfigurationError
+from disttrain.runtime import rng
 
 _HOST = torch.device("cpu")
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain import comm
 from disttrain.backends import Backend
-from disttrain.devices import read_together
 from disttrain.errors import ConfigurationError
-from disttrain.stats.norms import LocalNorms, combine
+from disttrain.runtime import comm
+from disttrain.runtime.devices import read_together
+from disttrain.shards.norms import LocalNorms, combine
 
 
 def loss_terms(result: Any) -> dict[str, Tensor]:

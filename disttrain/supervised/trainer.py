@@ -9,24 +9,25 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from disttrain import comm, graphs, nested, rehearsal, rng
+from disttrain import graphs, nested
 from disttrain.backends import Backend
-from disttrain.backends.placement import packing_by_device_lengths
-from disttrain.checks import Checks
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.events import PER_MICRO_BATCH, Events
 from disttrain.metrics.averages import TrainingPair
+from disttrain.optim.schedule import Schedule
 from disttrain.paths import local_path
-from disttrain.stats.views import Gradients, Weights
+from disttrain.runtime import comm, dry_run, rng
+from disttrain.runtime.checks import Checks
+from disttrain.runtime.placement import packing_by_device_lengths
 from disttrain.supervised.assumptions import Assumptions
 from disttrain.supervised.guard import Guard
 from disttrain.supervised.options import Options
 from disttrain.supervised.recipe import Recipe
-from disttrain.supervised.schedule import Schedule
 from disttrain.supervised.totals import Tally, Totals, loss_terms
+from disttrain.supervised.views import Gradients, Weights
 
 
 class Trainer(Engine):
@@ -216,7 +217,7 @@ class Trainer(Engine):
         self.resources.enter_context(self.backend.training(self.optimizer, self.loss_fn, self.checks))
         self.resources.enter_context(packing_by_device_lengths(self.backend.device))
         batch_size = feed.source.batch_size
-        forced = rehearsal.observer.accumulation_steps(batch_size) if rehearsal.observer else None
+        forced = dry_run.observer.accumulation_steps(batch_size) if dry_run.observer else None
         feed.batches_per_rank = steps = forced or self.options.accumulation_for(batch_size)
         feed.drops_last_window = self.options.drop_last_window
         self._assumptions.start_run(feed)

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from disttrain import comm
 from disttrain.data import MicroBatch
+from disttrain.runtime import comm
 from disttrain.verify import axes
 from disttrain.verify.loading import Loaded
 from disttrain.verify.record import AddedWindow

@@ -11,10 +11,11 @@ from unittest.mock import patch
 import torch
 from torch.utils.data import DataLoader
 
-from disttrain import nested, rng
+from disttrain import nested
 from disttrain.data import MicroBatch
 from disttrain.data.collating import Collate
 from disttrain.data.indexed import IndexedSource
+from disttrain.runtime import rng
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify.structure import frozen, lengths
 

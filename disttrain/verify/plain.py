@@ -15,9 +15,10 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from disttrain import nested, rng
-from disttrain.backends.placement import MovingOperands
+from disttrain import nested
 from disttrain.data import MicroBatch
+from disttrain.runtime import rng
+from disttrain.runtime.placement import MovingOperands
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify import axes, untouched
 from disttrain.verify.loading import Loaded, pair_of

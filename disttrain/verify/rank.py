@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from disttrain import comm
+from disttrain.runtime import comm
 from disttrain.verify.record import Record
 from disttrain.verify.recorder import recording
 

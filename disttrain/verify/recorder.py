@@ -10,9 +10,10 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from disttrain import backends, comm, rehearsal, rng
+from disttrain import backends
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events
+from disttrain.runtime import comm, dry_run, rng
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify import added, dropout, snapshots
 from disttrain.verify.loading import Loaders
@@ -41,7 +42,7 @@ def recording(
     # Rank 0 draws alike in both runs. The others draw differently from it, as they would in a real run.
     rng.seed_all(rank)
     torch.manual_seed(rank)
-    rehearsal.observer = observer = _Observer(request, finish, keep)
+    dry_run.observer = observer = _Observer(request, finish, keep)
     warn = comm.warn
 
     def note_and_warn(message: str) -> None:
@@ -56,7 +57,7 @@ def recording(
         ):
             yield
     finally:
-        rehearsal.observer = None
+        dry_run.observer = None
 
 
 class _Observer:

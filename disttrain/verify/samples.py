@@ -2,8 +2,9 @@
 
 import numbers
 
-from disttrain import comm, nested
+from disttrain import nested
 from disttrain.data import MicroBatch
+from disttrain.runtime import comm
 from disttrain.verify.loading import Loaded
 from disttrain.verify.record import Batch
 from disttrain.verify.structure import tensors

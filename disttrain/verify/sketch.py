@@ -10,7 +10,7 @@ import math
 import torch
 from torch import Tensor
 
-from disttrain import comm
+from disttrain.runtime import comm
 from disttrain.shards import Place, Shard
 
 WIDTH = 128

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from disttrain import comm
+from disttrain.runtime import comm
 from disttrain.shards import Place, Shard
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify.measure import weight_errors

@@ -1,0 +1,124 @@
+"""ZeRO keeps each weight twice: in the model, and in the master copy that is stepped. A script may edit either.
+
+An edit through `model.parameters()` is copied into the master weights before they are read or stepped. An edit through
+`optimizer.param_groups` is sent to the model before it next runs.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from disttrain.backends.zero.watched import watch
+from disttrain.runtime import comm
+from disttrain.runtime.devices import read_together
+
+if TYPE_CHECKING:
+    from disttrain.backends.zero.model import Zero
+
+FIX = "Edit the weights with trainer.weights.apply_ or trainer.weights.set, or before creating the trainer."
+
+
+class Edits:
+    def __init__(self, backend: Zero, masters: list[Tensor]) -> None:
+        self._backend = backend
+        self._masters = [(master, watch(master)) for master in masters]
+        self._watches = {name: watch(parameter) for name, parameter in backend.parameters.items()}
+        # A schedule-free optimizer moves the weights in these two, and the script may then use the model directly.
+        for name in ("train", "eval"):
+            if callable(method := getattr(backend.optimizer, name, None)):
+                setattr(backend.optimizer, name, self._between_syncs(method))
+
+    def _between_syncs(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._backend.edits is not self:
+                return method(*args, **kwargs)
+            self.sync()
+            result = method(*args, **kwargs)
+            self.publish()
+            return result
+
+        return call
+
+    def forget(self) -> None:
+        """Both copies agree now."""
+        for master, found in self._masters:
+            found.reset(master)
+        for name, found in self._watches.items():
+            found.reset(self._backend.parameters[name])
+
+    def sync(self) -> None:
+        self.publish()
+        self.absorb(self._watches)
+
+    def _masters_were_written(self) -> bool:
+        return any(found.was_written(master) for master, found in self._masters)
+
+    def publish(self) -> None:
+        """If the master weights were edited, send them to the model. That needs all ranks."""
+        if not self._masters_were_written():
+            return
+        comm.meet("send the optimizer's weights to the model")
+        backend = self._backend
+        for name, found in self._watches.items():
+            if name in backend.stepped and found.was_written(backend.parameters[name]):
+                backend.checks.tell(
+                    "weight_edits",
+                    f"{name} was edited both in the model and through the optimizer's groups. Under ZeRO these are "
+                    f"two copies, and the edit to the model is lost. {FIX}",
+                )
+        backend.weights_changed()
+
+    @torch.no_grad()
+    def absorb(self, names: Iterable[str]) -> None:
+        """Copy the edits to these parameters into the master weights. Each rank does that alone."""
+        if self._masters_were_written():
+            return  # They are newer than the model's, and about to be published.
+        for name in names:
+            parameter, found = self._backend.parameters[name], self._watches[name]
+            if self._backend.collect_edit(name, found.was_written(parameter), found.has_aliases):
+                model, master = self._pair(name)
+                # What the edit left alone keeps the digits that 16 bits cannot hold.
+                master.copy_(torch.where(model == master.to(model.dtype), master, model))
+            found.reset(parameter)
+
+    def _pair(self, name: str) -> tuple[Tensor, Tensor]:
+        """This rank's elements in both copies, on one device. Writing to the second does not count as an edit."""
+        master = self._backend.master_part(name).data
+        model = self._backend.model_part(name).to(master.device)
+        return model.float() if model.dtype == torch.float64 else model, master
+
+    @torch.no_grad()
+    def check(self) -> None:
+        """Look for an edit that left no trace but its values. All ranks call this, after `sync`."""
+        backend = self._backend
+        if "weight_edits" in backend.checks.skipped:
+            return
+        names, differences = sorted(backend.stepped), []
+        for name in names:
+            # On the model's side: a copy to the host would wait for the device, once per parameter.
+            model, master = backend.model_part(name), backend.master_part(name).data
+            model = model.float() if model.dtype == torch.float64 else model
+            master = master.to(model.device, non_blocking=not model.is_cpu)
+            same = torch.isclose(model, master.to(model.dtype), rtol=0, atol=0, equal_nan=True)
+            differences.append(same.all().logical_not())
+        first = next((index for index, odd in enumerate(read_together(differences)) if odd), len(names))
+        first = int(min(row[0] for row in comm.exchange("compare the master weights", [first])))
+        if first < len(names):
+            backend.checks.tell(
+                "weight_edits",
+                f"{names[first]} differs between the model and ZeRO's master weights, so an edit reached only one of "
+                f"them, as one through NumPy does. {FIX}",
+            )
+
+    def take_gradient_read(self) -> str | None:
+        """A parameter whose `.grad` the script has asked for since the last call."""
+        name = next((name for name, found in self._watches.items() if found.gradient_read), None)
+        for found in self._watches.values() if name else ():
+            found.gradient_read = False
+        return name

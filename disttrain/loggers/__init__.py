@@ -1,1 +1,0 @@
-"""Writing a run folder that TensorBoard reads."""

@@ -1,0 +1,1 @@
+"""Logging: probes measure, sinks write, and a logger joins the two."""

@@ -1,0 +1,129 @@
+"""Metrics, outputs and the optimizer's settings as scalars."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+from torch.optim import Optimizer
+
+from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError, require_count
+from disttrain.events import Events
+from disttrain.logs.probes.selection import tag_for
+from disttrain.logs.record import Record
+from disttrain.runtime import comm
+
+if TYPE_CHECKING:
+    from disttrain.logs.logger import TensorboardLogger
+
+_AFTER_THE_STEP = list(Events)[list(Events).index(Events.STEP_COMPLETED) :]
+
+
+class OutputHandler:
+    """Logs an engine's metrics, output or state as `<tag>/<name>`.
+
+        logger.attach(evaluator, OutputHandler("validation", metric_names=["accuracy"]), Events.COMPLETED)
+
+    Args:
+        metric_names: Keys of `state.metrics`, or "all". With nothing else to log, "all" is the default.
+        output_transform: `state.output ->` a number or a dict of them. A trainer's output is its global loss,
+            unless it has an `output_transform` of its own: then it is from rank 0's last batch.
+        global_step_transform: `(engine, event) -> step`, in place of the trainer's iteration.
+        state_attributes: Names of attributes of `state`, such as "grad_norm".
+    """
+
+    needs_all_ranks = False
+
+    def __init__(
+        self,
+        tag: str,
+        metric_names: Sequence[str] | str | None = None,
+        output_transform: Callable[[Any], Any] | None = None,
+        global_step_transform: Callable[[Engine, Any], int] | None = None,
+        state_attributes: Sequence[str] | None = None,
+    ) -> None:
+        if metric_names is None and output_transform is None and state_attributes is None:
+            metric_names = "all"
+        if metric_names != "all":
+            _require_names('metric_names must be "all" or', metric_names)
+        _require_names("state_attributes must be", state_attributes)
+        for name, value in {"output": output_transform, "global_step": global_step_transform}.items():
+            if value is not None and not callable(value):
+                raise ConfigurationError(f"{name}_transform must be a function, but is {value!r}.")
+        self.tag, self.metric_names, self.state_attributes = tag, metric_names, state_attributes
+        self.output_transform, self.global_step_transform = output_transform, global_step_transform
+
+    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: Any = None) -> None:
+        step = engine.global_step
+        if self.global_step_transform is not None:
+            step = require_count("global_step_transform's result", self.global_step_transform(engine, event_name), 0)
+        logger.write(Record(self.scalars(engine)), step)
+
+    def scalars(self, engine: Engine) -> dict[str, float]:
+        state, found = engine.state, {}
+        for name in state.metrics if self.metric_names == "all" else self.metric_names or ():
+            if name in state.metrics:
+                found[name] = state.metrics[name]
+            else:
+                comm.warn(f"There is no metric {name!r} to log yet; the engine has {list(state.metrics)}.")
+        # A rank that ran only a filler has no output.
+        if self.output_transform is not None and (state.output is not None or comm.world.rank == 0):
+            output = self.output_transform(state.output)
+            found |= output if isinstance(output, Mapping) else {"output": output}
+        for name in self.state_attributes or ():
+            if not hasattr(state, name):
+                raise ConfigurationError(f"The state has no attribute {name!r} to log. It has {list(vars(state))}.")
+            found[name] = getattr(state, name)
+        return dict(_flatten(self.tag, found))
+
+
+class OptimizerParamsHandler:
+    """Logs a setting of each parameter group as `<param_name>/group_<n>`.
+
+        logger.attach(trainer, OptimizerParamsHandler(optimizer), Events.ITERATION_COMPLETED)
+
+    The learning rate at a step is the one that the update used, also once the scheduler has moved on.
+    """
+
+    needs_all_ranks = False
+
+    def __init__(self, optimizer: Optimizer, param_name: str = "lr", tag: str | None = None) -> None:
+        groups = getattr(optimizer, "param_groups", None)
+        if not isinstance(groups, Sequence):
+            raise ConfigurationError(f"optimizer must be a torch optimizer, but is a {type(optimizer).__name__}.")
+        for group in groups:
+            if param_name not in group:
+                known = [name for name in group if name != "params"]
+                raise ConfigurationError(f"The optimizer has no setting {param_name!r}. Choose from {known}.")
+        self.optimizer, self.param_name, self.tag = optimizer, param_name, tag
+
+    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: Any = None) -> None:
+        values = [group[self.param_name] for group in self.optimizer.param_groups]
+        stepped = getattr(engine, "optimizer", None) is self.optimizer and event_name in _AFTER_THE_STEP
+        if self.param_name == "lr" and stepped:
+            values = engine.state.learning_rates or values
+        by_group = {f"group_{index}": value for index, value in enumerate(values)}
+        logger.write(Record(dict(_flatten(tag_for(self.tag, self.param_name), by_group))), engine.global_step)
+
+
+def _require_names(demand: str, names: Any) -> None:
+    if names is not None and not (isinstance(names, (list, tuple)) and all(isinstance(n, str) for n in names)):
+        raise ConfigurationError(f"{demand} a list of names, but is {names!r}.")
+
+
+def _flatten(tag: str, value: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(value, (Tensor, np.ndarray, np.generic)) and value.ndim <= 1:
+        value = value.tolist()
+    if isinstance(value, (list, tuple)):
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _flatten(f"{tag}/{key}" if tag else str(key), item)
+    elif isinstance(value, numbers.Real):
+        yield tag, float(value)
+    elif value is not None:
+        comm.warn(f"{tag} is left out of the log: it is a {type(value).__name__}, not a number or a row of numbers.")

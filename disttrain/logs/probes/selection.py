@@ -1,0 +1,173 @@
+"""Which parameters a logging handler covers, and under which tags."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from disttrain import backends
+from disttrain.backends import Backend, parts
+from disttrain.backends.inventory import plain_name, refuse_wrapped
+from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError, require_count
+from disttrain.logs.tags import told_apart
+from disttrain.runtime import comm
+from disttrain.shards import Shard, whole_shard
+from disttrain.supervised import Trainer
+from disttrain.supervised.views import Weights
+
+Whitelist = str | Sequence[str] | Callable[[str, Any], bool] | None
+
+
+def tag_for(prefix: str | None, kind: str, name: str = "") -> str:
+    tag = f"{prefix}/{kind}" if prefix else kind
+    return f"{tag}/{name.replace('.', '/')}" if name else tag
+
+
+def require_module(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise ConfigurationError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
+    return model
+
+
+def path_in(backend: Backend, model: nn.Module) -> str | None:
+    """Where `model` lies in the backend's model, as a prefix for names; None if it is no part of it."""
+    unwrapped = {id(module) for name, module in model.named_modules() if not plain_name(name)}
+    found = (name for name, module in backend.inventory.modules.items() if id(module) in unwrapped)
+    return next((f"{name}." if name else "" for name in found), None)
+
+
+def choose(whitelist: Whitelist, candidates: Mapping[str, Any], what: str) -> list[str]:
+    """The names that pass. Passing none is an error."""
+    if whitelist is None:
+        chosen = list(candidates)
+    elif callable(whitelist):
+        chosen = [name for name, candidate in candidates.items() if whitelist(name, candidate)]
+    else:
+        pieces = [whitelist] if isinstance(whitelist, str) else whitelist
+        if not isinstance(pieces, (list, tuple, set, frozenset)) or not all(isinstance(part, str) for part in pieces):
+            raise ConfigurationError(
+                f"whitelist must be a list of substrings or a function (name, {what}) -> bool, but is {whitelist!r}."
+            )
+        chosen = [name for name in candidates if any(part in name for part in pieces)]
+        if chosen and (idle := [part for part in pieces if not any(part in name for name in chosen)]):
+            comm.warn(f"The whitelist's {idle[0]!r} is in no {what}'s name.")
+    if not candidates:
+        raise ConfigurationError(f"The model has no {what} to log.")
+    if not chosen:
+        examples = ", ".join(list(candidates)[:5]) + ", ..." * (len(candidates) > 5)
+        raise ConfigurationError(f"The whitelist {whitelist!r} matches no {what}. Their names are {examples}.")
+    return chosen
+
+
+class Selection:
+    """The chosen parameters of a model or of a part of one, by the names that the model gives them."""
+
+    def __init__(self, model: nn.Module, whitelist: Whitelist, depth: int | None) -> None:
+        self._model, self._whitelist = require_module(model), whitelist
+        self._depth = None if depth is None else require_count("depth", depth)
+        self._backend = backends.backend_of(model)
+        # From each chosen parameter's name in the backend to its name in `model`, as that is logged.
+        self._names: dict[str, str] = {}
+        if self._backend is not None:
+            self._select()
+            return
+        # Checked now, for an early error. But flat or empty parameters may be shards, whose shapes mislead.
+        found = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+        look_whole = any(p.ndim > 1 for p in found.values()) and all(p.numel() for p in found.values())
+        if look_whole or not callable(whitelist):
+            self._choose({name: _stand_in(p.shape, p.dtype, p.requires_grad) for name, p in found.items()})
+
+    def locate(self, engine: Engine) -> Backend | None:
+        """Find the backend that holds the model. None means that no trainer has prepared it."""
+        backend = backends.backend_of(self._model)
+        if backend is None:
+            around = (getattr(found, "backend", None) for found in (engine, *Engine.running))
+            backend = next((b for b in around if b is not None and path_in(b, self._model) is not None), None)
+        if backend is None:
+            backend = next((b for b in parts.owners_of(self._model) if path_in(b, self._model) is not None), None)
+        if backend is not self._backend or not self._names:
+            self._backend = backend
+            self._select()
+        return backend
+
+    def require_trained_by(self, trainer: Trainer, handler: object) -> None:
+        if self.locate(trainer) is not trainer.backend:
+            raise ConfigurationError(
+                f"{type(handler).__name__} was given a model that this trainer does not train. Pass the "
+                "trainer's model, or one of its modules."
+            )
+
+    def _select(self) -> None:
+        backend = self._backend
+        if backend is None:
+            parts.refuse_shards(self._model, "Pass the trainer's model, and choose with a whitelist.")
+            refuse_wrapped(self._model)
+            first = {id(parameter): name for name, parameter in self._model.named_parameters()}
+            found = self._model.named_parameters(remove_duplicate=False)
+            stored = {plain_name(name): first[id(parameter)] for name, parameter in found}
+        else:
+            prefix = path_in(backend, self._model) or ""
+            everything = {name: name for name in backend.parameters} | backend.inventory.aliases
+            stored = {path.removeprefix(prefix): name for path, name in everything.items() if path.startswith(prefix)}
+        asks = callable(self._whitelist)
+        candidates = {shown: self._stand_in_for(name) if asks else None for shown, name in stored.items()}
+        chosen = {stored[shown] for shown in self._choose(candidates)}
+        self._names, logged = {}, told_apart(stored)
+        for shown, name in stored.items():
+            if name in chosen:
+                self._names.setdefault(name, logged[shown])
+
+    def _choose(self, candidates: Mapping[str, Any]) -> list[str]:
+        try:
+            return choose(self._whitelist, candidates, "parameter")
+        except RuntimeError as error:
+            if "meta" not in str(error).lower() or isinstance(error, ConfigurationError):
+                raise
+            raise ConfigurationError(
+                "A whitelist function cannot read a parameter's values, since no rank need hold them all. "
+                "Choose by name, shape or requires_grad."
+            ) from error
+
+    def _stand_in_for(self, name: str) -> nn.Parameter:
+        if (backend := self._backend) is None:
+            real = self._model.get_parameter(name)
+            return _stand_in(real.shape, real.dtype, real.requires_grad)
+        shape, dtype = backend.inventory.shapes[name], backend.master_dtype(name)
+        return _stand_in(shape, dtype, backend.parameters[name].requires_grad)
+
+    def names(self) -> list[str]:
+        return list(self._names)
+
+    def trainable_names(self) -> list[str]:
+        assert self._backend is not None
+        return [name for name in self._backend.trainable_names() if name in self._names]
+
+    def weights(self) -> list[Shard]:
+        if self._backend is not None:
+            return self._backend.weights(self._names)
+        owned = comm.world.rank == 0
+        return [whole_shard(self._model.get_parameter(name).detach(), name, owned) for name in self._names]
+
+    def whole_weight(self, name: str) -> Tensor:
+        if self._backend is not None:
+            return Weights(self._backend).full(name)
+        return self._model.get_parameter(name).detach().clone()
+
+    def group(self, shards: Iterable[Shard]) -> dict[str, list[int]]:
+        """By the name that is logged, the positions of its shards."""
+        groups: dict[str, list[int]] = {}
+        for index, shard in enumerate(shards):
+            shown = self._names[shard.place.name]
+            if self._depth is not None:
+                shown = ".".join(shown.split(".")[:-1][: self._depth]) or shown
+            groups.setdefault(shown, []).append(index)
+        return groups
+
+
+def _stand_in(shape: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    """A parameter without values, of the true shape: a rank's own may be a flat piece, or empty."""
+    return nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device="meta"), requires_grad)

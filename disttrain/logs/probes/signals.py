@@ -1,0 +1,156 @@
+"""The scalars of `TensorboardLogger.watch`. An ordinary update's come from the state, at no further cost."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import psutil
+import torch
+
+from disttrain.events import Events
+from disttrain.logs.capture import Collective, keep_in_checkpoints
+from disttrain.logs.record import Record
+from disttrain.runtime import comm
+from disttrain.supervised import Trainer
+
+# The charts of TensorBoard's Custom Scalars tab: by section and title, patterns of the tags that each draws.
+CHARTS = {
+    "Training": {
+        "Loss": ["train/loss(/.*)?", "(validation|val|test)/loss"],
+        "Gradient norm, before and after clipping": ["train/grad_norm(_clipped)?"],
+        "Learning rate": ["lr/.*"],
+    },
+    "Health and speed": {
+        "Skipped updates": ["train/skipped_updates"],
+        "Share of updates clipped": ["train/clipped_share"],
+        "Loss scale (fp16)": ["train/loss_scale"],
+        "Samples per second": ["speed/samples_per_second"],
+        "Seconds waiting for data": ["speed/data_wait_seconds"],
+    },
+    "Layers": {
+        "Gradient norm": ["grads_norm/.*"],
+        "Update over weight": ["update_ratio/.*"],
+        "Weight norm": ["weights_norm/.*"],
+    },
+}
+# Open, it would fetch hundreds of curves for a large model.
+CLOSED_SECTIONS = ("Layers",)
+
+
+def interval(trainer: Trainer, every: int | None) -> Callable[..., bool]:
+    """Whether the current update is the first, the last or a multiple of `every`."""
+
+    def is_due(*_: Any) -> bool:
+        step = trainer.state.iteration
+        return every is not None and (step % every == 0 or step in (1, trainer.state.total_iterations))
+
+    return is_due
+
+
+class TrainingSignals:
+    """Logs each update's numbers when `scalars_due`, and those that cost something when `summary_due`."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        write: Callable[[Record], None],
+        scalars_due: Callable[[], bool],
+        summary_due: Callable[[], bool],
+        undo: ExitStack,
+    ) -> None:
+        self._trainer, self._write = trainer, write
+        self._scalars_due, self._summary_due = scalars_due, summary_due
+        self._began = time.perf_counter()
+        self._norm_after_clamping: float | None = None
+        self._reset_speed()
+        self._applied = self._clipped = 0
+        handlers: list[tuple[Any, Callable[[], None]]] = [
+            (Events.STEP_COMPLETED | Events.STEP_SKIPPED, self._tally),
+            (Events.ITERATION_COMPLETED, Collective("TensorboardLogger.watch", self._log)),
+        ]
+        if trainer.options.max_grad_value is not None:
+            handlers.append((Events.GRADIENTS_CLIPPED, self._measure_clamped))
+        undo.enter_context(trainer.prepend_event_handler(Events.ITERATION_STARTED, self._start_clock))
+        for event, handler in handlers:
+            undo.enter_context(trainer.add_event_handler(event, handler))
+        keep_in_checkpoints(trainer, "watch", self, undo)
+
+    def _reset_speed(self) -> None:
+        self._updates = self._samples = 0
+        self._targets = self._seconds = self._waited = 0.0
+
+    def _start_clock(self) -> None:
+        self._began, self._norm_after_clamping = time.perf_counter(), None
+
+    def _measure_clamped(self) -> None:
+        if self._summary_due():
+            self._norm_after_clamping = self._trainer.gradients.total_norm(self._trainer.options.norm_type)
+
+    def _tally(self) -> None:
+        state = self._trainer.state
+        self._updates += 1
+        self._samples += state.samples
+        self._targets += state.targets
+        self._waited += state.data_seconds
+        # From the request for data to the step, so that evaluations and checkpoints do not dent the curve.
+        self._seconds += state.data_seconds + time.perf_counter() - self._began
+        if state.skip_reason is None:
+            self._applied += 1
+            self._clipped += state.clipped
+
+    def _log(self) -> None:
+        skipped, summary_due = self._trainer.state.skip_reason is not None, self._summary_due()
+        scalars = self._of_the_update() if skipped or self._scalars_due() else {}
+        # Reading the scale waits for the device, so it is not done at every update.
+        if (skipped or summary_due) and (scale := self._trainer.backend.loss_scale()):
+            scalars["train/loss_scale"] = scale[0]
+        if self._norm_after_clamping is not None:
+            scalars["train/grad_norm_clipped"] = self._norm_after_clamping
+        if summary_due:
+            scalars |= self._since_the_last_summary()
+        self._write(Record(scalars))
+
+    def _of_the_update(self) -> dict[str, float]:
+        state, options = self._trainer.state, self._trainer.options
+        scalars = {"train/loss": state.loss, "train/grad_norm": state.grad_norm}
+        scalars |= {f"train/loss/{name}": value for name, value in state.loss_terms.items()}
+        scalars |= {f"lr/group_{index}": rate for index, rate in enumerate(state.learning_rates)}
+        scalars["train/skipped_updates"] = state.skipped_updates
+        if state.skip_reason is None and options.max_grad_value is None:
+            limit = options.max_grad_norm
+            factor = 1.0 if limit is None else min(1.0, limit / (state.grad_norm + 1e-6))
+            scalars["train/grad_norm_clipped"] = state.grad_norm * factor
+        return scalars
+
+    def _since_the_last_summary(self) -> dict[str, float]:
+        local = [self._seconds, self._waited, peak_memory(self._trainer.backend.device)]
+        seconds, waited, memory = map(max, zip(*comm.exchange("log the speed", local), strict=True))
+        scalars = {"memory/peak_mb": memory / 2**20}
+        if self._updates:
+            scalars["speed/samples_per_second"] = self._samples / seconds
+            scalars["speed/targets_per_second"] = self._targets / seconds
+            scalars["speed/data_wait_seconds"] = waited / self._updates
+        if self._applied and self._trainer.options.max_grad_norm is not None:
+            scalars["train/clipped_share"] = self._clipped / self._applied
+        self._reset_speed()
+        self._applied = self._clipped = 0
+        return scalars
+
+    def state_dict(self) -> dict[str, int]:
+        return {"applied": self._applied, "clipped": self._clipped}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._applied, self._clipped = state["applied"], state["clipped"]
+
+
+def peak_memory(device: torch.device) -> int:
+    """Bytes: the most that tensors have taken on an accelerator, else the process's largest resident size."""
+    if device.type not in ("cpu", "mps"):
+        return torch.accelerator.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,1 @@
+"""Where records go. A sink does not know what measured them."""

@@ -1,0 +1,157 @@
+"""A run folder's events, with each step once however often the run resumes.
+
+A resumed run tells readers to forget everything from its first step on. The checkpoint notes where the events
+that this step already had lie, and they are written again; the rest of the step is about to be repeated.
+"""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError
+from disttrain.logs.sinks.event_file import EventFile, read_events
+from disttrain.runtime import comm, dry_run
+
+
+class RunLog:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._file: EventFile | None = None
+        self._failing = False
+        # The trainer that is to run next or is running, and whether the log has yet to catch up with its start.
+        self._trainer: Engine | None = None
+        self._starting = False
+        # Whether a trainer that can resume has started.
+        self._has_run = False
+        # Events from before the first run of a trainer that may turn out to resume.
+        self._held: list[Event] = []
+        # The trainer's latest iteration, where its events lie as [file, start, stop], and a hash of each value.
+        self._step = 0
+        self._spans: list[list[Any]] = []
+        self._written: set[int] = set()
+        self._restored: dict[str, Any] | None = None
+
+    @property
+    def writes(self) -> bool:
+        return comm.world.rank == 0 and dry_run.observer is None
+
+    def open(self) -> None:
+        if self.writes and self._file is None:
+            try:
+                self._file = EventFile(self.folder)
+            except OSError as error:
+                raise ConfigurationError(f"Cannot write logs to {self.folder}: {error}. Choose another.") from error
+
+    def follow(self, trainer: Engine) -> None:
+        self._trainer = trainer
+
+    def expect_start(self, trainer: Engine) -> None:
+        if Engine.running[0] is trainer:
+            self._trainer, self._starting = trainer, True
+
+    def catch_up(self) -> None:
+        """Called at STARTED, or earlier by a handler that logs there first."""
+        if not self._starting or self._trainer is None:
+            return
+        step, restored, first = self._trainer.state.iteration, self._restored, not self._has_run
+        self._starting, self._restored = False, None
+        if not self._trainer.resumable:
+            return
+        self._has_run = True
+        if restored is not None:
+            self._restart(step, restored["spans"] if restored["step"] == step else [])
+        elif first and step:
+            self._restart(step + 1, [])  # The checkpoint does not say what its step has, so all of that stays.
+        elif first:
+            # An earlier attempt may have died before its first checkpoint.
+            self._restart(0, [] if self._step else self._spans)
+        if step:
+            # The first attempt logged these. Again, they would make TensorBoard drop the curves that follow them.
+            self._held.clear()
+        self.flush()
+
+    def _restart(self, step: int, spans: list[list[Any]]) -> None:
+        if not self.writes:
+            return
+        earlier: list[Event] = []
+        for name, start, stop in spans:
+            with suppress(OSError):  # The logs went to another folder, or were deleted.
+                earlier += read_events(self.folder / Path(name).name, start, stop)
+        self._append(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
+        self._step, self._spans, self._written = step, [], set()
+        for event in earlier:
+            self._write_once(event)
+
+    def write(self, event: Event) -> None:
+        if not self.writes:
+            return
+        self.catch_up()
+        event.wall_time = event.wall_time or time.time()
+        trainer = self._trainer
+        if not self._has_run and Engine.running and Engine.running[0].resumable and Engine.running[0] is not trainer:
+            # Only an inner engine logs here, so the checkpoint holds no note: all from its first event on is repeated.
+            self._has_run = True
+            self._restart(Engine.running[0].state.iteration, [])
+        if trainer is not None and trainer.resumable and not self._has_run and trainer not in Engine.running:
+            self._held.append(event)
+        else:
+            self._write_once(event)
+
+    def _write_once(self, event: Event) -> None:
+        """Leave out values that this step has already, as when two handlers or two events coincide."""
+        if self._trainer is not None and self._trainer.state.iteration != self._step:
+            self._step, self._spans, self._written = self._trainer.state.iteration, [], set()
+        if self._trainer is None or event.step != self._step or not event.HasField("summary"):
+            self._append(event)
+            return
+        values = event.summary.value
+        for index in reversed(range(len(values))):
+            fingerprint = hash(values[index].SerializeToString())
+            if fingerprint in self._written:
+                del values[index]
+            self._written.add(fingerprint)
+        if values and (span := self._append(event)):
+            self._spans.append(span)
+
+    def _append(self, event: Event) -> list[Any] | None:
+        event.wall_time = event.wall_time or time.time()
+        try:
+            self._file = self._file or EventFile(self.folder)
+            start = self._file.size
+            self._file.write(event)
+        except OSError as error:
+            # A log is not worth the run. Readers stop at a torn record, so the next event starts a new file.
+            self._close_file()
+            if not self._failing:
+                comm.announce(f"cannot write logs to {self.folder} ({error}); training goes on without them")
+            self._failing = True
+            return None
+        self._failing = False
+        return [self._file.path.name, start, self._file.size]
+
+    def flush(self) -> None:
+        held, self._held = self._held, []
+        for event in held:
+            self._write_once(event)
+
+    def close(self) -> None:
+        self.flush()
+        self._close_file()
+        self._trainer = None
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):
+                file.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.catch_up()
+        return {"step": self._step, "spans": list(self._spans)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._restored = state

@@ -1,0 +1,297 @@
+"""The learning-rate schedule of a trainer: a scheduler, or a function that builds one for each total.
+
+A function's schedule depends only on the total and on the updates applied so far. To follow another total, it is
+built anew from the optimizer's first settings and stepped up to the present.
+"""
+
+import math
+import warnings
+import weakref
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from disttrain.checkpoint.differences import Difference, differences
+from disttrain.engine import State
+from disttrain.errors import CheckpointError, ConfigurationError
+from disttrain.runtime import comm, dry_run
+from disttrain.runtime.checks import Checks
+
+_ABSENT = object()
+# Private: where torch's schedulers keep their latest rates. tests/test_schedules.py pins it.
+_LAST_RATES = "_last_lr"
+_AS_A_FUNCTION = "lr_scheduler=lambda optimizer, total_updates: ..."
+
+
+@dataclass
+class _Origin:
+    """How an optimizer was before a function scheduled it."""
+
+    # Per group, the first values of the settings that schedulers wrote. Others may be the optimizer's own state.
+    settings: list[dict[str, Any]] = field(default_factory=list)
+    # The rates that the schedule set last. Any other rate is the user's.
+    left: list[Any] = field(default_factory=list)
+
+
+# By optimizer, since a second trainer finds it at the rate on which the first one ended.
+_origins: "weakref.WeakKeyDictionary[Optimizer, _Origin]" = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _Moment:
+    state: dict[str, Any] | None
+    groups: list[dict[str, Any]]
+
+
+class Schedule:
+    def __init__(self, given: Any, optimizer: Optimizer, checks: Checks) -> None:
+        self._optimizer, self._checks = optimizer, checks
+        is_factory = callable(given) and (isinstance(given, type) or not hasattr(given, "step"))
+        self._factory: Any = given if is_factory else None
+        self._origin = _origins.setdefault(optimizer, _Origin()) if is_factory else _Origin()
+        self.scheduler = None if is_factory else given
+        self._starting = False
+        # What the script asked for, whatever handlers make of it. A scheduler's rates are compared by themselves.
+        self.first_settings = [_numbers_in(group, with_rates=given is None) for group in optimizer.param_groups]
+        if self._scheduler is not None:
+            _check_scheduler(self._scheduler, optimizer)
+
+    @property
+    def scheduler(self) -> Any:
+        return self._scheduler
+
+    @scheduler.setter
+    def scheduler(self, scheduler: Any) -> None:
+        self._scheduler, self._steps = scheduler, 0
+        # The total that the function was given. None for the user's own scheduler, and 0 if a checkpoint omits it.
+        self._total: int | None = None
+
+    # A run
+
+    def start_run(self, state: State) -> None:
+        """Called once the run's length is known, and before any resume."""
+        self._starting = True
+        if self._factory is None or (self._scheduler is not None and state.iteration):
+            return
+        if state.total_iterations is None:
+            raise ConfigurationError(
+                "The lr_scheduler function needs the number of updates, but the data has no known length. "
+                "Pass max_iters or epoch_length to run()."
+            )
+        for first, left, rate in zip(self._origin.settings, self._origin.left, self._rates(), strict=False):
+            if rate != left:
+                first["lr"] = rate
+        self._build(state.total_iterations)
+
+    def before_update(self, state: State) -> None:
+        """Only here does a schedule take a new total, so that a resumed run changes when the unbroken one does."""
+        if self._scheduler is None:
+            return
+        if self._total is None:
+            if self._starting and self._steps and max(map(float, self._rates())) < 1e-15:
+                self._checks.tell(
+                    "schedule",
+                    f"This run starts at a learning rate of 0, where {self._name} ended after {self._steps} updates. "
+                    f"Pass a function, whose schedule fits each run: {_AS_A_FUNCTION}.",
+                )
+        elif (total := state.total_iterations) is not None and total != self._total and total > self._steps:
+            self._follow(total, state.iteration)
+        elif self._total and self._steps >= self._total and dry_run.observer is None:
+            self._checks.tell(
+                "schedule",
+                f"The lr_scheduler function was given {self._total} updates, but the data has gone on for longer. "
+                "Pass max_iters or epoch_length to run().",
+            )
+        self._starting = False
+
+    def step(self, state: State) -> None:
+        """Called after each applied update."""
+        if self._scheduler is not None:
+            self._scheduler.step()
+            self._steps += 1
+            self._origin.left = self._rates()
+
+    @property
+    def _name(self) -> str:
+        return "no scheduler" if self._scheduler is None else type(self._scheduler).__name__
+
+    def _rates(self) -> list[Any]:
+        return [_copy(group["lr"]) for group in self._optimizer.param_groups]
+
+    def _build(self, total: int) -> None:
+        groups, settings = self._optimizer.param_groups, self._origin.settings
+        settings += [{"lr": rate} for rate in self._rates()[len(settings) :]]
+        for group, first in zip(groups, settings, strict=False):
+            _write(group, first)
+        before = self._now().groups
+        scheduler = self._factory(self._optimizer, total)
+        _check_scheduler(scheduler, self._optimizer)
+        self._scheduler, self._total, self._steps = scheduler, total, 0
+        for old, new, first in zip(before, self._now().groups, settings, strict=False):
+            written = [found.path.partition("[")[0] for found in differences(old, new)]
+            for key in [*written, *new.keys() - old.keys()]:
+                first.setdefault(key, old.get(key, _ABSENT))
+        self._origin.left = self._rates()
+
+    def _advance(self, steps: int) -> _Moment:
+        # torch warns of a scheduler that steps before its optimizer has.
+        with warnings.catch_warnings(action="ignore"):
+            while self._steps < steps:
+                self._scheduler.step()
+                self._steps += 1
+        return self._now()
+
+    def _now(self) -> _Moment:
+        groups = [{k: _copy(v) for k, v in group.items() if k != "params"} for group in self._optimizer.param_groups]
+        if not hasattr(self._scheduler, "state_dict") or not hasattr(self._scheduler, "load_state_dict"):
+            return _Moment(None, groups)
+        # Functions that a scheduler keeps come from the script again.
+        return _Moment({k: v for k, v in self._scheduler.state_dict().items() if not callable(v)}, groups)
+
+    def _follow(self, total: int, iteration: int) -> None:
+        steps, live, old = self._steps, self._now(), None
+        if self._total:
+            self._build(self._total)
+            old = self._advance(steps)
+        self._build(total)
+        new = self._advance(steps)
+        groups = self._optimizer.param_groups
+        if old is not None and not any(differences(vars(old), vars(new))):
+            # The total has not mattered so far, so all stays, with whatever handlers did to the rates.
+            if live.state is not None:
+                self._scheduler.load_state_dict(live.state)
+            for group, settings in zip(groups, live.groups, strict=True):
+                _write(group, settings)
+        elif old is not None:
+            for group, found, planned in zip(groups, live.groups, old.groups, strict=True):
+                # A handler has scaled this rate, as ReduceLROnPlateau does.
+                if planned["lr"] and any(differences(found["lr"], planned["lr"])):
+                    _write(group, {"lr": group["lr"] * found["lr"] / planned["lr"]})
+        self._origin.left = self._rates()
+        before = max(float(group["lr"]) for group in live.groups)
+        comm.announce(
+            f"the run now has {total} updates, and from update {iteration} on lr_scheduler follows that total "
+            f"(learning rate {max(map(float, self._rates())):.3g}, not {before:.3g})"
+        )
+
+    # Checkpoints
+
+    def capture(self) -> dict[str, Any] | None:
+        if self._scheduler is None:
+            return None
+        if (state := self._now().state) is None:
+            raise CheckpointError(f"{self._name} needs state_dict() and load_state_dict() to be resumed.")
+        first_rates = [float(first["lr"]) for first in self._origin.settings]
+        return {"class": self._name, "state": state, "steps": self._steps, "total": self._total, "first": first_rates}
+
+    def require_same_kind(self, saved: dict[str, Any] | None, source: Any) -> None:
+        theirs = saved["class"] if saved else "no scheduler"
+        if theirs != self._name:
+            raise CheckpointError(
+                f"{source} was trained with {theirs}, but this trainer has {self._name}. Pass the same lr_scheduler, "
+                "or take only the weights with disttrain.checkpoint.load_weights."
+            )
+
+    def compare(self, saved: dict[str, Any] | None, applied_updates: int, source: Any) -> None:
+        """Before `restore`, on all ranks: step the script's schedule to the checkpoint, and tell what differs there."""
+        if saved is None:
+            return
+        steps, is_built = saved.get("steps", applied_updates), self._total is not None
+        total: Any = saved.get("total") or self._total
+        if is_built and (self._steps or total != self._total):
+            self._build(total)
+        total_is_unknown = is_built and not saved.get("total")
+        # The user's own scheduler cannot be wound back once it has stepped.
+        if not self._steps and (total_is_unknown or self._checks.wants("schedule")):
+            found = self._differences(saved["state"], steps)
+            if found and total_is_unknown and not any("base_lrs" in difference.path for difference in found):
+                self._total = 0
+            elif found:
+                self._tell(found, source)
+        self._steps = steps
+
+    def compare_settings(self, saved: list[dict[str, Any]], source: Any) -> None:
+        """`saved` is the checkpoint's `first_settings`, which stay in force."""
+        for then, now in zip(saved, self.first_settings, strict=False):
+            if changed := [key for key in then if key in now and then[key] != now[key]]:
+                found = ", ".join(f"{key}={then[key]} in place of {now[key]}" for key in changed)
+                self._checks.tell(
+                    "schedule",
+                    f"{source} was trained with {found}, and the checkpoint's values win. To change them, set them "
+                    "in a handler of STARTED, or take only the weights with disttrain.checkpoint.load_weights.",
+                )
+        self.first_settings = saved
+
+    def _differences(self, stored: dict[str, Any], steps: int) -> list[Difference]:
+        with suppress(ValueError):  # OneCycleLR refuses to step past its end.
+            self._advance(steps)
+        found = list(differences(stored, self._now().state))
+        if arguments := [difference for difference in found if _LAST_RATES not in difference.path]:
+            return arguments
+        rates = [d._replace(path="the learning rate") for d in found if d.path.startswith(_LAST_RATES)]
+        return [] if not rates or self._keeps_edits() else rates[:1]
+
+    def _keeps_edits(self) -> bool:
+        """Whether each rate is computed from the one before, which a handler may have changed."""
+        for group in self._optimizer.param_groups:
+            _write(group, {"lr": math.nan})
+        try:
+            self._advance(self._steps + 1)
+        except ValueError:
+            return False
+        return any(math.isnan(rate) for rate in self._rates())
+
+    def _tell(self, found: list[Difference], source: Any) -> None:
+        if found[0].path == "the learning rate":
+            outcome = "The script's function sets the rates after the next update."
+        elif self._total is None:
+            outcome = f"The checkpoint's values win. For a schedule that follows the run's length: {_AS_A_FUNCTION}."
+        else:
+            outcome = "The checkpoint's values win, until the number of updates changes."
+        self._checks.tell(
+            "schedule",
+            f"{source} was trained with another schedule: in {self._name}, {'; '.join(map(str, found[:3]))}. {outcome} "
+            "Pass the same lr_scheduler, or take only the weights with disttrain.checkpoint.load_weights.",
+        )
+
+    def restore(self, saved: dict[str, Any] | None) -> None:
+        if saved is not None:
+            self._scheduler.load_state_dict(saved["state"])
+            for first, rate in zip(self._origin.settings, saved.get("first", ()), strict=False):
+                first["lr"] = rate
+            self._origin.left = []
+
+
+def _numbers_in(group: dict[str, Any], with_rates: bool) -> dict[str, Any]:
+    def is_number(value: Any) -> bool:
+        return type(value) in (int, float) or (type(value) is tuple and all(map(is_number, value)))
+
+    return {key: value for key, value in group.items() if is_number(value) and (with_rates or "lr" not in key)}
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def _write(group: dict[str, Any], settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if value is _ABSENT:
+            group.pop(key, None)
+        elif key == "lr" and isinstance(group[key], Tensor):
+            group[key].fill_(float(value))  # A compiled step holds on to it.
+        else:
+            group[key] = _copy(value)
+
+
+def _check_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
+    if type(scheduler).__name__ == "ReduceLROnPlateau":
+        raise ConfigurationError("ReduceLROnPlateau needs a metric. Step it from a handler on the evaluator instead.")
+    if not hasattr(scheduler, "step"):
+        raise ConfigurationError(
+            f"lr_scheduler must be a scheduler or (optimizer, total_updates) -> scheduler, but gave {scheduler!r}."
+        )
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise ConfigurationError("lr_scheduler belongs to another optimizer. Build it on the trainer's.")

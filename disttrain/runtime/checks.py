@@ -1,0 +1,44 @@
+"""Which checks of the user's script run, and the one warning that each may give."""
+
+from collections.abc import Collection
+
+from disttrain.errors import ConfigurationError
+from disttrain.runtime import comm
+
+# docs/checks.md says what each one looks at.
+NAMES = (
+    "batch_size",
+    "batchnorm",
+    "collectives",
+    "data",
+    "eval_mode",
+    "gradients",
+    "handlers",
+    "loss",
+    "optimizers",
+    "replicas",
+    "schedule",
+    "weight_edits",
+)
+
+
+class Checks:
+    """A check can be mistaken, so it warns and can be switched off. All ranks must `tell` together."""
+
+    def __init__(self, skip: str | Collection[str] = ()) -> None:
+        if isinstance(skip, str):
+            skip = NAMES if skip == "all" else [skip]
+        if not isinstance(skip, Collection) or any(name not in NAMES for name in skip):
+            raise ConfigurationError(f'skip_checks must be "all" or a list of names from {NAMES}, but is {skip!r}.')
+        self.skipped = sorted(set(skip))
+        self._silent = set(skip)
+
+    def wants(self, name: str) -> bool:
+        """Whether the check is switched on, and has not warned yet."""
+        return name not in self._silent
+
+    def tell(self, name: str, message: str) -> None:
+        """Warn, unless this check is off or has warned before. `message` names the cause and the fix."""
+        if self.wants(name):
+            self._silent.add(name)
+            comm.warn(f'{message} If this is intended, pass skip_checks=["{name}"].')

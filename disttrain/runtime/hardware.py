@@ -1,0 +1,104 @@
+"""Whether the launch fits the devices that the ranks find."""
+
+import inspect
+import os
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from disttrain.errors import ConfigurationError
+from disttrain.runtime import comm
+
+
+class Seat(NamedTuple):
+    """Where one rank computes."""
+
+    host: str
+    device_type: str
+    number: int
+    # Tells GPUs apart where each rank is shown only its own, as number 0.
+    serial: str
+    visible_devices: int
+
+
+def has_collectives(device: torch.device) -> bool:
+    """Apple's MPS has none: torch names gloo for it, which cannot read its memory."""
+    return dist.Backend.default_device_backend_map.get(device.type, "gloo") != "gloo"
+
+
+def seat_on(device: torch.device) -> Seat:
+    if device.type == "cpu":
+        return Seat(socket.gethostname(), "cpu", 0, "", 0)
+    module = torch.get_device_module(device)
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    properties = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
+    return Seat(socket.gethostname(), device.type, index, str(getattr(properties, "uuid", "")), module.device_count())
+
+
+def refuse_missing_gpus() -> None:
+    """SLURM and `gpu_ids` name a job's GPUs in this variable. To train on the CPU instead would waste them."""
+    named = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if (named[:1].isdigit() or named.startswith(("GPU-", "MIG-"))) and not torch.accelerator.is_available():
+        built_for_gpus = torch.version.cuda or torch.version.hip
+        fix = "Check the driver with nvidia-smi" if built_for_gpus else "Install a build of torch for GPUs"
+        raise ConfigurationError(
+            f"CUDA_VISIBLE_DEVICES is {named!r}, but torch {torch.__version__} finds no GPU on {socket.gethostname()}. "
+            f"{fix}. To train on CPU ranks, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+
+
+def refuse_missing_bf16(device: torch.device) -> None:
+    if not _has_bf16(device, emulated=True):
+        raise ConfigurationError(
+            f"The config asks for bf16, which {device} of {socket.gethostname()} does not have. "
+            "Set mixed_precision to fp16 or 'no'."
+        )
+
+
+def warn_of_emulated_bf16(device: torch.device) -> None:
+    if not _has_bf16(device, emulated=False):
+        comm.warn(f"{device} only emulates bf16, which is slow. On this GPU, set mixed_precision to fp16.")
+
+
+def _has_bf16(device: torch.device, emulated: bool) -> bool:
+    ask = getattr(torch.get_device_module(device), "is_bf16_supported", None)
+    if ask is None:
+        return True
+    # torch asks the current device, and may make a tensor there.
+    with torch.accelerator.device_index(device.index):
+        knows_emulation = "including_emulation" in inspect.signature(ask).parameters
+        return bool(ask(including_emulation=emulated) if knows_emulation else ask())
+
+
+def check_seats(seats: Sequence[Seat], may_share: bool) -> None:
+    if len({seat.device_type for seat in seats}) > 1:
+        places = comm.describe_ranks([f"{seat.device_type} on {seat.host}" for seat in seats])
+        raise ConfigurationError(
+            f"The ranks found different kinds of device ({places}). Give every machine its GPUs, or hide them all "
+            "by setting CUDA_VISIBLE_DEVICES to nothing."
+        )
+    crowded, ranks_on_it = Counter(seats).most_common(1)[0]
+    if ranks_on_it > 1 and crowded.device_type != "cpu" and not may_share:
+        there = [seat for seat in seats if seat.host == crowded.host]
+        gpus = len(set(there))
+        raise ConfigurationError(
+            f"{crowded.host} runs {len(there)} ranks on {gpus} GPU{'s' * (gpus > 1)}, but each rank needs its own. "
+            f"Pass --num_processes {gpus * len({seat.host for seat in seats})}, or use the scripts in launch/, which "
+            "count the GPUs. To train on CPU ranks, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+
+
+def idle_gpus(seats: Sequence[Seat]) -> str | None:
+    """A note for the user, if a machine has GPUs that no rank computes on."""
+    used = Counter(seat.host for seat in set(seats))
+    for seat in seats:
+        if used[seat.host] < seat.visible_devices:
+            return (
+                f"the ranks use {used[seat.host]} of the {seat.visible_devices} GPUs of {seat.host}; to use all, "
+                f"pass --num_processes {seat.visible_devices * len(used)}"
+            )
+    return None

@@ -1,0 +1,78 @@
+"""The default process group: its store, its time-out, and its start after the launcher restarted the ranks."""
+
+import functools
+import os
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from disttrain.runtime import comm
+
+# What NCCL and DeepSpeed take when nobody says. It is too short for our ranks to wait for a large save.
+_UNASKED_TIMEOUT = timedelta(minutes=10)
+
+
+class Meeting(NamedTuple):
+    store: dist.Store
+    rank: int
+    size: int
+
+
+def is_started() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def default_store() -> Any:
+    # Private: torch has no public way to the store of the default group. Pinned by tests/test_stopping.py.
+    return distributed_c10d._get_default_store()
+
+
+def meeting_place(timeout: timedelta | None) -> Meeting | None:
+    """A store that all ranks reach. None if there are no other ranks, or only the group's start will find them."""
+    if is_started():
+        has_peers = dist.get_world_size() > 1 and dist.get_backend() != "fake"
+        return Meeting(default_store(), dist.get_rank(), dist.get_world_size()) if has_peers else None
+    if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return _launcher_s_store(timeout or comm.TIMEOUT)
+    return None
+
+
+@functools.cache  # Also keeps the store alive where rank 0 is its server.
+def _launcher_s_store(timeout: timedelta) -> Meeting:
+    store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+    return Meeting(dist.PrefixStore(f"attempt-{_attempt()}", store), rank, size)
+
+
+def _attempt() -> int:
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"))
+
+
+def restart_arguments(timeout: timedelta | None) -> dict[str, Any]:
+    """For `init_process_group`, so that restarted ranks do not read the addresses which the dead ones left."""
+    if not _attempt() or is_started():
+        return {}
+    store, rank, size = _launcher_s_store(timeout or comm.TIMEOUT)
+    return {"store": store, "rank": rank, "world_size": size}
+
+
+def backend_for(device: torch.device) -> str | None:
+    """The started group's backend for tensors on `device`."""
+    return dict(pair.split(":") for pair in dist.get_backend_config().split(",")).get(device.type)
+
+
+def chosen_timeout(starter_has_short_default: bool) -> timedelta | None:
+    """The started group's time-out, unless it is the short one that nobody asked for.
+
+    NCCL has that default, and so may the library that started the group.
+    """
+    if not is_started() or dist.get_backend() == "fake":
+        return None
+    # Private: torch has no public way to read a group's time-out. Pinned by tests/test_timeouts.py.
+    group: Any = dist.group.WORLD
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    timeout: timedelta | None = getattr(options, "_timeout", None)
+    has_short_default = starter_has_short_default or dist.get_backend() == "nccl"
+    return None if has_short_default and timeout == _UNASKED_TIMEOUT else timeout

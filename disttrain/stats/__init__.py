@@ -1,1 +1,0 @@
-"""Arithmetic on shards: computed where they lie, then merged."""

@@ -1,0 +1,148 @@
+"""`trainer.gradients` and `trainer.weights`: the same by plain parameter name on every backend."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from disttrain.backends import Backend, state_dicts
+from disttrain.errors import ConfigurationError, DisttrainError
+from disttrain.runtime import comm
+from disttrain.shards import Shard
+from disttrain.shards.kernels import fused_multiply_
+from disttrain.shards.norms import combine, global_norms, parse_norm_type
+
+
+class TensorView:
+    """Every method but `names` needs all ranks, and gives each of them the same result."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def names(self) -> list[str]:
+        """The parameters' names. A tied parameter appears once, under its first."""
+        raise NotImplementedError
+
+    def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
+        raise NotImplementedError
+
+    def norms(self, norm_type: float | str = 2, names: Iterable[str] | None = None) -> dict[str, float]:
+        shards = self.shards(names)
+        norms = global_norms(shards, parse_norm_type(norm_type))
+        return {shard.place.name: norm for shard, norm in zip(shards, norms, strict=True)}
+
+    def total_norm(self, norm_type: float | str = 2) -> float:
+        return combine(self.norms(norm_type).values(), parse_norm_type(norm_type))
+
+    def full(self, name: str) -> Tensor:
+        """A copy of one whole tensor, in master precision. An absent gradient reads as zeros."""
+        (shard,) = self.shards([name])
+        place, device = shard.place, self._backend.device
+        comm.meet(f"gather {place.name}")
+        dtype = self._backend.master_dtype(place.name)
+        whole = torch.zeros(place.numel, dtype=dtype, device=device)
+        if shard.data is not None and (place.owned or not self._backend.sharded):
+            part = whole[place.start : place.start + place.length].copy_(shard.data.to_dense().reshape(-1))
+            if shard.scale != 1:
+                part.div_(shard.scale)
+        if self._backend.sharded and comm.world.size > 1:
+            torch.distributed.all_reduce(whole)
+        return whole.view(place.shape)
+
+    def set(self, name: str, value: Tensor) -> None:
+        """Replace one tensor. Every rank passes the same whole `value`."""
+        (shard,) = self.shards([name])
+        place = shard.place
+        if tuple(value.shape) != place.shape:
+            raise ConfigurationError(
+                f"{name} has the shape {list(place.shape)}, but the value has {list(value.shape)}."
+            )
+        part = value.detach().reshape(-1)[place.start : place.start + place.length]
+        self._edit([shard], lambda local: part.view(local.shape))
+
+    def apply_(self, function: Callable[[Tensor], Any], names: Iterable[str] | None = None) -> None:
+        """Edit element by element: `gradients.apply_(lambda g: g.clamp_(-1, 1))`.
+
+        `function` gets this rank's elements in no particular shape. It changes them or returns new ones.
+        """
+        self._edit(self.shards(names), function)
+
+    @torch.no_grad()
+    def _edit(self, shards: list[Shard], function: Callable[[Tensor], Any]) -> None:
+        for shard in shards:
+            data = shard.data
+            if data is None or not data.numel():
+                continue
+            in_place = shard.scale == 1 and not data.is_sparse
+            values = data if in_place else data.to_dense() if data.is_sparse else data.float() / shard.scale
+            result = function(values)
+            values = result if isinstance(result, Tensor) else values
+            if values is not data:
+                data.copy_(values.to_sparse(data.sparse_dim()) if data.is_sparse else values * shard.scale)
+
+    def _resolve(self, names: Iterable[str] | None) -> list[str]:
+        if names is None:
+            return self.names()
+        aliases, known = self._backend.inventory.aliases, dict.fromkeys(self.names())
+        resolved = [aliases.get(name, name) for name in ([names] if isinstance(names, str) else names)]
+        for name in resolved:
+            if name not in known:
+                reason = "is frozen" if name in self._backend.parameters else "is no parameter of the model"
+                raise ConfigurationError(f"{name!r} {reason}. Choose from names(), such as {next(iter(known))!r}.")
+        return list(dict.fromkeys(resolved))
+
+
+class Weights(TensorView):
+    """The master weights, frozen ones included. Example: `trainer.weights.full("fc.weight")`."""
+
+    def names(self) -> list[str]:
+        return list(self._backend.parameters)
+
+    def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
+        return self._backend.weights(self._resolve(names))
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The whole model on rank 0's CPU, and {} on the other ranks."""
+        inventory, whole = self._backend.inventory, {}
+        for name in self.names():
+            tensor = self.full(name)
+            if comm.world.rank == 0:
+                whole[name] = tensor.cpu()
+        if comm.world.rank:
+            return {}
+        whole |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in inventory.buffers().items()}
+        if state_dicts.saves_in_its_own_way(inventory):
+            return state_dicts.state_dict_from(inventory, whole)
+        whole |= inventory.extra_state()
+        return {key: whole[inventory.aliases.get(key, key)] for key in inventory.state_keys}
+
+    def _edit(self, shards: list[Shard], function: Callable[[Tensor], Any]) -> None:
+        comm.meet("edit the weights")
+        super()._edit(shards, function)
+        self._backend.weights_changed()
+
+
+class Gradients(TensorView):
+    """The reduced, unscaled gradients, at `GRADIENTS_COMPUTED` and `GRADIENTS_CLIPPED`."""
+
+    available = False
+
+    def names(self) -> list[str]:
+        return self._backend.trainable_names()
+
+    def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
+        if not self.available:
+            raise DisttrainError(
+                "Gradients are whole only between the backward pass and the step. Use trainer.gradients in a "
+                "handler on Events.GRADIENTS_COMPUTED."
+            )
+        return self._backend.gradients(None if names is None else self._resolve(names))
+
+    def set(self, name: str, value: Tensor) -> None:
+        self._backend.mark_used(self.shards([name])[0].place.name)
+        super().set(name, value)
+
+    @torch.no_grad()
+    def scale_(self, factor: float) -> None:
+        fused_multiply_([shard.data for shard in self.shards() if shard.data is not None], factor)
