@@ -11,7 +11,7 @@ from ignite.handlers import tensorboard_logger as ignite
 
 from benchmarks.models import Constant, blocks
 from benchmarks.timing import clock, interleave, milliseconds, print_table, ratio, timed
-from disttrain import Events, create_supervised_trainer, handlers
+from disttrain import Events, Priority, create_supervised_trainer, handlers
 
 KINDS = {
     "Norms": ("GradsScalarHandler", "WeightsScalarHandler"),
@@ -25,7 +25,7 @@ def ours(model: Constant, names: tuple[str, str], folder: str) -> Callable[[], f
     trainer.add_event_handler(Events.GRADIENTS_COMPUTED, lambda: moments.append(clock()))
     for name in names:
         logger.attach(trainer, getattr(handlers, name)(model), Events.GRADIENTS_COMPUTED)
-    trainer.add_event_handler(Events.GRADIENTS_COMPUTED, lambda: trainer.defer(lambda: moments.append(clock())))
+    trainer.add_event_handler(Events.GRADIENTS_COMPUTED(priority=Priority.LAST), lambda: moments.append(clock()))
 
     def log_once() -> float:
         trainer.run([(torch.zeros(1), torch.zeros(1))], max_epochs=trainer.state.epoch + 1)

@@ -19,7 +19,7 @@ from torchmetrics.text import Perplexity
 from benchmarks.fake_ranks import Cost, become_a_rank, cpu_seconds, measuring
 from benchmarks.models import mlp
 from benchmarks.timing import print_table
-from disttrain import Events, create_supervised_evaluator, create_supervised_trainer, handlers
+from disttrain import Events, Priority, create_supervised_evaluator, create_supervised_trainer, handlers
 from disttrain.metrics import Accuracy, Loss
 from disttrain.runtime import comm
 
@@ -132,7 +132,7 @@ def logging_and_saving(rounds: int = 5, tensors: int = 144) -> dict[str, Cost]:
 
         trainer.add_event_handler(event, start)
         yield event
-        trainer.add_event_handler(event, lambda: trainer.defer(current.close))
+        trainer.add_event_handler(event.at(Priority.LAST), current.close)
 
     with tempfile.TemporaryDirectory() as folder, handlers.TensorboardLogger(folder) as logger:
         with measured("Logging norms", Events.GRADIENTS_COMPUTED, updates[::2]) as event:

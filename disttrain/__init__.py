@@ -11,7 +11,7 @@ from disttrain.errors import (
     NonFiniteError,
     RankMismatchError,
 )
-from disttrain.events import EventEnum, Events
+from disttrain.events import EventEnum, Events, Priority
 from disttrain.runtime.reproducible import make_reproducible
 from disttrain.supervised import create_supervised_evaluator, create_supervised_trainer
 
@@ -26,6 +26,7 @@ __all__ = [
     "EventEnum",
     "Events",
     "NonFiniteError",
+    "Priority",
     "RankMismatchError",
     "State",
     "create_accelerator",

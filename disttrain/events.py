@@ -3,11 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from enum import Enum
+from dataclasses import dataclass, replace
+from enum import Enum, IntEnum
 from typing import Any
 
 from disttrain.errors import ConfigurationError, require_count
+
+
+class Priority(IntEnum):
+    """The order of an event's handlers: the highest first, and equal ones as they were attached.
+
+    Any integer is a priority. disttrain's own handlers use `FIRST`, `NORMAL` and `LAST`: at `LAST`, gradients are
+    measured and checkpoints are saved, so both include what a `LATE` handler did.
+
+    Example:
+        @trainer.on(Events.ITERATION_COMPLETED(priority=Priority.LATE))
+        def after_the_others(engine):
+            print(engine.state.iteration)
+    """
+
+    FIRST = 200
+    EARLY = 100
+    NORMAL = 0
+    LATE = -100
+    LAST = -200
 
 
 class EventEnum(Enum):
@@ -20,10 +39,22 @@ class EventEnum(Enum):
         once: int | Iterable[int] | None = None,
         before: int | None = None,
         after: int | None = None,
+        *,
+        priority: int | None = None,
     ) -> FilteredEvent:
-        """Keep the occurrences that pass every given filter; `before` and `after` are exclusive."""
-        if all(given is None for given in (event_filter, every, once, before, after)):
+        """Keep the occurrences that pass every given filter. They count epochs for events of epochs, else iterations.
+
+        Args:
+            event_filter: `(engine, count) -> bool`.
+            every: Keep the multiples of this.
+            once: Keep this count, or these.
+            before, after: Keep the counts below or above this.
+            priority: The handler's place among the event's others; see `Priority`.
+        """
+        if all(given is None for given in (event_filter, every, once, before, after, priority)):
             raise ConfigurationError(f"{self}() needs one of event_filter, every, once, before or after.")
+        if priority is not None and (not isinstance(priority, int) or isinstance(priority, bool)):
+            raise ConfigurationError(f"priority must be an integer, such as Priority.LATE, but is {priority!r}.")
         if event_filter is not None and not callable(event_filter):
             raise ConfigurationError(
                 f"event_filter must be a function (engine, count) -> bool, but is {event_filter!r}. "
@@ -34,11 +65,12 @@ class EventEnum(Enum):
             moments = frozenset(require_count("once", n) for n in (once if isinstance(once, Iterable) else [once]))
         return FilteredEvent(
             self,
-            event_filter,
-            None if every is None else require_count("every", every),
-            moments,
-            None if before is None else require_count("before", before, 0),
-            None if after is None else require_count("after", after, 0),
+            event_filter=event_filter,
+            every=None if every is None else require_count("every", every),
+            once=moments,
+            before=None if before is None else require_count("before", before, 0),
+            after=None if after is None else require_count("after", after, 0),
+            priority=Priority.NORMAL if priority is None else priority,
         )
 
     def __or__(self, other: EventSpec) -> EventsList:
@@ -63,6 +95,15 @@ class Events(EventEnum):
     TERMINATE = "terminate"
     INTERRUPT = "interrupt"
     COMPLETED = "completed"
+
+
+class InnerEvents(EventEnum):
+    """Moments that only disttrain's own handlers use."""
+
+    # Before STARTED, once the data and the run's length are known. This is the moment to resume.
+    PREPARED = "prepared"
+    # An update's loss and norm are finite and in the state, and a handler may still have it skipped.
+    UPDATE_MEASURED = "update_measured"
 
 
 COUNTED_IN_EPOCHS = (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED)
@@ -90,6 +131,10 @@ class FilteredEvent:
     once: frozenset[int] | None = None
     before: int | None = None
     after: int | None = None
+    priority: int = Priority.NORMAL
+
+    def at(self, priority: int) -> FilteredEvent:
+        return replace(self, priority=priority)
 
     def may_pass(self, count: int) -> bool:
         """Ask only the filters that can be asked ahead of time; a user's function may have state."""

@@ -119,7 +119,7 @@ class Run:
         state = self.trainer.run(self.loader, max_epochs=EPOCHS)
         with self.ema.applied():
             averages = weights_of(self.trainer)
-        scale = self.trainer.backend.loss_scale()
+        scale = self.trainer.backend.loss_scale.state()
         return Outcome(weights_of(self.trainer), averages, self.losses.seen, state.metrics, scale)
 
     def crash_after(self, update):

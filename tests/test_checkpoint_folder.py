@@ -329,7 +329,7 @@ def test_mistakes_are_named(tmp_path, mistake, message):
         trainer.run(toy_batches([1]))
 
 
-def test_a_rehearsal_neither_resumes_nor_writes(tmp_path, monkeypatch):
+def test_a_dry_run_neither_resumes_nor_writes(tmp_path, monkeypatch):
     train(tmp_path, 1)
     trainer = toy_trainer()
     monkeypatch.setattr(dry_run, "observer", type("Observer", (), {"accumulation_steps": lambda *_: None})())

@@ -74,10 +74,10 @@ def weigh_batches_alike():
 
 
 def double_the_gradients():
-    from disttrain.backends import Backend
+    from disttrain.backends import DistributedModel
 
-    backward = Backend.backward
-    Backend.backward = lambda self, loss, weight: backward(self, loss, 2 * weight)
+    backward = DistributedModel.backward
+    DistributedModel.backward = lambda self, loss, weight: backward(self, loss, 2 * weight)
 
 
 def never_clip():

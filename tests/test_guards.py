@@ -139,7 +139,7 @@ def test_a_fault_that_does_not_recur_is_said_to_be_unknown(ranks):
 @on_ranks([*MAIN, FP16[1], FP16[5], *MAIN_DEVICES])
 def test_too_many_skips_in_a_row_stop_the_run(ranks):
     trainer = toy_trainer(global_batch_size=2, max_consecutive_skips=3)
-    trainer.backend.load_loss_scale(8.0, 0)
+    trainer.backend.loss_scale.load(8.0, 0)
     with pytest.raises(NonFiniteError, match=r"3 updates in a row.*input holds NaN"):
         trainer.run(toy_batches(*[[value] for value in (math.nan, math.nan, 1, *[math.nan] * 5) for _ in range(2)]))
     assert trainer.state.iteration == 6 and trainer.weights.full("w").item() == -1

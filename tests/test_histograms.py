@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from disttrain.logs.probes.update_ratio import strides_within
 from disttrain.logs.record import Record
+from disttrain.logs.sinks.encoding import to_event
 from disttrain.shards import Place, Shard
 from disttrain.shards.histograms import global_histograms
 from tests.event_logs import assert_histogram_of
@@ -22,7 +23,7 @@ def histogram_of(*parts, scale=1.0):
 
 
 def written(histogram):
-    return Record(histograms={"t": histogram}).to_event(0).summary.value[0].histo
+    return to_event(Record(histograms={"t": histogram}), 0).summary.value[0].histo
 
 
 @given(st.lists(st.floats(width=32), max_size=40), st.integers(0, 40))

@@ -326,7 +326,7 @@ def test_tied_weights_are_logged_and_counted_once(ranks):
 def test_a_gradient_of_3_4_logs_5_before_clipping_and_1_after_under_any_loss_scale(ranks):
     model = Toy(2)
     trainer = create_supervised_trainer(model, sgd(model, 1.0), lambda y_pred, y: y_pred.mean(), max_grad_norm=1.0)
-    trainer.backend.load_loss_scale(1024.0, 0)
+    trainer.backend.loss_scale.load(1024.0, 0)
     with TensorboardLogger(ranks.tmp) as logger:
         logger.watch(trainer)
         trainer.run(toy_batches(*[[[3, 4]]] * ranks.size))

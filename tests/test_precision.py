@@ -37,7 +37,7 @@ TOLERANCE = {"bf16": 2e-2, "fp16": 3e-3}
 
 
 def with_scale(trainer, scale=1024.0):
-    trainer.backend.load_loss_scale(scale, 0)
+    trainer.backend.loss_scale.load(scale, 0)
     return trainer
 
 
@@ -97,7 +97,7 @@ def test_toy_clipping_under_a_loss_scale(ranks):
         Events.GRADIENTS_COMPUTED | Events.GRADIENTS_CLIPPED, lambda: norms.append(trainer.gradients.total_norm())
     )
     state = trainer.run(toy_batches([[3, 4]]))
-    assert trainer.backend.loss_scale() == (1024, 1)
+    assert trainer.backend.loss_scale.state() == (1024, 1)
     assert (state.grad_norm, *norms) == pytest.approx((5, 5, 1), rel=1e-3)
     assert trainer.weights.full("w").tolist() == pytest.approx([-0.6, -0.8], rel=1e-3)
 
@@ -125,14 +125,14 @@ def test_an_overflow_on_one_rank_skips_optimizer_and_scheduler_on_all(ranks):
     state = trainer.run(toy_batches(*calm, *calm[1:], [1000], *calm))
     assert reasons == [None, "overflow", None] and state.skipped_updates == 1
     assert trainer.lr_scheduler.last_epoch == 2 and trainer.weights.full("weight").item() == -1.5
-    assert trainer.backend.loss_scale()[0] <= 1024 and not trainer.guard.incidents
+    assert trainer.backend.loss_scale.state()[0] <= 1024 and not trainer.guard.incidents
 
 
 @on_ranks(SCALED)
 def test_the_search_for_a_scale_does_not_stop_the_run(ranks):
     trainer = with_scale(linear_trainer(max_consecutive_skips=2), 2.0**24)
     state = trainer.run(toy_batches(*[[1]] * ranks.size), max_epochs=14)
-    assert 8 <= state.skipped_updates <= 11 and trainer.backend.loss_scale()[0] == 2**15
+    assert 8 <= state.skipped_updates <= 11 and trainer.backend.loss_scale.state()[0] == 2**15
     assert trainer.weights.full("weight").item() == state.skipped_updates - 14
 
 

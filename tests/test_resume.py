@@ -68,7 +68,7 @@ def test_the_loss_scale_resumes(ranks):
 
     resumed = check_resume(ranks.tmp, prepare=overflow_in_update_2, event=Events.ITERATION_COMPLETED(every=4))
     assert resumed.trainer.state.skipped_updates >= 1
-    assert resumed.trainer.backend.loss_scale()[1] > 0
+    assert resumed.trainer.backend.loss_scale.state()[1] > 0
 
 
 @on_ranks(MAIN)

@@ -104,7 +104,7 @@ def test_the_norm_after_clipping_by_value_is_measured(ranks):
 @on_ranks(FP16 + DEVICES_FP16)
 def test_the_loss_scale_is_logged_when_an_overflow_lowers_it(ranks):
     trainer = toy_trainer(size=2)
-    trainer.backend.load_loss_scale(1024.0, 0)
+    trainer.backend.loss_scale.load(1024.0, 0)
     trainer.add_event_handler(
         Events.GRADIENTS_COMPUTED(once=[2, 3]), lambda: trainer.gradients.apply_(lambda g: g.fill_(math.inf))
     )
@@ -231,7 +231,7 @@ def test_the_noise_scale_of_ragged_batches_equals_a_plain_computation(ranks):
     model = Net()
     expected = noise_scale_by_hand(copy.deepcopy(model).double(), windows_of(x, y, 2))
     trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss(), global_batch_size=24)
-    trainer.backend.load_loss_scale(256.0, 0)
+    trainer.backend.loss_scale.load(256.0, 0)
     trainer.add_event_handler(Events.GRADIENTS_COMPUTED, lambda: trainer.gradients.scale_(0.5))
     with TensorboardLogger(ranks.tmp) as logger:
         logger.attach(trainer, NoiseScaleHandler(), Events.ITERATION_COMPLETED)

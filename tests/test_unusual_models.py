@@ -340,7 +340,7 @@ def test_a_loss_module_s_parameters_under_a_second_optimizer(ranks):
     model, loss_fn = Net(), Tempered(ranks.rank)
     second = sgd(loss_fn)
     trainer = create_supervised_trainer(model, sgd(model), loss_fn, global_batch_size=WINDOW)
-    trainer.backend.load_loss_scale(128.0, 0)
+    trainer.backend.loss_scale.load(128.0, 0)
     trainer.add_event_handler(Events.STEP_COMPLETED, lambda: (second.step(), second.zero_grad()))
     with no_warning():
         trainer.run(loader_of(x, y))

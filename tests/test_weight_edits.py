@@ -91,7 +91,7 @@ def test_an_alias_that_the_script_keeps_edits_the_weights(ranks):
 def test_an_edit_shows_in_checkpoints_and_averages_and_leaves_other_digits_alone(ranks):
     model, before = Net(), {}
     trainer = trainer_of(model)
-    trainer.backend.load_loss_scale(128.0, 0)
+    trainer.backend.loss_scale.load(128.0, 0)
 
     @trainer.on(Events.STEP_COMPLETED)
     def edit():

@@ -1,6 +1,4 @@
-"""All that knows of DDP, FSDP and DeepSpeed, and each use of another package's private API."""
-
-from typing import cast
+"""All that knows of DDP, FSDP and DeepSpeed. Each backend is a `DistributedModel` and an `Updater`."""
 
 from accelerate import Accelerator
 from accelerate.utils import DistributedType
@@ -8,14 +6,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from disttrain.backends import parts
-from disttrain.backends.base import Backend, FileSettings
-from disttrain.backends.inventory import Inventory, check_optimizer, refuse_wrapped, uncompiled
-from disttrain.backends.replicated import DataParallel, Replicated
+from disttrain.backends.ddp import DataParallel
+from disttrain.backends.inventory import Inventory, refuse_wrapped, uncompiled
+from disttrain.backends.model import DistributedModel
+from disttrain.backends.optimizers import check_optimizer
+from disttrain.backends.precision import LOW_PRECISION
+from disttrain.backends.replicated import Replicated
+from disttrain.backends.settings import FileSettings
 from disttrain.backends.startup import create_accelerator, join, settings_of
+from disttrain.backends.updater import Updater, WholeState
+from disttrain.runtime import comm
 
 __all__ = [
-    "Backend",
+    "DistributedModel",
     "FileSettings",
+    "Updater",
     "backend_of",
     "create_accelerator",
     "join",
@@ -24,33 +29,50 @@ __all__ = [
     "unprepared",
 ]
 
-
-def backend_of(model: nn.Module) -> Backend | None:
-    link = vars(uncompiled(model)).get("_disttrain")
-    return link.backend if isinstance(link, parts.Link) else None
+# The attribute under which a model keeps its `Link`.
+_LINK = "_disttrain"
 
 
-def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> Backend:
-    """Distribute a model and its optimizer as the accelerator's config says."""
-    earlier = backend_of(model)
-    kind = _backend_class(accelerator)
-    if earlier is None:
+def backend_of(model: nn.Module) -> DistributedModel | None:
+    """The distributed form of a model that a trainer has prepared."""
+    link = _link_of(model)
+    return None if link is None else link.backend
+
+
+def _link_of(model: nn.Module) -> parts.Link | None:
+    link = vars(uncompiled(model)).get(_LINK)
+    return link if isinstance(link, parts.Link) else None
+
+
+def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> Updater:
+    """Distribute a model and its optimizer as the accelerator's config says. The model is the result's `backend`."""
+    link = _link_of(model)
+    model_class, updater_class = _classes_for(accelerator)
+    if link is None:
         refuse_wrapped(model)
-    if earlier is None or earlier.optimizer is not optimizer:
-        check_optimizer(model, optimizer, sharded=kind.sharded)
-    # A replicated model can be distributed anew, which follows any change of its layers or wrapper.
-    if earlier is not None and (earlier.sharded or (earlier.model is model and earlier.holds_the_model())):
-        earlier.take_over(optimizer)
-        return earlier
-    if earlier is not None:
+    if link is None or link.updater_for(optimizer) is None:
+        check_optimizer(model, optimizer, sharded=model_class.sharded)
+    if link is not None:
+        earlier = link.backend
+        # A replicated model can be distributed anew, which follows any change of its layers or wrapper.
+        if earlier.sharded or (earlier.model is model and earlier.is_unchanged()):
+            earlier.require_unchanged()
+            link.updater = link.updater_for(optimizer) or updater_class(earlier, optimizer, None)
+            return link.updater
         earlier.retire()
-    backend = kind(accelerator, Inventory(model), optimizer)
-    vars(uncompiled(model))["_disttrain"] = parts.Link(backend)
-    return backend
+    inventory = Inventory(model)
+    before = WholeState.of(optimizer, inventory.parameters())
+    backend = model_class(accelerator, inventory)
+    updater = updater_class(backend, optimizer, before)
+    if backend.sharded:
+        parts.mark(backend)
+    _warn_of_coarse_weights(backend)
+    vars(uncompiled(model))[_LINK] = parts.Link(backend, updater)
+    return updater
 
 
-def unprepared(accelerator: Accelerator, model: nn.Module) -> Backend:
-    """A backend for a model that no trainer has prepared: a whole copy on each rank.
+def unprepared(accelerator: Accelerator, model: nn.Module) -> DistributedModel | parts.Borrowed:
+    """Distribute a model that no trainer has prepared, to evaluate it: a whole copy on each rank.
 
     A part of a sharded model, or a module that holds one, runs through that model's backend.
     """
@@ -59,19 +81,31 @@ def unprepared(accelerator: Accelerator, model: nn.Module) -> Backend:
             parts.refuse_shards(
                 model, "Give the evaluator the trainer's model, and a model_transform or a model_fn for the rest."
             )
-        return cast(Backend, parts.Borrowed(model, owners))
+        return parts.Borrowed(model, owners)
     refuse_wrapped(model)
-    return Replicated(accelerator, Inventory(model), None)
+    return Replicated(accelerator, Inventory(model))
 
 
-def _backend_class(accelerator: Accelerator) -> type[Backend]:
-    # Imported on demand: DeepSpeed is optional, and FSDP is slow to import.
+def _classes_for(accelerator: Accelerator) -> tuple[type[DistributedModel], type[Updater]]:
+    # These are imported on demand, since DeepSpeed is optional and FSDP is slow to import.
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        from disttrain.backends.zero.stages import PartitionedWeights, WholeWeights
+        from disttrain.backends.zero.stages import Zero3, Zero12
+        from disttrain.backends.zero.updater import Zero3Updater, ZeroUpdater
 
-        return PartitionedWeights if accelerator.deepspeed_plugin.zero_stage == 3 else WholeWeights
+        return (Zero3, Zero3Updater) if accelerator.deepspeed_plugin.zero_stage == 3 else (Zero12, ZeroUpdater)
     if accelerator.distributed_type == DistributedType.FSDP:
-        from disttrain.backends.fsdp.model import Fsdp1, Fsdp2
+        from disttrain.backends.fsdp.updater import FsdpUpdater
+        from disttrain.backends.fsdp.versions import Fsdp1, Fsdp2
 
-        return Fsdp2 if accelerator.is_fsdp2 else Fsdp1
-    return DataParallel if accelerator.num_processes > 1 else Replicated
+        return (Fsdp2 if accelerator.is_fsdp2 else Fsdp1), FsdpUpdater
+    return (DataParallel if accelerator.num_processes > 1 else Replicated), Updater
+
+
+def _warn_of_coarse_weights(backend: DistributedModel) -> None:
+    for shard in backend.weights(backend.trainable_names()):
+        if shard.data is not None and shard.data.dtype in LOW_PRECISION.values():
+            comm.warn(
+                f"{shard.place.name} is stored in {shard.data.dtype}, which rounds small updates away. "
+                "Keep the model in float32 and launch with --mixed_precision."
+            )
+            return

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from disttrain.errors import ConfigurationError, RankMismatchError
 from disttrain.models.buffers import Buffers
@@ -17,9 +16,6 @@ from disttrain.runtime import comm
 # Private: the attributes under which torch.compile, activation checkpointing and FSDP1 keep a module.
 _WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?:\.|$)")
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
-_ELEMENTWISE = {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD", "Adagrad", "Adadelta"}
-_ELEMENTWISE |= {"FusedAdam", "DeepSpeedCPUAdam", "Lion", "SGDScheduleFree", "AdamWScheduleFree", "RAdamScheduleFree"}
-_NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "SparseAdam", "Lamb", "FusedLamb", "LARS", "Shampoo"}
 
 
 def plain_name(name: str) -> str:
@@ -140,30 +136,3 @@ def refuse_wrapped(model: nn.Module) -> None:
             )
     if any(isinstance(parameter, nn.parameter.UninitializedParameter) for parameter in model.parameters()):
         raise ConfigurationError("The model has lazy parameters without a shape. Run one batch through it first.")
-
-
-def check_optimizer(model: nn.Module, optimizer: Optimizer, sharded: bool) -> None:
-    kinds = [kind.__name__ for kind in type(optimizer).__mro__]
-    if not isinstance(optimizer, Optimizer) or "AcceleratedOptimizer" in kinds:
-        raise ConfigurationError(f"optimizer must be a plain, unprepared torch optimizer, but is a {kinds[0]}.")
-    if "LBFGS" in kinds:
-        raise ConfigurationError("LBFGS evaluates the loss several times per step. Use Engine(process_function).")
-    known = {id(parameter) for parameter in model.parameters()}
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if foreign := sum(id(parameter) not in known for parameter in held):
-        raise ConfigurationError(
-            f"{foreign} of the optimizer's {len(held)} parameters do not belong to the model. Build the optimizer "
-            "from this model's parameters, and move any that the loss owns into the model."
-        )
-    if not any(parameter.requires_grad for parameter in held):
-        raise ConfigurationError("All of the optimizer's parameters are frozen. Unfreeze at least one.")
-    if sharded and _NEED_WHOLE_TENSORS.intersection(kinds):
-        raise ConfigurationError(
-            f"{kinds[0]} needs whole tensors, and would give another update on shards. Use DDP, or an optimizer "
-            "that treats each element alone, such as AdamW."
-        )
-    if sharded and not _ELEMENTWISE.intersection(kinds):
-        comm.warn(
-            f"{kinds[0]} will see shards, not whole tensors. That gives the one-process update only if it treats "
-            "each element alone; `disttrain verify` checks it."
-        )

@@ -1,19 +1,18 @@
 """Modules that are a part of a sharded model, or that hold one."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager
+from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
+from disttrain.backends.model import DistributedModel, ModelFn
+from disttrain.backends.updater import Updater
 from disttrain.errors import ConfigurationError
 from disttrain.models.buffers import copy_from_first_rank
 from disttrain.runtime import comm
-
-if TYPE_CHECKING:
-    from disttrain.backends.base import Backend, ModelFn
 
 _MARK = "_disttrain_part"
 
@@ -21,20 +20,25 @@ _MARK = "_disttrain_part"
 class Link:
     """Ties a module to its backend, for as long as the module lives. A copy of the module is tied to none."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: DistributedModel, updater: Updater | None = None) -> None:
         self.backend = backend
+        # That of the model's newest trainer.
+        self.updater = updater
+
+    def updater_for(self, optimizer: Optimizer) -> Updater | None:
+        return self.updater if self.updater is not None and self.updater.optimizer is optimizer else None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()
 
 
-def mark(backend: Backend) -> None:
+def mark(backend: DistributedModel) -> None:
     """Let each module that holds parameters of a sharded model lead to its backend."""
     for name in [*backend.parameters, *backend.inventory.aliases]:
         vars(backend.inventory.owner(name)[0])[_MARK] = Link(backend)
 
 
-def owners_of(model: nn.Module) -> list[Backend]:
+def owners_of(model: nn.Module) -> list[DistributedModel]:
     """The sharded backends that hold some of the model's parameters."""
     links = (vars(module).get(_MARK) for module in model.modules())
     return list(dict.fromkeys(link.backend for link in links if isinstance(link, Link)))
@@ -59,20 +63,21 @@ def refuse_shards(model: nn.Module, fix: str) -> None:
 
 
 class Borrowed:
-    """Evaluates such a module through the backend that owns its parameters, and is that backend otherwise."""
+    """Evaluates such a module through the backend that owns its parameters."""
 
-    def __init__(self, model: nn.Module, owners: list[Backend]) -> None:
+    def __init__(self, model: nn.Module, owners: list[DistributedModel]) -> None:
         self._model, self._owners = model, owners
+        self.device = owners[0].device
         owned = {id(module) for owner in owners for module in owner.model.modules()}
         for module in model.modules():
             if id(module) not in owned:
                 # Private: `to` would also move the children, which their backend has placed.
-                module._apply(lambda tensor: tensor.to(owners[0].device), recurse=False)
+                module._apply(lambda tensor: tensor.to(self.device), recurse=False)
         if comm.world.size > 1:
-            copy_from_first_rank(list(own_parameters(model)), owners[0].device)
+            copy_from_first_rank(list(own_parameters(model)), self.device)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._owners[0], name)
+    def computing_metrics(self) -> AbstractContextManager[Any]:
+        return self._owners[0].computing_metrics()
 
     def forward(self, model_fn: ModelFn, x: Any) -> Any:
         call: Callable[[Any], Any] = functools.partial(model_fn, self._model)
@@ -80,9 +85,9 @@ class Borrowed:
             call = functools.partial(owner.forward, _as_model_fn(call))
         return call(x)
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         for owner in self._owners:
-            owner.settle()
+            owner.reshard()
 
 
 def _as_model_fn(call: Callable[[Any], Any]) -> ModelFn:

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import Tensor
 
 from disttrain.nested import map_tensors
+from disttrain.shards import Shard
 
 LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,36 +19,79 @@ def run_in(dtype: torch.dtype, device: torch.device, function: Callable[..., Any
     return map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
 
 
-class LossScaler:
-    """Drives the accelerator's `GradScaler` with the verdict that all ranks agreed on.
+class LossScale:
+    """The factor by which fp16 multiplies the loss. This base class is for the precisions that have none."""
+
+    def state(self) -> tuple[float, int] | None:
+        """The scale, and the number of updates since it last changed. Reading it may wait for the device."""
+        return None
+
+    def value(self) -> float:
+        state = self.state()
+        return 1.0 if state is None else state[0]
+
+    def load(self, scale: float, good_steps: int) -> None:
+        pass
+
+    def can_lower(self) -> bool:
+        return self.value() > 1
+
+    def begin_window(self) -> None:
+        pass
+
+    def unscale(self, gradients: Callable[[], list[Shard]]) -> None:
+        """`gradients` is a function, so that other precisions do not pay for the list."""
+
+    def note_step(self) -> None:
+        pass
+
+    def note_overflow(self) -> None:
+        pass
+
+
+class TorchLossScale(LossScale):
+    """Drives a `GradScaler` with the verdict that all ranks agreed on.
 
     Left alone, the scaler judges overflow per rank, and unscales only the optimizer's parameters.
     """
 
     def __init__(self, accelerator: Accelerator) -> None:
         settings = accelerator.scaler_handler.to_kwargs() if accelerator.scaler_handler else {}
-        # Accelerate builds none on CPU.
-        self.scaler = torch.amp.GradScaler(accelerator.device.type, **settings)
+        self._accelerator = accelerator
+        # Accelerate builds no scaler on CPU.
+        self._scaler = torch.amp.GradScaler(accelerator.device.type, **settings)
         self._one = torch.ones((), device=accelerator.device)
-        self._witness = torch.zeros((), device=accelerator.device)
-        self._witness_optimizer = torch.optim.SGD([self._witness])
-
-    def unscale(self, gradients: list[Tensor]) -> None:
-        inverse = self.scaler.scale(self._one).reciprocal()
-        copies = {device: inverse.to(device) for device in {gradient.device for gradient in gradients}}
-        for gradient in gradients:
-            gradient.mul_(copies[gradient.device])
-
-    def update(self, overflow: bool) -> None:
-        self.scaler.scale(self._one)  # After a load, the scaler builds its tensors only on use.
-        self._witness.grad = torch.full_like(self._witness, torch.inf if overflow else 0.0)
-        self.scaler.unscale_(self._witness_optimizer)
-        self.scaler.update()
+        # The scaler learns of an overflow only from an optimizer's gradients, so it is shown those of a dummy.
+        self._dummy = torch.zeros((), device=accelerator.device)
+        self._dummy_optimizer = torch.optim.SGD([self._dummy])
 
     def state(self) -> tuple[float, int]:
-        """The scale, and the number of updates since it last changed."""
         # Private: the key under which GradScaler's state dict counts good steps.
-        return self.scaler.get_scale(), self.scaler.state_dict().get("_growth_tracker", 0)
+        return self._scaler.get_scale(), self._scaler.state_dict().get("_growth_tracker", 0)
 
     def load(self, scale: float, good_steps: int) -> None:
-        self.scaler.load_state_dict(self.scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps})
+        self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps})
+
+    def begin_window(self) -> None:
+        # accelerator.backward applies whichever scaler it finds, and trainers may share an accelerator.
+        self._accelerator.scaler = self._scaler
+
+    def unscale(self, gradients: Callable[[], list[Shard]]) -> None:
+        present = [shard.data for shard in gradients() if shard.data is not None]
+        inverse = self._scaler.scale(self._one).reciprocal()
+        copies = {device: inverse.to(device) for device in {gradient.device for gradient in present}}
+        for gradient in present:
+            gradient.mul_(copies[gradient.device])
+
+    def note_step(self) -> None:
+        self._update(0.0)
+
+    def note_overflow(self) -> None:
+        self._update(torch.inf)
+
+    def _update(self, gradient: float) -> None:
+        # After a load, the scaler builds its tensors only when it is used.
+        self._scaler.scale(self._one)
+        self._dummy.grad = torch.full_like(self._dummy, gradient)
+        self._scaler.unscale_(self._dummy_optimizer)
+        self._scaler.update()

@@ -1,36 +1,31 @@
-"""A whole model on every rank: one process, and DDP."""
+"""A whole model on every rank, without communication: one process, and evaluation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from accelerate.utils import DistributedDataParallelKwargs, DynamoBackend
-from torch import Tensor, nn
+from accelerate import Accelerator
+from accelerate.utils import DynamoBackend
+from torch import Tensor
 
-from disttrain.backends.base import Backend, ModelFn
-from disttrain.backends.precision import LossScaler
-from disttrain.errors import ConfigurationError
-from disttrain.nested import to_device
-
-_DECIDED_HERE = ("find_unused_parameters", "static_graph", "broadcast_buffers", "forward_sync_buffers")
+from disttrain.backends.inventory import Inventory
+from disttrain.backends.model import DistributedModel, ModelFn
 
 
-class Replicated(Backend):
+class Replicated(DistributedModel):
     name = "single process"
     whole_weights = True
 
-    def _distribute(self) -> None:
+    def __init__(self, accelerator: Accelerator, inventory: Inventory) -> None:
+        super().__init__(accelerator, inventory)
         self.module = self.model.to(self.device)
         self._start_from_first_rank()
-        dynamo = self.accelerator.state.dynamo_plugin
-        self._compile = dynamo.to_kwargs() if dynamo.backend != DynamoBackend.NO else None
-        self._callable: Any = self.model if self._compile is None else torch.compile(self.model, **self._compile)
-        if self.optimizer is None:
-            return
-        if self.precision == "fp16":
-            self.scaler = LossScaler(self.accelerator)
-        for state in self.optimizer.state.values():
-            state.update({key: to_device(value, self.device) for key, value in state.items() if key != "step"})
+        self._callable: Any = self.model
+        dynamo = accelerator.state.dynamo_plugin
+        if dynamo.backend != DynamoBackend.NO:
+            self._callable = torch.compile(self.model, **dynamo.to_kwargs())
+        self._locate_shards()
+        self._note_placement()
 
     def _call(self, model_fn: ModelFn, x: Any) -> Any:
         return model_fn(self._callable, x)
@@ -43,91 +38,3 @@ class Replicated(Backend):
     def _follow_freezing(self) -> None:
         if self.usage.watching:
             self.usage.watch(self.parameters)
-
-
-class _Shell(nn.Module):
-    """Sits between DDP and the model, so that `model_fn` gets the user's model with all its methods."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-        self.work: Callable[[], Any] = tuple
-
-    def forward(self, _: None) -> Any:
-        return self.work()
-
-
-class DataParallel(Replicated):
-    """DDP that copes with unused parameters without `find_unused_parameters`.
-
-    That option walks the graph at every step and breaks reentrant checkpointing. Instead, a second,
-    empty backward pass reports whichever parameters the real one left out.
-    """
-
-    name = "DDP"
-
-    def _distribute(self) -> None:
-        if self.inventory.sparse and self.device.type != "cpu":
-            raise ConfigurationError(
-                f"DDP on GPUs cannot reduce the sparse gradient of {min(self.inventory.sparse)}. Set sparse=False."
-            )
-        super()._distribute()
-        self._wrap()
-
-    def _follow_freezing(self) -> None:
-        # DDP reduces only what was trainable when it was built.
-        self._wrap()
-
-    def _wrap(self) -> None:
-        handler = self.accelerator.ddp_handler or DistributedDataParallelKwargs()
-        settings = {key: value for key, value in handler.to_kwargs().items() if key not in _DECIDED_HERE}
-        self._shell = _Shell(self.model)
-        # Built here, as accelerator.prepare would also compile the shell and put it under a second autocast.
-        # Buffers are copied once per update, by step().
-        self.module = nn.parallel.DistributedDataParallel(
-            self._shell, forward_sync_buffers=False, init_sync=False, **settings
-        )
-        handler.register_comm_hook(self.module)
-        self.parameters = self.inventory.parameters()
-        # DDP lays out its buckets by its first backward pass, and their layout decides the rounding.
-        # A fixed first pass gives a resumed run the buckets of an unbroken one.
-        with torch.enable_grad():
-            self.clear_gradients()
-            self._through_ddp(lambda: self._zero_from(self.trainable_names())).backward()
-        self.clear_gradients()
-        self.usage.watch(self.parameters, like_ddp=True)
-
-    def _through_ddp(self, work: Callable[[], Any]) -> Any:
-        self._shell.work = work
-        try:
-            return self.module(None)
-        finally:
-            self._shell.work = tuple
-
-    def _call(self, model_fn: ModelFn, x: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return model_fn(self._callable, x)
-        return self._through_ddp(lambda: model_fn(self._callable, x))
-
-    def backward(self, loss: Tensor, weight: float) -> None:
-        super().backward(loss, weight)
-        if self.module.require_backward_grad_sync:
-            visited = set(self.usage.visited)
-            if missing := [name for name in self.trainable_names() if name not in visited]:
-                used = self.usage.used.copy()
-                self._zero_from(missing).backward()
-                self.usage.used = used
-
-    def _check_gradients(self) -> None:
-        self._replicas.compare_gradients(self.checks, self.parameters)
-
-    def _zero_from(self, names: Iterable[str]) -> Tensor:
-        """A loss whose gradient is zero for the named parameters, sparse where DDP expects that."""
-        total = torch.zeros((), device=self.device)
-        for name in names:
-            parameter: Tensor = self.parameters[name]
-            if name in self.inventory.sparse:
-                first_row = torch.zeros(1, dtype=torch.long, device=self.device)
-                parameter = nn.functional.embedding(first_row, parameter, sparse=True)
-            total = total + parameter.sum().real * 0
-        return total

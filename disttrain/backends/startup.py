@@ -12,8 +12,8 @@ from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
 from accelerate.utils import DistributedType, InitProcessGroupKwargs, parse_flag_from_env
 
-from disttrain.backends.base import FileSettings
 from disttrain.backends.fsdp import mesh_sizes
+from disttrain.backends.settings import FileSettings
 from disttrain.backends.zero import config as zero_config
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.runtime import comm, hardware, process_group, roll_call, shutdown, watchdog

@@ -7,15 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain.backends import Backend, state_dicts
+from disttrain.backends import DistributedModel, state_dicts
 from disttrain.checkpoint import plain
 from disttrain.errors import CheckpointError
 from disttrain.models.buffers import is_sparse
 from disttrain.runtime import comm
-from disttrain.supervised.views import Weights
 
 
-def capture(backend: Backend) -> dict[str, Any]:
+def capture(backend: DistributedModel) -> dict[str, Any]:
     """All ranks call this, and rank 0's result counts. The weights are gathered only if a hook computes with them."""
     inventory, described = backend.inventory, {}
     empty = {
@@ -27,17 +26,13 @@ def capture(backend: Backend) -> dict[str, Any]:
         described = _describe(backend, empty)
     from_weights = not described or any(getattr(value, "is_meta", False) for value in described["values"].values())
     if comm.broadcast_object("look at the state dict", from_weights):
-        weights, whole = Weights(backend), {}
-        for name in weights.names():
-            tensor = weights.full(name)
-            if comm.world.rank == 0:
-                whole[name] = tensor.cpu()
+        whole = backend.gather_weights()
         with comm.failing_together("run the model's state_dict", CheckpointError):
             described = _describe(backend, whole) if comm.world.rank == 0 else {}
     return described | {"from_weights": from_weights}
 
 
-def _describe(backend: Backend, weights: dict[str, Tensor]) -> dict[str, Any]:
+def _describe(backend: DistributedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
     tensors = weights | backend.inventory.buffers()
     storages = {name: tensor.untyped_storage() for name, tensor in tensors.items() if not is_sparse(tensor)}
     names = {_identity(tensors[name]): name for name in storages}

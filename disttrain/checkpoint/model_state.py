@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain.backends import Backend, state_dicts
+from disttrain.backends import DistributedModel, state_dicts
 from disttrain.backends.inventory import Inventory
-from disttrain.checkpoint import custom_keys
+from disttrain.checkpoint import custom_keys, plain
+from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.models.buffers import is_sparse
@@ -15,9 +16,62 @@ from disttrain.runtime import comm
 from disttrain.shards import Shard, whole_shard
 
 
-def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
+class ModelPart(Part):
+    """The weights and buffers, what was frozen or put in eval mode during the run, and the loss scale."""
+
+    def __init__(self, backend: DistributedModel) -> None:
+        self._backend = backend
+        self._trainable_at_first = self._trainable()
+
+    def _trainable(self) -> dict[str, bool]:
+        return {name: parameter.requires_grad for name, parameter in self._backend.parameters.items()}
+
+    def require_plain(self) -> None:
+        with comm.failing_together("check the state to save", CheckpointError):
+            plain.encode(self._backend.inventory.extra_state(), "The model's extra state", {})
+
+    def capture(self, contents: Contents) -> None:
+        contents.state["model"], shards = _capture(self._backend)
+        contents.state["loss_scale"] = self._backend.loss_scale.state()
+        contents.state["requires_grad"] = dict(sorted(self._trainable().items() - self._trainable_at_first.items()))
+        contents.shards |= shards
+        contents.summary["backend"] = self._backend.name
+
+    def check(self, stored: Stored) -> None:
+        require_same_model(stored, self._backend.inventory)
+
+    def restore(self, stored: Stored) -> None:
+        backend, state = self._backend, stored.state
+        backend.reshard()
+        with comm.failing_together(f"load {stored.path}", CheckpointError):
+            # The handler that froze or unfroze these will not fire again.
+            for name, trainable in state["requires_grad"].items():
+                backend.parameters[name].requires_grad_(trainable)
+            backend.modes.load(state["model"].get("modes", {}))
+            restore(stored, backend.inventory, backend.weights())
+            if state["loss_scale"] is not None:
+                backend.loss_scale.load(*state["loss_scale"])
+        backend.weights_changed()
+        backend.iteration = state["engine"]["iteration"]
+
+
+class NoModelPart(Part):
+    """Stands in the model's place for a plain Engine, whose script keeps its model in `to_save`."""
+
+    def capture(self, contents: Contents) -> None:
+        contents.summary["backend"] = None
+
+    def check(self, stored: Stored) -> None:
+        if "model" in stored.state:
+            raise CheckpointError(f"{stored.path} is a supervised trainer's checkpoint. Choose another folder.")
+
+    def restore(self, stored: Stored) -> None:
+        pass
+
+
+def _capture(backend: DistributedModel) -> tuple[dict[str, Any], dict[str, Shard]]:
     inventory = backend.inventory
-    backend.settle()
+    backend.reshard()
     shards = {f"model/{shard.place.name}": shard for shard in backend.weights()}
     sparse = {}
     for name, buffer in inventory.buffers().items():

@@ -1,7 +1,7 @@
 """The state of handlers and of the objects in `to_save`, sharded ones included. All ranks call these."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from disttrain.backends import prepared
 from disttrain.checkpoint import plain
+from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
@@ -21,7 +22,52 @@ _SHARDED, _BY_RANK = "$sharded", "$by_rank"
 _Path = tuple[Any, ...]
 
 
-def capture(name: str, found: Any, accelerator: Accelerator | None) -> tuple[Any, dict[str, Shard]]:
+class ObjectsPart(Part):
+    """Objects with `state_dict` and `load_state_dict`, by name: metrics, handlers, the log and the user's own.
+
+    One that has a method `checkpoint_shards()`, as an EMA does, has those stored like weights. They are filled in
+    after its `load_state_dict`. `accelerator` is the one with which the script may have prepared some of them.
+    """
+
+    def __init__(self, objects: Mapping[str, Any], accelerator: Accelerator | None) -> None:
+        self._objects, self._accelerator = objects, accelerator
+
+    def capture(self, contents: Contents) -> None:
+        for name, found in self._objects.items():
+            contents.state["objects"][name], shards = _capture(name, found, self._accelerator)
+            contents.shards |= shards | _own_shards(name, found)
+
+    def _in(self, stored: Stored) -> dict[str, Any]:
+        return {name: found for name, found in self._objects.items() if name in stored.state["objects"]}
+
+    def check(self, stored: Stored) -> None:
+        for name, found in self._in(stored).items():
+            _require_same_layout(name, found, stored, self._accelerator)
+
+    def restore(self, stored: Stored) -> None:
+        shards: dict[str, Shard] = {}
+        for name, found in self._in(stored).items():
+            _restore(name, found, stored, self._accelerator)
+            shards |= _own_shards(name, found)
+        with comm.failing_together(f"load {stored.path}", CheckpointError):
+            stored.tensors.read_into(shards)
+
+
+def require_plain(to_save: Mapping[str, Any], accelerator: Accelerator | None) -> None:
+    """As `Part.require_plain`, for the user's own objects. Asking a handler for its state may change that state."""
+    states = {name: _capture(name, found, accelerator)[0] for name, found in to_save.items()}
+    with comm.failing_together("check the state to save", CheckpointError):
+        for name, state in states.items():
+            plain.encode(state, f"to_save[{name!r}].state_dict()", {})
+
+
+def _own_shards(name: str, found: Any) -> dict[str, Shard]:
+    if not hasattr(found, "checkpoint_shards"):
+        return {}
+    return {f"objects/{name}/{shard.place.name}": shard for shard in found.checkpoint_shards()}
+
+
+def _capture(name: str, found: Any, accelerator: Accelerator | None) -> tuple[Any, dict[str, Shard]]:
     """Return the state, of which rank 0's is stored, and the shards that this rank writes beside it."""
     if (own := prepared.rank_state(found, accelerator)) is not None:
         return capture_by_rank(f"objects/{name}", own.capture(), own.layout)
@@ -37,15 +83,18 @@ def capture(name: str, found: Any, accelerator: Accelerator | None) -> tuple[Any
     return _replace(found.state_dict(), prepared.is_dtensor, take), shards
 
 
-def restore(name: str, found: Any, stored: Stored, accelerator: Accelerator | None) -> None:
-    state, own = stored.state["objects"][name], prepared.rank_state(found, accelerator)
-    theirs = layout_of(state)
+def _require_same_layout(name: str, found: Any, stored: Stored, accelerator: Accelerator | None) -> None:
+    theirs, own = layout_of(stored.state["objects"][name]), prepared.rank_state(found, accelerator)
     if theirs != (own and own.layout) and not (theirs is None and prepared.loads_whole_weights(found, accelerator)):
         raise CheckpointError(
             f"{stored.path} holds to_save[{name!r}] for {theirs or 'another backend'}, and it cannot be cut anew"
             f"{f' for {own.layout}' if own else ''}. Launch with the config that saved it."
         )
-    if own is not None and theirs is not None:
+
+
+def _restore(name: str, found: Any, stored: Stored, accelerator: Accelerator | None) -> None:
+    state, own = stored.state["objects"][name], prepared.rank_state(found, accelerator)
+    if own is not None and layout_of(state) is not None:
         own.restore(read_by_rank(state, stored))
         return
     templates: dict[_Path, Any] = {}
@@ -133,7 +182,9 @@ def _optimizer_templates(optimizer: Optimizer, state: dict[str, Any], stored: St
     parameters = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
     templates: dict[_Path, Any] = {}
     for index, parameter in parameters.items():
-        for key, value in state["state"].get(index, {}).items() if prepared.is_dtensor(parameter) else ():
+        if not prepared.is_dtensor(parameter):
+            continue
+        for key, value in state["state"].get(index, {}).items():
             shape = (
                 stored.tensors.shapes[value[_SHARDED]] if _is_marked(value, _SHARDED) else getattr(value, "shape", 0)
             )

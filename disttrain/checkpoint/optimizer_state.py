@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from disttrain import nested
-from disttrain.backends import Backend, prepared
+from disttrain.backends import Updater, prepared
 from disttrain.checkpoint import objects, plain
 from disttrain.checkpoint.differences import differences
+from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
@@ -20,13 +21,32 @@ _NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "dif
 _COUNTERS = ("step",)
 
 
-def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
+class OptimizerPart(Part):
+    def __init__(self, updater: Updater) -> None:
+        self._updater = updater
+
+    def capture(self, contents: Contents) -> None:
+        contents.state["optimizer"], shards = _capture(self._updater)
+        contents.shards |= shards
+
+    def check(self, stored: Stored) -> None:
+        _require_same_optimizer(stored, self._updater)
+
+    def compare(self, stored: Stored) -> None:
+        _warn_of_other_shards(stored, self._updater)
+
+    def restore(self, stored: Stored) -> None:
+        with comm.failing_together(f"load {stored.path}", CheckpointError):
+            _restore(stored, self._updater)
+
+
+def _capture(updater: Updater) -> tuple[dict[str, Any], dict[str, Shard]]:
     """Call on all ranks."""
     shards: dict[str, Shard] = {}
     local, own = {}, {}
-    members = backend.group_names()
+    members = updater.group_names()
     for name in (name for names in members for name in names):
-        state, place = backend.optimizer_state(name), backend.places[name]
+        state, place = updater.state_of(name), updater.backend.places[name]
         per_element = {key: value for key, value in state.items() if isinstance(value, Shard)}
         shards |= {f"optimizer/{name}/{key}": shard for key, shard in per_element.items()}
         values = {key: prepared.plain_number(value) for key, value in state.items() if key not in per_element}
@@ -38,18 +58,18 @@ def capture(backend: Backend) -> tuple[dict[str, Any], dict[str, Shard]]:
     merged = comm.merge_objects("collect the optimizer state", local, _union)
     groups = [
         {"names": names, "settings": {key: value for key, value in group.items() if key not in _NOT_RESTORED}}
-        for group, names in zip(backend.optimizer.param_groups, members, strict=True)
+        for group, names in zip(updater.optimizer.param_groups, members, strict=True)
     ]
-    shared = _shared_state(backend)
-    described = {"class": type(backend.optimizer).__name__, "groups": groups, "state": merged, "shared": shared}
-    if backend.sharded:
+    shared = _shared_state(updater)
+    described = {"class": type(updater.optimizer).__name__, "groups": groups, "state": merged, "shared": shared}
+    if updater.backend.sharded:
         # Values such as a quantisation scale describe one rank's shard, so each rank needs its own back.
         first = comm.broadcast_object("compare the optimizer state", nested.to_device(shared, torch.device("cpu")))
         pairs = [(own, {name: entry["values"] for name, entry in merged.items()}), (shared, first)]
         differs = any(any(differences(*pair, exact=True)) for pair in pairs)
         if any(comm.merge("compare the optimizer state", [differs], [max])):
             state = {"values": own, "shared": shared}
-            described["by_rank"], arrays = objects.capture_by_rank("optimizer", state, _layout(backend))
+            described["by_rank"], arrays = objects.capture_by_rank("optimizer", state, _layout(updater))
             shards |= arrays
     return described, shards
 
@@ -58,10 +78,10 @@ def _union(parts: list[dict[str, Any]]) -> dict[str, Any]:
     return {name: entry for part in parts for name, entry in part.items()}
 
 
-def _shared_state(backend: Backend) -> dict[Any, Any]:
+def _shared_state(updater: Updater) -> dict[Any, Any]:
     """What the optimizer keeps under keys that are no parameters."""
     shared = {}
-    for key, value in backend.optimizer_states().items():
+    for key, value in updater.states.items():
         if isinstance(key, Tensor):
             continue
         if plain.is_plain((key, value)):
@@ -74,20 +94,20 @@ def _shared_state(backend: Backend) -> dict[Any, Any]:
     return shared
 
 
-def _layout(backend: Backend) -> str:
-    return f"{backend.name} on {comm.world.size} rank{'s' * (comm.world.size > 1)}"
+def _layout(updater: Updater) -> str:
+    return f"{updater.backend.name} on {comm.count_of_ranks()}"
 
 
-def require_same_optimizer(stored: Stored, backend: Backend) -> None:
-    described, kind = stored.state["optimizer"], type(backend.optimizer).__name__
+def _require_same_optimizer(stored: Stored, updater: Updater) -> None:
+    described, kind = stored.state["optimizer"], type(updater.optimizer).__name__
     fix = "Build the optimizer that was saved, or take only the weights with disttrain.checkpoint.load_weights."
     if described["class"] != kind:
         raise CheckpointError(f"{stored.path} was trained with {described['class']}, not {kind}. {fix}")
-    ours, theirs = backend.group_names(), [group["names"] for group in described["groups"]]
+    ours, theirs = updater.group_names(), [group["names"] for group in described["groups"]]
     if len(ours) > len(theirs):
         raise CheckpointError(f"{stored.path} has {len(theirs)} parameter groups, not {len(ours)}. {fix}")
     # Frozen parameters may be listed or not. Further groups were added during the run, and are added again.
-    trainable = set(backend.trainable_names())
+    trainable = set(updater.backend.trainable_names())
     listed = {name for names in ours for name in names}
     for index, names in enumerate(theirs):
         odd = set(names).symmetric_difference(ours[index]) & trainable if index < len(ours) else listed & set(names)
@@ -95,11 +115,11 @@ def require_same_optimizer(stored: Stored, backend: Backend) -> None:
             raise CheckpointError(f"{stored.path} has other parameter groups: see {min(odd)} in group {index}. {fix}")
 
 
-def restore(stored: Stored, backend: Backend) -> None:
-    described, optimizer = stored.state["optimizer"], backend.optimizer
-    members = [*backend.group_names()]
+def _restore(stored: Stored, updater: Updater) -> None:
+    described, optimizer = stored.state["optimizer"], updater.optimizer
+    members = [*updater.group_names()]
     for group in described["groups"][len(members) :]:
-        optimizer.add_param_group({"params": [backend.parameters[name] for name in group["names"]]})
+        optimizer.add_param_group({"params": [updater.backend.parameters[name] for name in group["names"]]})
         members.append(group["names"])
     for group, saved in zip(optimizer.param_groups, described["groups"], strict=True):
         for key, value in saved["settings"].items():
@@ -109,12 +129,12 @@ def restore(stored: Stored, backend: Backend) -> None:
                 group[key] = value
     listed = [name for names in members for name in names]
     own = {"values": {}, "shared": described.get("shared", {})}
-    if objects.layout_of(described.get("by_rank")) == _layout(backend):
+    if objects.layout_of(described.get("by_rank")) == _layout(updater):
         own = objects.read_by_rank(described["by_rank"], stored)
     # What the checkpoint lacks stays as the optimizer's constructor made it.
-    shared = {key: value for key, value in backend.optimizer_states().items() if not isinstance(key, Tensor)}
-    backend.clear_optimizer_state()
-    backend.optimizer_states().update(shared | own["shared"])
+    shared = {key: value for key, value in updater.states.items() if not isinstance(key, Tensor)}
+    updater.states.clear()
+    updater.states.update(shared | own["shared"])
     shards = {}
     for name in listed:
         entry = described["state"].get(name, {"per_element": (), "values": {}})
@@ -122,17 +142,17 @@ def restore(stored: Stored, backend: Backend) -> None:
             # State in the weight's own dtype follows the weight, which the script may now keep in another.
             dtype = stored.tensors.dtype_of(f"optimizer/{name}/{key}")
             follows = dtype == stored.tensors.dtype_of(f"model/{name}")
-            shards[f"optimizer/{name}/{key}"] = backend.allocate_optimizer_state(name, key, None if follows else dtype)
+            shards[f"optimizer/{name}/{key}"] = updater.allocate_state(name, key, None if follows else dtype)
         for key, value in (entry["values"] | own["values"].get(name, {})).items():
-            backend.set_optimizer_value(name, key, value)
+            updater.set_state_value(name, key, value)
     stored.tensors.read_into(shards)
-    backend.note_step_counts({name: float(e["values"].get("step", 0)) for name, e in described["state"].items()})
+    updater.note_step_counts({name: float(e["values"].get("step", 0)) for name, e in described["state"].items()})
 
 
-def warn_of_other_shards(stored: Stored, backend: Backend) -> None:
+def _warn_of_other_shards(stored: Stored, updater: Updater) -> None:
     theirs = objects.layout_of(stored.state["optimizer"].get("by_rank"))
-    if theirs not in (None, _layout(backend)):
+    if theirs not in (None, _layout(updater)):
         comm.warn(
-            f"{type(backend.optimizer).__name__} kept values of its own for each shard under {theirs}, and they do "
-            f"not fit {_layout(backend)}. The first shard's are used. Resume on the earlier layout to keep them all."
+            f"{type(updater.optimizer).__name__} kept values of its own for each shard under {theirs}, and they do "
+            f"not fit {_layout(updater)}. The first shard's are used. Resume on the earlier layout to keep them all."
         )

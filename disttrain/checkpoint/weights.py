@@ -39,7 +39,7 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
         parts.refuse_shards(model, "Load the weights before creating the trainer, or into the trainer's model.")
         refuse_wrapped(model)
     else:
-        backend.settle()
+        backend.reshard()
     inventory = Inventory(model) if backend is None else backend.inventory
     stored = open_checkpoint(find(path), _HOST if backend is None else backend.device)
     with comm.failing_together(f"load {stored.path}", CheckpointError):

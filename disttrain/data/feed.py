@@ -341,6 +341,9 @@ class Feed:
             "marks": [described for _, described in everyone],
         }
 
+    def check_state_dict(self, state: dict[str, Any], pass_is_done: bool) -> None:
+        resuming.read_position(state, self.source, self.length, pass_is_done)
+
     def load_state_dict(self, state: dict[str, Any], pass_is_done: bool) -> None:
         """Needs no other rank. The data is compared later, since the user's own saved state may restore it."""
         stored = resuming.read_position(state, self.source, self.length, pass_is_done)

@@ -211,7 +211,7 @@ class Trial:
             seed=0,
         )
         # At its usual start, an fp16 loss scale overflows and the first updates are skipped.
-        trainer.backend.load_loss_scale(1024.0, 0)
+        trainer.backend.loss_scale.load(1024.0, 0)
         return trainer
 
     def _train(self, trainer: Trainer, updates: int = UPDATES) -> Outcome:

@@ -6,7 +6,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from disttrain.engine.state import State
 from disttrain.errors import ConfigurationError, RankMismatchError
@@ -48,20 +48,24 @@ class RemovableEventHandle:
         self.remove()
 
 
+class Collective:
+    """A handler that communicates, under the name that an error about it should give."""
+
+    needs_all_ranks = True
+
+    def __init__(self, name: str, function: Callable[[], None]) -> None:
+        self.__qualname__, self._function = name, function
+
+    def __call__(self) -> None:
+        self._function()
+
+
 class Dispatcher:
     state: State
-    # After these the ranks enter a backend's own collectives, which cannot tell what a rank has come for.
-    _before_backend_collectives: ClassVar[tuple[Events, ...]] = (
-        Events.ITERATION_STARTED,
-        Events.GRADIENTS_COMPUTED,
-        Events.GRADIENTS_CLIPPED,
-        Events.STEP_COMPLETED,
-    )
 
     def __init__(self) -> None:
-        # Tuples, so that a handler may attach or detach others while its event fires.
+        # In the order of calling. They are tuples, so that a handler may attach or detach others while its event fires.
         self._attached: dict[EventEnum, tuple[_Attachment, ...]] = {}
-        self._deferred: list[Callable[[], Any]] = []
         # By event, the names and filters of the handlers that only some ranks have. The same on all ranks.
         self._on_some_ranks: dict[EventEnum, list[tuple[str, FilteredEvent]]] = {}
         self.last_event_name: EventEnum | None = None
@@ -73,6 +77,16 @@ class Dispatcher:
 
         Set `handler.needs_all_ranks = True` on one that communicates, and a run checks at its start that
         every rank attached it. Set it to False on one that does not, and no rank waits for it.
+
+        Args:
+            event_name: An event, perhaps with filters and a priority, or several joined with `|`.
+            handler: Any callable.
+
+        Returns:
+            A handle whose `remove()` detaches the handler again.
+
+        Example:
+            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=2), lambda: print(trainer.state.loss))
         """
         if not callable(handler):
             raise ConfigurationError(f"A handler must be callable, but is {handler!r}.")
@@ -88,23 +102,22 @@ class Dispatcher:
                 )
             handle._attachments.append(_Attachment(when, handler, args, kwargs))
         for added in handle._attachments:
-            self._attached[added.when.event] = (*self._attached.get(added.when.event, ()), added)
+            attached = (*self._attached.get(added.when.event, ()), added)
+            self._attached[added.when.event] = tuple(sorted(attached, key=lambda found: -found.when.priority))
         return handle
 
     def _detach(self, attachments: list[_Attachment]) -> None:
         for gone in attachments:
             self._attached[gone.when.event] = tuple(a for a in self._attached[gone.when.event] if a is not gone)
 
-    def prepend_event_handler(self, event: EventEnum, handler: Callable[..., Any]) -> RemovableEventHandle:
-        """Attach `handler` ahead of the event's other handlers."""
-        handle = self.add_event_handler(event, handler)
-        self._detach(handle._attachments)
-        for added in handle._attachments:
-            self._attached[added.when.event] = (added, *self._attached[added.when.event])
-        return handle
-
     def on(self, event_name: EventSpec, *args: Any, **kwargs: Any) -> Callable[[F], F]:
-        """`add_event_handler` as a decorator."""
+        """`add_event_handler` as a decorator, with the same `event_name`, `args` and `kwargs`.
+
+        Example:
+            @trainer.on(Events.EPOCH_COMPLETED)
+            def report(engine):
+                print(engine.state.epoch, engine.state.loss)
+        """
 
         def attach(handler: F) -> F:
             self.add_event_handler(event_name, handler, *args, **kwargs)
@@ -113,16 +126,25 @@ class Dispatcher:
         return attach
 
     def has_event_handler(self, handler: Callable[..., Any], event_name: EventSpec | None = None) -> bool:
+        """Whether `handler` is attached to `event_name`, with any filter; by default, to any event."""
         events = self._attached if event_name is None else [when.event for when in expand(event_name)]
         return any(found.handler == handler for event in events for found in self._attached.get(event, ()))
 
+    def handlers_of(self, event: EventEnum) -> list[Callable[..., Any]]:
+        return [found.handler for found in self._attached.get(event, ())]
+
+    def has_handlers(self, event: EventEnum) -> bool:
+        return bool(self._attached.get(event))
+
     def remove_event_handler(self, handler: Callable[..., Any], event_name: EventSpec) -> None:
+        """Detach `handler` from `event_name`, with whatever filters it was attached."""
         if not self.has_event_handler(handler, event_name):
             raise ConfigurationError(f"{_name_of(handler)} is not attached to {event_name}.")
         for when in expand(event_name):
             self._attached[when.event] = tuple(a for a in self._attached.get(when.event, ()) if a.handler != handler)
 
     def fire_event(self, event_name: EventEnum) -> None:
+        """Call the handlers of `event_name`, which is usually a member of your own subclass of `EventEnum`."""
         if not isinstance(event_name, EventEnum):
             event_name = expand(event_name)[0].event
         if attached := self._attached.get(event_name):
@@ -139,23 +161,13 @@ class Dispatcher:
 
     def _call(self, attached: tuple[_Attachment, ...], event_name: EventEnum) -> None:
         count = self.state.epoch if event_name in COUNTED_IN_EPOCHS else self.state.iteration
-        outer, self._deferred = self._deferred, []
-        try:
-            for found in attached:
-                when = found.when
-                if when.may_pass(count) and (when.event_filter is None or when.event_filter(self, count)):
-                    self.last_event_name = event_name
-                    found.handler(*found.args, **found.kwargs)
-            for action in self._deferred:
-                action()
-        finally:
-            self._deferred = outer
+        for found in attached:
+            when = found.when
+            if when.may_pass(count) and (when.event_filter is None or when.event_filter(self, count)):
+                self.last_event_name = event_name
+                found.handler(*found.args, **found.kwargs)
 
-    def defer(self, action: Callable[[], Any]) -> None:
-        """From a handler: call `action` once the current event's other handlers have run."""
-        self._deferred.append(action)
-
-    def _require_same_handlers(self, also: list[str]) -> None:
+    def _require_same_handlers(self, also: list[str], before_collectives: tuple[Events, ...]) -> None:
         """Name any handler that would wait for ranks on which it never runs."""
         attachments = [found for attached in self._attached.values() for found in attached]
         marked = Counter(also) + Counter(
@@ -167,7 +179,7 @@ class Dispatcher:
         unmarked = Counter(
             (_name_of(found.handler), replace(found.when, event_filter=None))
             for found in attachments
-            if found.when.event in self._before_backend_collectives and not hasattr(found.handler, "needs_all_ranks")
+            if found.when.event in before_collectives and not hasattr(found.handler, "needs_all_ranks")
         )
         everyone = comm.gather_objects(f"start a run of {type(self).__name__}", (marked, unmarked))
         for name in _unequal([counts for counts, _ in everyone]):

@@ -12,14 +12,15 @@ from accelerate import Accelerator
 
 from disttrain import backends
 from disttrain.data import Feed, MicroBatch, Window
-from disttrain.data.collating import origin_of
 from disttrain.data.sizes import Sizer
 from disttrain.data.sources import is_same_data
 from disttrain.engine.dispatch import Dispatcher
+from disttrain.engine.seeds import Seeds
 from disttrain.engine.state import State
+from disttrain.engine.step import FunctionStep, Step
 from disttrain.engine.stopping import Stop, catching_signals
 from disttrain.errors import ConfigurationError, DisttrainError, RankMismatchError, require_count
-from disttrain.events import Events
+from disttrain.events import Events, InnerEvents
 from disttrain.runtime import comm, rng
 from disttrain.runtime.checks import Checks
 
@@ -33,26 +34,33 @@ class Meter(Protocol):
     def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None: ...
     def end_iteration(self, engine: Engine) -> None: ...
     def end_epoch(self, engine: Engine) -> None: ...
+    def reset(self) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
 
 
 class Engine(Dispatcher):
-    """Runs `process_function(engine, batch)` on this rank's share of the data, for custom steps.
+    """Runs a step of your own on this rank's share of the data, with events around it.
 
     A rank with no batch left gets a filler, with `engine.state.micro_batch.is_filler` set.
 
-        engine = Engine(lambda engine, batch: model(batch.to(engine.accelerator.device)))
+    Args:
+        process_function: `(engine, batch) -> output`. The batch is on the host.
+        seed: Decides the data order, augmentation and dropout. Default: rank 0's `torch.initial_seed()`.
+        accelerator: Your own, from `create_accelerator`.
+        size_fn: `batch ->` its number of samples, for batches that do not show it.
+        skip_checks: The names of checks to switch off, as their warnings give them, or "all".
 
-    `seed`, `size_fn` and `skip_checks` are as for `create_supervised_trainer`.
+    Example:
+        engine = Engine(lambda engine, batch: batch[0].to(engine.accelerator.device).mean())
+        engine.run(train_loader)
     """
 
     # The engines inside `run`, outermost first.
     running: ClassVar[list[Engine]] = []
-    # Whether a run that was stopped early goes on from there when `run` is called again.
-    _continues = True
 
     def __init__(
         self,
-        process_function: Callable[[Engine, Any], Any],
+        process_function: Callable[[Engine, Any], Any] | Step,
         *,
         seed: int | None = None,
         accelerator: Accelerator | None = None,
@@ -60,16 +68,19 @@ class Engine(Dispatcher):
         skip_checks: str | Collection[str] = (),
     ) -> None:
         super().__init__()
-        self.checks, self.sizer = Checks(skip_checks), Sizer(size_fn)
+        if isinstance(process_function, Step):
+            self.step = process_function
+        else:
+            self.step = FunctionStep(process_function, Sizer(size_fn), Checks(skip_checks))
         self.accelerator = backends.join(accelerator)
-        self.process_function = process_function
         self.state = State(seed=torch.initial_seed() if seed is None else require_count("seed", seed, 0))
+        self.seeds = Seeds(self.accelerator.device)
         self.feed: Feed | None = None
+        # The current iteration's batches, on the host.
+        self.window: Window | None = None
         self.meters: list[Meter] = []
         # By name, objects with state_dict and load_state_dict that belong in a checkpoint.
         self.stateful: dict[str, Any] = {}
-        # Called before STARTED, once the data is known: the moment to resume.
-        self.before_start: list[Callable[[], None]] = []
         # Whether a checkpoint may make this run repeat iterations that were logged before.
         self.resumable = False
         # Open during a run; what handlers push here is undone however the run ends.
@@ -78,8 +89,6 @@ class Engine(Dispatcher):
         self._fixed_epoch_length: int | None = None
         # Windows done in the current epoch; None between epochs.
         self._in_epoch: int | None = None
-        # The number of this run's first pass over the data. It goes on from run to run, so that each has a new order.
-        self._first_pass = 0
 
     def run(
         self,
@@ -90,21 +99,28 @@ class Engine(Dispatcher):
     ) -> State:
         """Run to whichever limit comes first; with none, for one epoch. All ranks call this.
 
-        `epoch_length` counts iterations, and the data then runs on from one epoch into the next.
         Calling again with a higher limit continues the run; otherwise the counters start again.
+
+        Args:
+            data: A DataLoader or any iterable of batches, the same on all ranks. See `sharded` if each has its own.
+            max_epochs: The number of epochs.
+            max_iters: The number of iterations, which for a trainer are updates.
+            epoch_length: Iterations per epoch. The data then runs on from one epoch into the next.
+
+        Example:
+            state = trainer.run(train_loader, max_epochs=2)
         """
         if self in Engine.running:
             raise ConfigurationError("This engine is already running. Use another for the inner run.")
         with ExitStack() as self.resources:
             self.resources.enter_context(rng.preserved(self.accelerator.device))
-            if self._continues and not Engine.running:
+            if self.step.continues and not Engine.running:
                 self.resources.enter_context(catching_signals(self.request_stop))
             Engine.running.append(self)
             self.resources.callback(Engine.running.remove, self)
             self._stop = Stop.NO
             self._set_up(data, max_epochs, max_iters, epoch_length)
-            for action in self.before_start:
-                action()
+            self.fire_event(InnerEvents.PREPARED)
             self._fire_seeded(Events.STARTED)
             stop = self._run_epochs()
             if stop > Stop.TERMINATE:
@@ -136,14 +152,14 @@ class Engine(Dispatcher):
         elif self._stop is Stop.TERMINATE:
             self._stop = Stop.NO
 
-    def _refuse_ignite_s_flag(self, wanted: bool) -> None:
+    def _refuse_ignite_flag(self, wanted: bool) -> None:
         if wanted:
             raise ConfigurationError(
                 "disttrain cannot end one epoch early, or pause a run. Pass epoch_length to run(); or call "
                 "terminate(), and run() again to go on."
             )
 
-    should_terminate_single_epoch = should_interrupt = property(lambda self: False, _refuse_ignite_s_flag)
+    should_terminate_single_epoch = should_interrupt = property(lambda self: False, _refuse_ignite_flag)
 
     def request_stop(self, reason: Stop) -> None:
         self._stop = max(self._stop, reason)
@@ -164,9 +180,11 @@ class Engine(Dispatcher):
             if limit is not None:
                 require_count(name, limit)
         state = self.state
-        self._require_same_handlers([f"The metric {meter.name!r}" for meter in self.meters])
+        self._require_same_handlers(
+            [f"The metric {meter.name!r}" for meter in self.meters], self.step.events_before_collectives
+        )
         seeds, settings = zip(
-            *comm.gather_objects("compare settings", (state.seed, limits | self._settings())), strict=True
+            *comm.gather_objects("compare settings", (state.seed, limits | self.step.settings())), strict=True
         )
         for name in settings[0]:
             if len({str(found[name]) for found in settings}) > 1:
@@ -174,25 +192,29 @@ class Engine(Dispatcher):
                 raise RankMismatchError(f"The ranks differ in {name} ({found}). Pass the same on every rank.")
         state.max_epochs, state.max_iters = max_epochs or (None if max_iters else 1), max_iters
         state.seed, self._fixed_epoch_length = seeds[0], epoch_length
-        fresh = not self._continues or self._is_done()
+        fresh = not self.step.continues or self._is_done()
         if fresh:
             state.iteration = state.epoch = state.skipped_updates = 0
             state.metrics, self._in_epoch = {}, None
-        self._plan_run(self._feed_for(data, fresh))
+        feed = self._feed_for(data, fresh)
+        self.step.size_windows(feed)
+        state.epoch_length = None
+        self._expect(epoch_length or feed.windows_per_pass())
+        self.step.start(self, feed)
 
     def _feed_for(self, data: Any, fresh: bool) -> Feed:
-        earlier, state = self.feed, self.state
-        if fresh and self._continues and earlier is not None:
-            self._first_pass = earlier.data_pass + (1 if earlier.position else 0)
+        earlier = self.feed
+        if fresh and self.step.continues and earlier is not None:
+            self.seeds.first_pass = earlier.data_pass + (1 if earlier.position else 0)
         # Keeping the feed keeps its workers.
         is_same = earlier is not None and is_same_data(earlier.data, data)
         if all(comm.gather_objects("compare the data with the last run's", is_same)) and earlier is not None:
             feed = earlier
             if fresh:
-                feed.rewind(self._first_pass)
+                feed.rewind(self.seeds.first_pass)
         else:
-            feed = Feed(data, state.seed, self._measure, self.sizer, self.checks)
-            feed.rewind(self._first_pass + self._epochs_done())
+            feed = self._new_feed(data)
+            feed.rewind(self.seeds.first_pass + self._epochs_done())
         self.feed = feed
         outer = [engine.feed for engine in Engine.running if engine is not self and engine.feed is not None]
         self.resources.enter_context(feed.inside(outer))
@@ -201,13 +223,11 @@ class Engine(Dispatcher):
             feed.take_over(earlier)
         return feed
 
-    def _settings(self) -> dict[str, Any]:
-        """What else must be equal on all ranks."""
-        return {"skip_checks": self.checks.skipped}
+    def _new_feed(self, data: Any) -> Feed:
+        return Feed(data, self.state.seed, self._measure, self.step.sizer, self.step.checks)
 
-    def _plan_run(self, feed: Feed) -> None:
-        self.state.epoch_length = None
-        self._expect(self._fixed_epoch_length or feed.windows_per_pass())
+    def _measure(self, micro: MicroBatch, data_pass: int) -> None:
+        self.step.measure(micro, self.state.seed, data_pass)
 
     def _expect(self, epoch_length: int | None) -> None:
         """Take this to be the length of the current epoch and of all that follow."""
@@ -249,10 +269,11 @@ class Engine(Dispatcher):
                 self._in_epoch = 0
                 for meter in self.meters:
                     meter.start_epoch()
+                self.step.start_epoch()
                 self._fire_seeded(Events.EPOCH_STARTED)
             stop, epoch_is_over = self._run_windows(self.feed)
-            if stop <= Stop.TERMINATE:
-                for meter in self.meters if self._in_epoch else ():
+            if stop <= Stop.TERMINATE and self._in_epoch:
+                for meter in self.meters:
                     meter.end_epoch(self)
             if stop or not epoch_is_over:
                 return stop
@@ -284,12 +305,13 @@ class Engine(Dispatcher):
         state.iteration += 1
         self._in_epoch = (self._in_epoch or 0) + 1
         state.samples, state.targets = window.global_samples, window.global_count
-        self._begin(window)
+        self.window, state.batch = window, window.local_batches[0].batch
+        self.step.begin(self, window)
         # Each batch seeds for itself, so only these handlers would draw from this seed.
-        if self._attached.get(Events.ITERATION_STARTED):
-            self.seed_iteration()
+        if self.has_handlers(Events.ITERATION_STARTED):
+            self.seeds.seed_event(state, Events.ITERATION_STARTED)
         self.fire_event(Events.ITERATION_STARTED)
-        self._process(window)
+        self.step.run(self, window)
         for meter in self.meters:
             meter.end_iteration(self)
         self.fire_event(Events.ITERATION_COMPLETED)
@@ -297,7 +319,7 @@ class Engine(Dispatcher):
     def run_window_of(self, data: Iterable[Any]) -> None:
         """For `disttrain verify`, from a handler: one more iteration, on the first window of other data."""
         assert self.feed is not None
-        feed = Feed(data, self.state.seed, self._measure, self.sizer, self.checks)
+        feed = self._new_feed(data)
         feed.batches_per_rank, self.feed = self.feed.batches_per_rank, feed
         feed.start()
         window, _ = feed.next_window(Stop.NO)
@@ -305,66 +327,41 @@ class Engine(Dispatcher):
         self._iterate(window)
 
     def _fire_seeded(self, event: Events) -> None:
-        """Handlers then draw the same numbers on every rank, and after a resume."""
-        rng.seed_all(self._seed_for(event), self.accelerator.device)
+        self.seeds.seed_event(self.state, event)
         self.fire_event(event)
 
-    def _seed_for(self, event: Events) -> int:
-        return rng.derive(self.state.seed, event.value, self.state.iteration, self._first_pass)
-
-    def _measure(self, micro: MicroBatch, data_pass: int) -> None:
-        micro.samples, micro.size_is_known = self.sizer.of_batch(micro.batch, micro.origin)
-        micro.count = micro.samples
-
-    def _begin(self, window: Window) -> None:
-        self.state.batch = window.local_batches[0].batch
-
-    def _enter(self, micro: MicroBatch, window: Window) -> None:
-        self.state.batch, self.state.micro_batch = micro.batch, micro
-        self.seed_batch(micro, window)
-
-    def seed_iteration(self) -> None:
-        rng.seed_all(self._seed_for(Events.ITERATION_STARTED), self.accelerator.device)
-
-    def seed_batch(self, micro: MicroBatch, window: Window) -> None:
-        """A batch's dropout masks depend on its place in the data, not on the rank that got it."""
-        seed = rng.derive(self.state.seed, "forward", window.data_pass, micro.position)
-        rng.seed_all(seed, self.accelerator.device)
-
-    def _only_batch(self, window: Window) -> MicroBatch:
-        """As in Ignite, a handler at ITERATION_STARTED may have put another batch in the state."""
-        (micro,) = window.local_batches
-        if self.state.batch is micro.batch:
-            return micro
-        replaced = MicroBatch(
-            self.state.batch, micro.position, micro.indices, origin=origin_of(micro.batch, micro.samples)
-        )
-        self._measure(replaced, window.data_pass)
-        if micro.is_filler:
-            replaced.is_filler, replaced.samples, replaced.count = True, 0, 0.0
-        return replaced
-
-    def _process(self, window: Window) -> None:
-        micro = self._only_batch(window)
-        self._enter(micro, window)
-        self.state.output = self.process_function(self, micro.batch)
+    def show_to_metrics(self, micro: MicroBatch, output: Any) -> None:
+        """For the step. Metrics see fillers too, since they may communicate."""
         for meter in self.meters:
-            meter.observe(self, micro, self.state.output)
+            meter.observe(self, micro, output)
+
+    def keep_in_checkpoints(self, kind: str, owner: Any, undo: ExitStack) -> None:
+        """Put `owner` in `stateful` until `undo` is closed, under a name that the same script gives it again."""
+        name = next(name for n in range(len(self.stateful) + 1) if (name := f"{kind} {n}") not in self.stateful)
+        self.stateful[name] = owner
+        undo.callback(self.stateful.pop, name, None)
 
     def state_dict(self) -> dict[str, Any]:
         """The counters and the position in the data, as plain data. Call on all ranks, during a run."""
         data = self._feed_to_store().state_dict()
         counters = {name: getattr(self.state, name) for name in _STORED}
-        return counters | {"in_epoch": self._in_epoch, "first_pass": self._first_pass, "data": data}
+        return counters | {"in_epoch": self._in_epoch, "first_pass": self.seeds.first_pass, "data": data}
+
+    def check_state_dict(self, stored: dict[str, Any]) -> None:
+        """Raise if the run's data cannot go on from `stored`. Nothing changes."""
+        self._feed_to_store().check_state_dict(stored["data"], self._is_between_passes(stored))
+
+    def _is_between_passes(self, stored: dict[str, Any]) -> bool:
+        return stored["in_epoch"] is None and self._fixed_epoch_length is None
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
-        """Call from `before_start`."""
+        """Call from a handler of `InnerEvents.PREPARED`."""
         feed = self._feed_to_store()
         for name in _STORED:
             setattr(self.state, name, stored[name])
-        self._in_epoch, self._first_pass = stored["in_epoch"], stored.get("first_pass", 0)
+        self._in_epoch, self.seeds.first_pass = stored["in_epoch"], stored.get("first_pass", 0)
         feed.source.seed = self.state.seed
-        feed.load_state_dict(stored["data"], self._in_epoch is None and self._fixed_epoch_length is None)
+        feed.load_state_dict(stored["data"], self._is_between_passes(stored))
         self._expect(None)
 
     def _feed_to_store(self) -> Feed:

@@ -7,12 +7,12 @@ from disttrain.handlers.profiler import Profiler
 from disttrain.handlers.progress import ProgressBar
 from disttrain.handlers.spike_guard import SpikeGuard
 from disttrain.handlers.time_limit import TimeLimit
-from disttrain.logs.logger import TensorboardLogger
 from disttrain.logs.probes.activations import ActivationStatsHandler
 from disttrain.logs.probes.noise_scale import NoiseScaleHandler
 from disttrain.logs.probes.outputs import OptimizerParamsHandler, OutputHandler
 from disttrain.logs.probes.tensors import GradsHistHandler, GradsScalarHandler, WeightsHistHandler, WeightsScalarHandler
 from disttrain.logs.probes.update_ratio import UpdateRatioHandler
+from disttrain.logs.tensorboard import TensorboardLogger
 
 __all__ = [
     "ActivationStatsHandler",

@@ -7,16 +7,17 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from disttrain.checkpoint import objects
+from disttrain.checkpoint.checkpointer import Checkpointer
 from disttrain.checkpoint.folder import Folder, Position
 from disttrain.checkpoint.reading import find, list_checkpoints, newest_sound, open_checkpoint
-from disttrain.checkpoint.run_state import RunState
 from disttrain.checkpoint.saving import Saver
 from disttrain.engine import Engine, RemovableEventHandle
+from disttrain.engine.parts import parts_of, position_of
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError, require_count
-from disttrain.events import Events, EventSpec, expand
+from disttrain.events import Events, EventSpec, InnerEvents, Priority, expand
 from disttrain.paths import local_path
 from disttrain.runtime import comm, dry_run
-from disttrain.supervised.evaluator import Evaluator
 
 _BETWEEN_UPDATES = (
     Events.STARTED,
@@ -83,6 +84,7 @@ class Checkpoint:
         self._trainer: Engine | None = None
         self._handles: list[RemovableEventHandle] = []
         self._saved: Position | None = None
+        self._is_due = False
 
     @property
     def last_checkpoint(self) -> Path | None:
@@ -96,7 +98,7 @@ class Checkpoint:
 
     def attach(self, trainer: Engine, event: EventSpec = Events.EPOCH_COMPLETED | Events.COMPLETED) -> "Checkpoint":
         """Save at `event`, once its other handlers have run."""
-        if not isinstance(trainer, Engine) or isinstance(trainer, Evaluator):
+        if not isinstance(trainer, Engine) or not trainer.step.continues:
             raise ConfigurationError(
                 "Attach Checkpoint to the trainer. To keep the best, use the event at which you evaluate, and "
                 "score_function=lambda trainer: evaluator.state.metrics[...]."
@@ -111,14 +113,18 @@ class Checkpoint:
         earlier = self._detach_earlier(trainer)
         self._register_objects(trainer)
         self._trainer = trainer
-        self._run: RunState = RunState(trainer) if earlier is None else earlier._run
+        self._checkpointer: Checkpointer = Checkpointer(parts_of(trainer)) if earlier is None else earlier._checkpointer
         self._saved = None if earlier is None else earlier._saved
         if dry_run.observer is None:
             trainer.resumable = True
-            trainer.before_start.append(self._start)
             self._handles = [
-                trainer.add_event_handler(event, self),
-                trainer.add_event_handler(Events.INTERRUPT, lambda: trainer.defer(self._save_before_exit)),
+                *(trainer.add_event_handler(e(priority=Priority.LAST), self._save_if_due) for e in _BETWEEN_UPDATES),
+                trainer.add_event_handler(InnerEvents.PREPARED, self._start),
+                # The request must precede the save, whatever priority the event was given.
+                *(
+                    trainer.add_event_handler(when.at(max(when.priority, Priority.NORMAL)), self)
+                    for when in expand(event)
+                ),
                 trainer.add_event_handler(Events.TERMINATE, self._saver.wait),
                 trainer.add_event_handler(Events.COMPLETED, self._at_the_end),
             ]
@@ -126,11 +132,10 @@ class Checkpoint:
 
     def _detach_earlier(self, trainer: Engine) -> "Checkpoint | None":
         """A notebook cell that runs again attaches a second Checkpoint for the same folder."""
-        for action in trainer.before_start:
-            earlier = getattr(action, "__self__", None)
+        for handler in trainer.handlers_of(InnerEvents.PREPARED):
+            earlier = getattr(handler, "__self__", None)
             if isinstance(earlier, Checkpoint) and earlier._folder.path.resolve() == self._folder.path.resolve():
                 comm.announce(f"this Checkpoint replaces the trainer's earlier one for {self._folder.path}")
-                trainer.before_start.remove(action)
                 for handle in earlier._handles:
                     handle.remove()
                 for name in earlier._to_save:
@@ -149,10 +154,17 @@ class Checkpoint:
         trainer.stateful.update(self._to_save)
 
     def __call__(self, trainer: Engine) -> None:
+        """Ask for a save, which follows once the current event's other handlers have run."""
         if trainer is not self._trainer:
             raise ConfigurationError("Use Checkpoint(...).attach(trainer, event), which also resumes.")
-        if trainer.last_event_name is not Events.INTERRUPT:
-            trainer.defer(lambda: self._save(self._score(), self._background))
+        self._is_due = True
+
+    def _save_if_due(self, trainer: Engine) -> None:
+        is_due, self._is_due = self._is_due, False
+        if trainer.last_event_name is Events.INTERRUPT:
+            self._save_before_exit()
+        elif is_due:
+            self._save(self._score(), self._background)
 
     def _save_before_exit(self) -> None:
         # No score: the latest evaluation saw other weights.
@@ -163,9 +175,9 @@ class Checkpoint:
     def _save(self, score: float | None, background: bool) -> None:
         assert self._trainer is not None
         self._saver.wait()
-        if (position := self._run.position()) == self._saved:
+        if (position := position_of(self._trainer)) == self._saved:
             return
-        snapshot = self._run.capture(position, score)
+        snapshot = self._checkpointer.capture(position, score)
         if background:
             # The ranks agree on a stop, so that all raise the error after the same update.
             self._saver.save_in_background(snapshot, on_failure=self._trainer.terminate)
@@ -196,7 +208,9 @@ class Checkpoint:
             raise RankMismatchError(
                 f"The ranks have different checkpoint folders ({comm.describe_ranks(paths)}). Use one for all."
             )
-        self._run.require_plain(self._to_save)
+        self._is_due = False
+        objects.require_plain(self._to_save, trainer.accelerator if trainer.step.script_prepares else None)
+        self._checkpointer.require_plain()
         with comm.failing_together(f"use {folder.path}", CheckpointError):
             if comm.world.rank == 0:
                 trainer.resources.enter_context(folder.locked())
@@ -217,7 +231,7 @@ class Checkpoint:
             error.add_note(f"A background save failed as well: {failure}")
 
     def _resume_if_behind(self, trainer: Engine) -> None:
-        checkpoints, position = list_checkpoints(self._folder), self._run.position()
+        checkpoints, position = list_checkpoints(self._folder), position_of(trainer)
         # An earlier call of run(), or another Checkpoint, may have brought the trainer further already.
         underway = position.iteration > 0 and trainer not in _broken
         newest = Position.parse(checkpoints[-1].name) if checkpoints else None
@@ -250,12 +264,13 @@ class Checkpoint:
         self._load(trainer, path)
         self._saved = Position.parse(path.name)
         with comm.failing_together("set a damaged checkpoint aside", CheckpointError):
-            for damaged in checkpoints[checkpoints.index(path) + 1 :] if comm.world.rank == 0 else ():
-                comm.announce(f"renamed {damaged.name} to {self._folder.set_aside(damaged).name}")
+            if comm.world.rank == 0:
+                for damaged in checkpoints[checkpoints.index(path) + 1 :]:
+                    comm.announce(f"renamed {damaged.name} to {self._folder.set_aside(damaged).name}")
 
     def _load(self, trainer: Engine, path: Path) -> None:
         stored = open_checkpoint(path, trainer.accelerator.device)
-        self._run.restore(stored)
+        self._checkpointer.restore(stored)
         _broken.discard(trainer)
         comm.announce(f"resumed from {path} (update {trainer.state.iteration}, epoch {trainer.state.epoch})")
         if missing := [name for name in self._to_save if name not in stored.state["objects"]]:

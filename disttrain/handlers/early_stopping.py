@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
-from disttrain.events import Events, EventSpec
+from disttrain.events import Events, EventSpec, InnerEvents, Priority
 from disttrain.runtime import comm
 
 
@@ -62,8 +62,8 @@ class EarlyStopping:
         self.best_score: float | None = None
         names = (f"early stopping {number}" for number in itertools.count(1))
         trainer.stateful[next(name for name in names if name not in trainer.stateful)] = self
-        # Ahead of any resume.
-        trainer.before_start.insert(0, self._forget_an_earlier_run)
+        # This must come before any resume.
+        trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.FIRST), self._forget_an_earlier_run)
 
     def attach(self, engine: Engine, event: EventSpec = Events.COMPLETED) -> "EarlyStopping":
         engine.add_event_handler(event, self)

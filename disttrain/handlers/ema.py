@@ -12,6 +12,7 @@ from disttrain.errors import ConfigurationError, require_positive
 from disttrain.events import Events, EventSpec
 from disttrain.runtime import comm
 from disttrain.shards import Shard
+from disttrain.supervised import Trainer
 
 
 class EMAHandler:
@@ -35,15 +36,15 @@ class EMAHandler:
             comm.warn(f"momentum is the share of the new weights. For a decay of {momentum}, pass {1 - momentum:g}.")
         self.momentum = float(momentum)
         self._model = model
-        self._backend: backends.Backend | None = None
+        self._backend: backends.DistributedModel | None = None
         # A weight that never trained is its own average, and takes no memory here.
         self._averages: dict[str, Shard] = {}
         self._is_applied = self._unpublished = False
 
-    def attach(self, trainer: Any, name: str = "ema", event: EventSpec = Events.STEP_COMPLETED) -> "EMAHandler":
+    def attach(self, trainer: Trainer, name: str = "ema", event: EventSpec = Events.STEP_COMPLETED) -> "EMAHandler":
         """`name` tells several averages apart in a checkpoint."""
         backend = backends.backend_of(self._model)
-        if backend is None or not hasattr(trainer, "optimizer") or trainer.backend is not backend:
+        if backend is None or not isinstance(trainer, Trainer) or trainer.backend is not backend:
             raise ConfigurationError("Attach EMAHandler to the supervised trainer of its model.")
         if not isinstance(name, str):
             raise ConfigurationError(f"name must be a string, but is {name!r}. Pass an event as event=.")
@@ -55,7 +56,7 @@ class EMAHandler:
         trainer.add_event_handler(event, self)
         return self
 
-    def _attached(self) -> backends.Backend:
+    def _attached(self) -> backends.DistributedModel:
         if self._backend is None:
             raise ConfigurationError("Call EMAHandler.attach(trainer) first.")
         return self._backend
@@ -93,7 +94,7 @@ class EMAHandler:
             return
         backend = self._attached()
         comm.meet("apply the averaged weights")
-        backend.settle()
+        backend.reshard()
         # On the host, so that evaluating the average needs no further device memory.
         originals = [weight.to("cpu", copy=True) for _, weight in self._pairs()]
         self._set_shards([average for average, _ in self._pairs()])
@@ -110,7 +111,7 @@ class EMAHandler:
         self._publish()
 
     def _set_shards(self, values: list[Tensor]) -> None:
-        self._attached().settle()
+        self._attached().reshard()
         for (_, weight), value in zip(self._pairs(), values, strict=True):
             weight.copy_(value)
         self._unpublished = True

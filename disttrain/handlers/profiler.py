@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity
 
 from disttrain.engine import Engine
 from disttrain.errors import require_count
-from disttrain.events import Events
+from disttrain.events import Events, Priority
 from disttrain.paths import local_path
 from disttrain.runtime import comm, dry_run
 
@@ -56,21 +56,25 @@ class Profiler:
             self._begin(trainer)
 
     def _begin(self, trainer: Engine) -> None:
-        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (trainer.accelerator.device.type == "cuda")
+        activities = [ProfilerActivity.CPU]
+        if trainer.accelerator.device.type == "cuda":
+            activities.append(ProfilerActivity.CUDA)
         self.profile = torch.profiler.profile(**{"activities": activities, **self._options})  # type: ignore[arg-type]
         self._recording.callback(self._write, self.profile)
         self._recording.enter_context(self.profile)
         self._recording.callback(self._label.close)
         for event, phase in _PHASE_AFTER.items():
-            self._recording.enter_context(trainer.add_event_handler(event, self._after_handlers, phase))
-        last = Events.ITERATION_COMPLETED(once=trainer.state.iteration + self._updates)
-        self._recording.enter_context(trainer.add_event_handler(last, lambda: trainer.defer(self._recording.close)))
+            self._recording.enter_context(
+                trainer.add_event_handler(event(priority=Priority.LAST), self._next_phase, phase)
+            )
+        last = Events.ITERATION_COMPLETED(once=trainer.state.iteration + self._updates, priority=Priority.LAST)
+        self._recording.enter_context(trainer.add_event_handler(last, self._recording.close))
         self._switch_to("data")
 
-    def _after_handlers(self, trainer: Engine, phase: str) -> None:
+    def _next_phase(self, trainer: Engine, phase: str) -> None:
         if trainer.last_event_name is Events.BACKWARD_COMPLETED and trainer.accelerator.sync_gradients:
             phase = "gradients"
-        trainer.defer(lambda: self._switch_to(phase))
+        self._switch_to(phase)
 
     def _switch_to(self, phase: str) -> None:
         self._label.close()

@@ -4,8 +4,9 @@ import statistics
 from collections import deque
 from typing import Any
 
-from disttrain.engine import State
+from disttrain.engine import Collective, RemovableEventHandle, State
 from disttrain.errors import ConfigurationError, require_count, require_positive
+from disttrain.events import InnerEvents
 from disttrain.supervised import Trainer
 
 _WATCHED = {"loss": "loss", "grad_norm": "gradient norm"}
@@ -29,12 +30,22 @@ class SpikeGuard:
         length = require_count("window", window, self._warmup)
         self._recent: dict[str, deque[float]] = {field: deque(maxlen=length) for field in _WATCHED}
         self._in_a_row = 0
+        self._handles: dict[Trainer, RemovableEventHandle] = {}
 
     def attach(self, trainer: Trainer) -> None:
+        """Guard the updates of `trainer`, in place of any earlier SpikeGuard. All ranks call this."""
         if not isinstance(trainer, Trainer):
             raise ConfigurationError("SpikeGuard needs a trainer from create_supervised_trainer.")
-        trainer.guard.spike_check = self._check
+        # A trainer has one guard, so that a notebook cell may run again.
+        if isinstance(earlier := trainer.stateful.get("spike guard"), SpikeGuard):
+            earlier._handles.pop(trainer).remove()
         trainer.stateful["spike guard"] = self
+
+        def judge() -> None:
+            if spike := self._check(trainer.state):
+                trainer.guard.report_spike(spike)
+
+        self._handles[trainer] = trainer.add_event_handler(InnerEvents.UPDATE_MEASURED, Collective("SpikeGuard", judge))
 
     def _check(self, state: State) -> str | None:
         if self._in_a_row >= self._accept_after and self._find_spike(state):

@@ -10,71 +10,18 @@ import copy
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, ClassVar
+from typing import Any
 
-from disttrain.engine import Engine
+from disttrain.engine import Collective, Engine
 from disttrain.errors import ConfigurationError
-from disttrain.events import EventEnum, Events, EventSpec, FilteredEvent, expand
+from disttrain.events import EventEnum, Events, EventSpec, FilteredEvent, Priority, expand
+from disttrain.logs.probes.base import Probe
 from disttrain.logs.record import Record
 from disttrain.runtime import comm
 from disttrain.supervised import Trainer
 
 _ORDER = list(Events)
 _ENDS_OF_A_RUN = (Events.TERMINATE, Events.INTERRUPT, Events.COMPLETED)
-
-
-class Probe:
-    """A logging handler that measures an update between two of its events."""
-
-    needs_all_ranks = True
-    begins_at: ClassVar[Events | None] = None
-    ends_at: ClassVar[Events] = Events.GRADIENTS_COMPUTED
-    # By default a probe measures after the other handlers of `ends_at`, and sees what they edited.
-    measures_first: ClassVar[bool] = False
-
-    def __call__(self, *_: Any) -> None:
-        raise ConfigurationError(
-            f"{type(self).__name__} measures inside the update, so it cannot be called. Attach it with "
-            "logger.attach(trainer, handler, event)."
-        )
-
-    def bind(self, trainer: Trainer) -> None:
-        """Refuse a trainer that cannot be measured."""
-
-    def check_run(self, trainer: Trainer) -> None:
-        """At STARTED, refuse a run that cannot be measured."""
-
-    def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
-        """`cleanup` is closed after `measure`, or when the update ends without it."""
-
-    def measure(self, trainer: Trainer) -> Record:
-        raise NotImplementedError
-
-    def state_dict(self) -> dict[str, Any]:
-        """What carries over from one measurement to the next, as plain data."""
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
-
-class Collective:
-    """A function that communicates, under the name that an error about it should give."""
-
-    needs_all_ranks = True
-
-    def __init__(self, name: str, function: Callable[[], None]) -> None:
-        self.__qualname__, self._function = name, function
-
-    def __call__(self) -> None:
-        self._function()
-
-
-def keep_in_checkpoints(engine: Engine, kind: str, owner: Any, undo: ExitStack) -> None:
-    """Register `owner` under a name that the same script gives it again."""
-    name = next(name for n in range(len(engine.stateful) + 1) if (name := f"{kind} {n}") not in engine.stateful)
-    engine.stateful[name] = owner
-    undo.callback(engine.stateful.pop, name, None)
 
 
 class Capture:
@@ -106,16 +53,19 @@ class Capture:
 
         on(Events.STARTED, self._start_run)
         if probe.begins_at is not None:
-            on(probe.begins_at, lambda: trainer.defer(self._begin) if self._due() else None)
+            on(probe.begins_at(priority=Priority.LAST), self._begin_if_due)
             on(Events.STEP_SKIPPED, self._close)
         if probe.measures_first:
-            undo.enter_context(trainer.prepend_event_handler(probe.ends_at, Collective(name, self._measure)))
+            on(probe.ends_at(priority=Priority.FIRST), self._measure)
         else:
-            on(probe.ends_at, lambda: trainer.defer(self._measure) if self._is_wanted() else None)
+            on(probe.ends_at(priority=Priority.LAST), self._measure_if_wanted)
         for when in self._events:
-            on(when, functools.partial(self._on_event, when.event))
+            if when.event is probe.ends_at:
+                on(when.at(Priority.LAST), self._measure_and_log)
+            else:
+                on(when, functools.partial(self._log_at, when.event))
         undo.callback(self._close)
-        keep_in_checkpoints(trainer, name, self, undo)
+        trainer.keep_in_checkpoints(name, self, undo)
 
     def _may_fire(self, when: FilteredEvent) -> bool:
         trainer, state = self._trainer, self._trainer.state
@@ -127,18 +77,21 @@ class Capture:
             return state.iteration == state.max_iters or trainer.epoch_may_end()
         return when.may_pass(state.iteration)
 
-    def _is_wanted(self) -> bool:
-        return self._due() if self._probe.begins_at is None else self._cleanup is not None
-
     def _start_run(self) -> None:
         self._probe.check_run(self._trainer)
         self._trainer.resources.callback(self._close)
         if self._measured != self._trainer.state.iteration:
             self._record, self._measured = None, -1
 
-    def _begin(self) -> None:
-        self._cleanup = ExitStack()
-        self._probe.begin(self._trainer, self._cleanup)
+    def _begin_if_due(self) -> None:
+        if self._due():
+            self._cleanup = ExitStack()
+            self._probe.begin(self._trainer, self._cleanup)
+
+    def _measure_if_wanted(self) -> None:
+        # A probe that has a beginning was asked for there.
+        if self._probe.begins_at is not None or self._due():
+            self._measure()
 
     def _measure(self) -> None:
         if self._probe.begins_at is None or self._cleanup is not None:
@@ -150,14 +103,11 @@ class Capture:
         if cleanup is not None:
             cleanup.close()
 
-    def _on_event(self, event: EventEnum) -> None:
-        if event is self._probe.ends_at:
-            self._trainer.defer(self._measure_and_log)
-        else:
-            self._log()
-            state = self._trainer.state
-            if event in _ENDS_OF_A_RUN and self._measured != state.iteration and state.skip_reason is None:
-                comm.announce(f"{self._name} did not measure update {state.iteration}: the run ended unplanned")
+    def _log_at(self, event: EventEnum) -> None:
+        self._log()
+        state = self._trainer.state
+        if event in _ENDS_OF_A_RUN and self._measured != state.iteration and state.skip_reason is None:
+            comm.announce(f"{self._name} did not measure update {state.iteration}: the run ended unplanned")
 
     def _measure_and_log(self) -> None:
         if self._probe.begins_at is None and self._measured != self._trainer.state.iteration:

@@ -1,30 +1,27 @@
-"""The logger that handlers write to."""
+"""The logger, which attaches probes to engines and hands their records to its sinks."""
 
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
-
-from accelerate import Accelerator
+from typing import Any, Self
 
 from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.events import Events, EventSpec, expand
-from disttrain.logs.capture import Capture, Probe, keep_in_checkpoints
+from disttrain.logs.capture import Capture
+from disttrain.logs.probes.base import Probe
 from disttrain.logs.probes.outputs import OptimizerParamsHandler, OutputHandler
 from disttrain.logs.probes.selection import Whitelist
-from disttrain.logs.probes.signals import CHARTS, CLOSED_SECTIONS, TrainingSignals, interval
+from disttrain.logs.probes.signals import TrainingSignals, interval
 from disttrain.logs.probes.tensors import GradsHistHandler, GradsScalarHandler, WeightsHistHandler, WeightsScalarHandler
 from disttrain.logs.probes.update_ratio import UpdateRatioHandler
 from disttrain.logs.record import Record
-from disttrain.logs.sinks.charts import layout_event
-from disttrain.logs.sinks.tensorboard import RunLog
-from disttrain.paths import local_path
-from disttrain.supervised import Evaluator, Trainer
+from disttrain.logs.sinks.base import Sink
+from disttrain.runtime import dry_run
+from disttrain.supervised import Trainer
 
 
 @dataclass
@@ -35,26 +32,13 @@ class _Handle(RemovableEventHandle):
         self.undo.close()
 
 
-class TensorboardLogger:
-    """Writes event files to `log_dir`. Create it and attach its handlers on every rank; rank 0 alone writes.
+class Logger:
+    """Create it and attach its handlers on every rank. Rank 0 alone writes, to each of `sinks`."""
 
-        with TensorboardLogger("runs/a") as logger:
-            logger.watch(trainer)
-            logger.attach_output_handler(evaluator, Events.COMPLETED, tag="validation", metric_names="all")
-            trainer.run(train_loader, max_epochs=3)
-
-    Scalars also go to the trackers that `accelerator.init_trackers` has started, unless `trackers` is False.
-    Closing the logger detaches its handlers.
-    """
-
-    def __init__(self, log_dir: str | os.PathLike[str], *, trackers: bool = True) -> None:
-        self.log_dir = local_path("log_dir", log_dir)
-        self._log = RunLog(self.log_dir)
-        self._trackers = trackers
-        self._accelerator: Accelerator | None = None
+    def __init__(self, sinks: Sequence[Sink]) -> None:
+        self._sinks = sinks
         self._engines: list[Engine] = []
         self._undo = ExitStack()
-        self._writer: Any = None
 
     def attach(
         self, engine: Engine, log_handler: Any, event_name: EventSpec, *args: Any, **kwargs: Any
@@ -128,33 +112,19 @@ class TensorboardLogger:
                     undo.enter_context(trainer.add_event_handler(completed(event_filter=due), handler, self))
             return _Handle(trainer, self.watch, completed, self._undo.enter_context(undo.pop_all()))
 
-    @property
-    def writer(self) -> Any:
-        """A `torch.utils.tensorboard.SummaryWriter` into the same file. On other ranks its methods do nothing."""
-        if self._writer is None:
-            # Imported on demand: it loads TensorFlow where that is installed.
-            from disttrain.logs.sinks.summary_writer import RedirectedWriter
-
-            if not self._log.writes:
-                return _SilentWriter()
-            self._writer = RedirectedWriter(str(self._log.folder), self._log.write, self._log.flush)
-        return self._writer
-
     def write(self, record: Record, step: int) -> None:
-        """For disttrain's handlers. Yours use `writer`."""
-        if not self._log.writes or not (record.scalars or record.histograms):
-            return
-        self._log.write(record.to_event(step))
-        if self._trackers and record.scalars and self._accelerator is not None and self._accelerator.trackers:
-            self._accelerator.log(record.scalars, step=step)
+        """Hand `record` to the sinks, as the values of `step`. All ranks may call this."""
+        if (record.scalars or record.histograms) and dry_run.writes_logs():
+            for sink in self._sinks:
+                sink.write(record, step)
 
     def close(self) -> None:
+        """Detach the handlers, and close the sinks. Leaving a `with` block does the same."""
         self._undo.close()
-        if self._writer is not None:
-            self._writer.close()
-        self._log.close()
+        for sink in self._sinks:
+            sink.close()
 
-    def __enter__(self) -> TensorboardLogger:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -164,33 +134,22 @@ class TensorboardLogger:
         self.write(record, engine.global_step)
 
     def _lay_out(self, trainer: Engine) -> None:
-        self._log.write(layout_event(CHARTS, CLOSED_SECTIONS, trainer.global_step))
+        if dry_run.writes_logs():
+            for sink in self._sinks:
+                sink.lay_out_charts(trainer.global_step)
 
     def _join(self, engine: Engine) -> None:
         if not isinstance(engine, Engine):
             raise ConfigurationError(f"The first argument must be a disttrain engine, but is {engine!r}.")
-        if engine in self._engines:
-            return
-        self._log.open()
+        if engine not in self._engines:
+            self._add_engine(engine)
+
+    def _add_engine(self, engine: Engine) -> None:
+        if dry_run.writes_logs():
+            for sink in self._sinks:
+                sink.open()
+        leads = not self._engines or isinstance(engine, Trainer)
         self._engines.append(engine)
         self._undo.callback(self._engines.remove, engine)
-        if len(self._engines) == 1 or isinstance(engine, Trainer):
-            self._accelerator = engine.accelerator
-            self._log.follow(engine)
-        if isinstance(engine, Evaluator):
-            return
-        expect_start = functools.partial(self._log.expect_start, engine)
-        engine.before_start.append(expect_start)
-        self._undo.callback(engine.before_start.remove, expect_start)
-        self._undo.enter_context(engine.add_event_handler(Events.STARTED, self._log.catch_up))
-        keep_in_checkpoints(engine, "log", self._log, self._undo)
-        if isinstance(engine, Trainer) and engine.run_dir is None:
-            engine.run_dir = self.log_dir
-            self._undo.callback(setattr, engine, "run_dir", None)
-
-
-class _SilentWriter:
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return lambda *args, **kwargs: None
+        for sink in self._sinks:
+            sink.join(engine, leads, self._undo)

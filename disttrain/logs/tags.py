@@ -1,15 +1,60 @@
-"""A parameter's or module's name as a part of a tag, and back.
+"""Every tag that disttrain logs under, and how a parameter's or module's name becomes a part of one.
 
-Dots become the slashes by which TensorBoard groups, so `a.b` and `a/b` would share a tag.
+Dots in a name become the slashes by which TensorBoard groups, so `a.b` and `a/b` would share a tag.
 """
 
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 
+TRAIN = "train"
+LOSS = f"{TRAIN}/loss"
+GRAD_NORM = f"{TRAIN}/grad_norm"
+GRAD_NORM_CLIPPED = f"{GRAD_NORM}_clipped"
+CLIPPED_SHARE = f"{TRAIN}/clipped_share"
+SKIPPED_UPDATES = f"{TRAIN}/skipped_updates"
+LOSS_SCALE = f"{TRAIN}/loss_scale"
+NOISE_SCALE = f"{TRAIN}/noise_scale"
+LEARNING_RATE = "lr"
+SPEED = "speed"
+SAMPLES_PER_SECOND = f"{SPEED}/samples_per_second"
+TARGETS_PER_SECOND = f"{SPEED}/targets_per_second"
+DATA_WAIT_SECONDS = f"{SPEED}/data_wait_seconds"
+MEMORY = "memory"
+PEAK_MEMORY = f"{MEMORY}/peak_mb"
+
+# These have one curve per parameter or module, and `family` adds the statistic.
+GRADS = "grads"
+WEIGHTS = "weights"
+ACTIVATIONS = "activations"
+UPDATE_RATIO = "update_ratio"
+NONFINITE = "nonfinite"
+
+
+def family(kind: str, statistic: str) -> str:
+    return f"{kind}_{statistic}"
+
+
+def total_of(family: str) -> str:
+    return f"{family}_total"
+
+
+def group(index: int) -> str:
+    """An optimizer's parameter group."""
+    return f"group_{index}"
+
+
+GRADS_NORM = family(GRADS, "norm")
+WEIGHTS_NORM = family(WEIGHTS, "norm")
+
 # A percent sign is escaped only where it would read as an escape, so that ordinary names keep their tags.
 _PERCENT = re.compile(r"%(?=2F|25)")
 _ESCAPE = re.compile(r"%(2F|25)")
+
+
+def tag_for(prefix: str | None, kind: str, name: str = "") -> str:
+    tag = f"{prefix}/{kind}" if prefix else kind
+    return f"{tag}/{name.replace('.', '/')}" if name else tag
 
 
 def told_apart(names: Collection[str]) -> dict[str, str]:

@@ -43,7 +43,7 @@ class Average(Metric):
     def end_epoch(self, engine: Engine) -> None:
         super().end_epoch(engine)
         if any(guessed for (guessed,) in comm.exchange(f"check the metric {self.name}", [self._weighed_by_a_guess])):
-            engine.checks.tell(
+            engine.step.checks.tell(
                 "batch_size",
                 f"The metric {self.name!r} weighs each batch by its size, which these batches do not show. "
                 f"{STATE_THE_SIZE}",

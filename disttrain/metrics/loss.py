@@ -68,7 +68,7 @@ class Loss(Metric):
             move_loss(self._loss_fn, getattr(self._engine, "model", None), first.device)
         self._batches += 1
         engine, self._engine = self._engine, None
-        if self._probe and engine and engine.checks.wants("loss") and self._probed < _PROBED_BATCHES:
+        if self._probe and engine and engine.step.checks.wants("loss") and self._probed < _PROBED_BATCHES:
             self._probed += 1
             self._probe.examine(y_pred, y, samples, getattr(engine, "model", None))
         with self._for_the_loss.moved_for(self._loss_fn) if on_device else nullcontext():
@@ -89,13 +89,15 @@ class Loss(Metric):
 
     def end_epoch(self, engine: Engine) -> None:
         super().end_epoch(engine)
-        if self._probe is None or not engine.checks.wants("loss"):
+        if self._probe is None or not engine.step.checks.wants("loss"):
             return
         found = comm.gather_objects(f"check the metric {self.name}", (self._batches, self._probe.complaint))
         if sum(batches for batches, _ in found) > 1:
             self._probe = None
             if complaint := next((complaint for _, complaint in found if complaint), None):
-                engine.checks.tell("loss", f"The metric {self.name!r} depends on how the data is batched. {complaint}")
+                engine.step.checks.tell(
+                    "loss", f"The metric {self.name!r} depends on how the data is batched. {complaint}"
+                )
 
     def compute(self) -> float:
         if self._counter.adds_up:

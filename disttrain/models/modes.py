@@ -1,18 +1,17 @@
 """Which modules are in training mode."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from torch import nn
 
-from disttrain.backends.inventory import Inventory
 from disttrain.runtime.checks import Checks
 
 
 class Modes:
     """The trainer turns a model in eval mode to training mode, but for the modules that trained in eval mode."""
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._model, self._modules = inventory.model, inventory.modules
+    def __init__(self, model: nn.Module, modules: Mapping[str, nn.Module]) -> None:
+        self._model, self._modules = model, modules
         self._at_start: list[str] = []
         self._in_last_window: list[str] = []
         self._checked = False

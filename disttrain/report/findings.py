@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from disttrain.logs import tags
 from disttrain.report.event_files import Series
 from disttrain.report.run import Layer, Run, finite, later_half, typical
 
@@ -99,7 +100,7 @@ def _nonfinite_weights(run: Run) -> Iterator[Finding]:
 
 
 def _exploding(run: Run) -> Iterator[Finding]:
-    norms, losses = finite(run.curve("train/grad_norm") or run.curve("grads_norm_total")), run.curve("train/loss")
+    norms, losses = finite(run.curve(tags.GRAD_NORM) or run.curve(tags.total_of(tags.GRADS_NORM))), run.curve(tags.LOSS)
     if not norms:
         return
     # Several updates, since a pretrained model's first batch may be an easy one.
@@ -127,7 +128,7 @@ def _exploding(run: Run) -> Iterator[Finding]:
 
 
 def _absent(run: Run) -> Iterator[Finding]:
-    if typical(run.curve("train/loss")) == 0:  # A hinge loss with nothing left to learn.
+    if typical(run.curve(tags.LOSS)) == 0:  # A hinge loss with nothing left to learn.
         return
     layers, names, since = [], [], 0
     for layer in run.layers:
@@ -192,13 +193,13 @@ def _fastest(layer: Layer) -> float:
 
 
 def _is_warming_up(run: Run) -> bool:
-    rates = [list(series.values()) for tag, series in run.curves.items() if tag.startswith("lr/")]
+    rates = [list(series.values()) for tag, series in run.curves.items() if tag.startswith(f"{tags.LEARNING_RATE}/")]
     return any(len(values) > 1 and values[-1] > max(values[:-1]) for values in rates)
 
 
 def _collapsed_rate(run: Run) -> Iterator[Finding]:
     """Judged by how long the rate stays tiny, since a cosine or a linear decay also ends at 0."""
-    groups = [finite(series) for tag, series in run.curves.items() if tag.startswith("lr/")]
+    groups = [finite(series) for tag, series in run.curves.items() if tag.startswith(f"{tags.LEARNING_RATE}/")]
     # The highest of the groups, since one of them may be held at 0 on purpose.
     steps = sorted({step for series in groups for step in series})
     rates = {step: max(series.get(step, 0.0) for series in groups) for step in steps}
@@ -278,13 +279,13 @@ def _starts_at_zero(layer: Layer) -> bool:
 
 
 def _clipping(run: Run) -> Iterator[Finding]:
-    shares = run.curve("train/clipped_share")
+    shares = run.curve(tags.CLIPPED_SHARE)
     # Each share covers the updates since the log before it.
     spans = {step: step - before for before, step in itertools.pairwise([0, *shares])}
     late = later_half(shares)
     weights = [spans[step] for step in late]
     if sum(weights) >= MIN_CLIPPED_UPDATES and (share := statistics.fmean(late.values(), weights)) > CLIPPED_SHARE:
-        before, after = (typical(run.curve(f"train/{tag}")) for tag in ("grad_norm", "grad_norm_clipped"))
+        before, after = (typical(run.curve(tag)) for tag in (tags.GRAD_NORM, tags.GRAD_NORM_CLIPPED))
         norms = f", typically from a norm of {before:.3g} to {after:.3g}" if before > after else ""
         yield Finding(
             "clipping",
@@ -295,7 +296,7 @@ def _clipping(run: Run) -> Iterator[Finding]:
 
 
 def _skipping(run: Run) -> Iterator[Finding]:
-    counts, scales = run.curve("train/skipped_updates"), finite(run.curve("train/loss_scale"))
+    counts, scales = run.curve(tags.SKIPPED_UPDATES), finite(run.curve(tags.LOSS_SCALE))
     if scales and (scale := scales[max(scales)]) < 1:
         message = f"The fp16 loss scale fell to {scale:.3g}: gradients overflow even without scaling."
         yield Finding("skipping", "Many skipped updates", message, "Use bf16, or find what makes them so large.")

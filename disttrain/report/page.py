@@ -4,6 +4,7 @@ import re
 from html import escape
 from importlib import resources
 
+from disttrain.logs import tags
 from disttrain.report import charts
 from disttrain.report.event_files import Series
 from disttrain.report.run import Run
@@ -12,7 +13,10 @@ from disttrain.report.summary import LEGEND, Summary, flags, printable, scientif
 _MAX_LINES = 4
 _MAX_OTHER_CURVES = 6
 # Families with a curve per parameter or module, or with no bearing on gradients.
-_NOT_DRAWN = ("train/", "lr/", "grads", "weights", "update_ratio", "activations", "speed/", "memory/")
+_NOT_DRAWN = (
+    *(f"{section}/" for section in (tags.TRAIN, tags.LEARNING_RATE, tags.SPEED, tags.MEMORY)),
+    *(tags.GRADS, tags.WEIGHTS, tags.UPDATE_RATIO, tags.ACTIVATIONS),
+)
 
 
 def as_html(summary: Summary) -> str:
@@ -85,8 +89,8 @@ def _layers(summary: Summary) -> str:
 
 
 def _curves(run: Run) -> str:
-    def named(**tags: str) -> dict[str, Series]:
-        return {name: run.curve(tag) for name, tag in tags.items() if run.curve(tag)}
+    def named(**by_name: str) -> dict[str, Series]:
+        return {name: run.curve(tag) for name, tag in by_name.items() if run.curve(tag)}
 
     def under(prefix: str) -> dict[str, Series]:
         return {printable(tag[len(prefix) :]): series for tag, series in run.curves.items() if tag.startswith(prefix)}
@@ -94,17 +98,17 @@ def _curves(run: Run) -> str:
     def if_ever(tag: str) -> dict[str, Series]:
         return named(value=tag) if any(run.curve(tag).values()) else {}
 
-    norms = named(unclipped="train/grad_norm", clipped="train/grad_norm_clipped")
-    if not if_ever("train/clipped_share"):
+    norms = named(unclipped=tags.GRAD_NORM, clipped=tags.GRAD_NORM_CLIPPED)
+    if not if_ever(tags.CLIPPED_SHARE):
         norms.pop("clipped", None)
     figures = {
-        "Loss": named(total="train/loss") | under("train/loss/"),
-        "Gradient norm": norms or named(total="grads_norm_total"),
-        "Learning rate": under("lr/"),
-        "Share of updates clipped": if_ever("train/clipped_share"),
-        "Skipped updates": if_ever("train/skipped_updates"),
-        "Loss scale": named(value="train/loss_scale"),
-        "Gradient noise scale": named(value="train/noise_scale"),
+        "Loss": named(total=tags.LOSS) | under(f"{tags.LOSS}/"),
+        "Gradient norm": norms or named(total=tags.total_of(tags.GRADS_NORM)),
+        "Learning rate": under(f"{tags.LEARNING_RATE}/"),
+        "Share of updates clipped": if_ever(tags.CLIPPED_SHARE),
+        "Skipped updates": if_ever(tags.SKIPPED_UPDATES),
+        "Loss scale": named(value=tags.LOSS_SCALE),
+        "Gradient noise scale": named(value=tags.NOISE_SCALE),
     }
     others = [tag for tag in run.curves if not any(f"/{family}" in f"/{tag}" for family in _NOT_DRAWN)]
     figures |= {printable(tag): named(value=tag) for tag in others[:_MAX_OTHER_CURVES]}

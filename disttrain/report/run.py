@@ -10,12 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from disttrain.errors import ConfigurationError
+from disttrain.logs import tags
 from disttrain.logs.tags import tag_to_name
 from disttrain.report import event_files
 from disttrain.report.event_files import Series
 
-_PER_PARAMETER = ("grads_norm", "weights_norm", "update_ratio", "grads_nonfinite", "weights_nonfinite")
-_PREFIXED = re.compile(r"(.*?/)??(?:grads_norm/.+|weights_norm/.+|train/loss|train/grad_norm)")
+# These are also the names of the fields of `Parameter`.
+_PER_PARAMETER = (
+    tags.GRADS_NORM,
+    tags.WEIGHTS_NORM,
+    tags.UPDATE_RATIO,
+    tags.family(tags.GRADS, tags.NONFINITE),
+    tags.family(tags.WEIGHTS, tags.NONFINITE),
+)
+_PREFIXED = re.compile(rf"(.*?/)??(?:{tags.GRADS_NORM}/.+|{tags.WEIGHTS_NORM}/.+|{tags.LOSS}|{tags.GRAD_NORM})")
 
 
 @dataclass
@@ -74,7 +82,7 @@ def read_run(folder: Path, tag: str | None = None) -> Run:
             setattr(parameters.setdefault(name, Parameter(tag_to_name(name))), family, series)
         elif logged.startswith(prefix) or prefix + logged not in log.scalars:
             curves[logged.removeprefix(prefix)] = series
-    incidents = _read_incidents(folder / "incidents", curves.get("train/skipped_updates", {}), notes)
+    incidents = _read_incidents(folder / "incidents", curves.get(tags.SKIPPED_UPDATES, {}), notes)
     if not log.scalars and not incidents:
         raise ConfigurationError(_why_empty(folder, notes))
 
@@ -131,9 +139,11 @@ def _joint_ratio(parameters: list[Parameter]) -> Series:
     return joint
 
 
-def _choose_prefix(tags: list[str], wanted: str | None, notes: list[str]) -> str:
-    found = sorted({match[1] or "" for tag in tags if (match := _PREFIXED.fullmatch(tag))})
-    with_gradients = [prefix for prefix in found if any(tag.startswith(f"{prefix}grads_norm/") for tag in tags)]
+def _choose_prefix(logged: list[str], wanted: str | None, notes: list[str]) -> str:
+    found = sorted({match[1] or "" for tag in logged if (match := _PREFIXED.fullmatch(tag))})
+    with_gradients = [
+        prefix for prefix in found if any(tag.startswith(f"{prefix}{tags.GRADS_NORM}/") for tag in logged)
+    ]
     if wanted is not None:
         prefix = f"{wanted.rstrip('/')}/" if wanted else ""
         if prefix not in found:

@@ -7,6 +7,7 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
+from disttrain.logs import tags
 from disttrain.report.event_files import Series
 from disttrain.report.findings import Finding, find_problems, unchecked
 from disttrain.report.run import Run, finite, typical
@@ -38,9 +39,9 @@ class Summary:
     def headline(self) -> str:
         run = self.run
         parts = [f"logged up to update {run.last_update}"]
-        if losses := list(finite(run.curve("train/loss")).values()):
+        if losses := list(finite(run.curve(tags.LOSS)).values()):
             parts.append(f"loss {losses[0]:.4g} at first, {losses[-1]:.4g} at last")
-        if skipped := _last(run.curve("train/skipped_updates"), 0):
+        if skipped := _last(run.curve(tags.SKIPPED_UPDATES), 0):
             parts.append(f"{skipped:.0f} skipped")
         if run.frozen:
             parts.append(f"{len(run.frozen)} more layer{'s' * (len(run.frozen) > 1)} frozen or without gradient logs")
@@ -65,8 +66,8 @@ def as_json(summary: Summary) -> str:
         "format_version": 1,
         "run_dir": str(run.folder),
         "last_update": run.last_update,
-        "last_loss": _last(finite(run.curve("train/loss")), math.nan),
-        "skipped_updates": _last(run.curve("train/skipped_updates"), math.nan),
+        "last_loss": _last(finite(run.curve(tags.LOSS)), math.nan),
+        "skipped_updates": _last(run.curve(tags.SKIPPED_UPDATES), math.nan),
         "findings": [dataclasses.asdict(finding) for finding in summary.findings],
         "layers": [dataclasses.asdict(row) for row in summary.rows],
         "frozen_layers": [layer.name for layer in run.frozen],

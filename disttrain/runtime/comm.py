@@ -26,6 +26,7 @@ import torch
 import torch.distributed as dist
 
 from disttrain.errors import DisttrainError, DisttrainWarning, RankMismatchError
+from disttrain.runtime import messages
 
 T = TypeVar("T")
 # Merges the values of neighbouring ranks, given in rank order. It is applied to its own results in turn.
@@ -189,10 +190,10 @@ def failing_together(purpose: str, error_type: type[DisttrainError]) -> Iterator
     if failure is not None:
         known = isinstance(failure, DisttrainError)
         message = str(failure) if known else f"Could not {purpose}: {type(failure).__name__}: {failure}"
-    messages = gather_objects(purpose, message)
-    for rank, text in enumerate(messages):
+    texts = gather_objects(purpose, message)
+    for rank, text in enumerate(texts):
         if text is not None:
-            raise error_type(text if len(set(messages)) == 1 else f"{text} (on rank {rank})") from failure
+            raise error_type(text if len(set(texts)) == 1 else f"{text} (on rank {rank})") from failure
 
 
 def describe_ranks(values: Sequence[Any]) -> str:
@@ -206,9 +207,14 @@ def describe_ranks(values: Sequence[Any]) -> str:
     )
 
 
+def count_of_ranks() -> str:
+    return "1 rank" if world.size == 1 else f"{world.size} ranks"
+
+
 def announce(message: str) -> None:
+    """Tell the user once, from rank 0."""
     if world.rank == 0:
-        print(f"disttrain: {message}", flush=True)
+        messages.logger.info("%s", message)
 
 
 def warn(message: str) -> None:

@@ -2,6 +2,8 @@
 
 from typing import Any, Protocol
 
+from disttrain.runtime import comm
+
 
 class Observer(Protocol):
     def accumulation_steps(self, batch_size: int | None) -> int | None:
@@ -13,3 +15,8 @@ class Observer(Protocol):
 
 # While this is set, loggers and checkpoints touch no files.
 observer: Observer | None = None
+
+
+def writes_logs() -> bool:
+    """Whether this rank writes the run's logs and incident records."""
+    return comm.world.rank == 0 and observer is None

@@ -28,6 +28,11 @@ def parse_norm_type(norm_type: Any) -> float:
     raise ConfigurationError(f'norm_type must be a number above 0, math.inf or "inf", but is {norm_type!r}.')
 
 
+def clip_factor(norm: float, limit: float) -> float:
+    """What torch's `clip_grad_norm_` would multiply by, before it caps that at 1."""
+    return limit / (norm + 1e-6)
+
+
 def stored_values(data: Tensor) -> Tensor:
     """The elements that a tensor stores; a sparse one's repeated indices are summed first."""
     return data.coalesce().values() if data.is_sparse else data

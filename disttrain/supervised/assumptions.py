@@ -1,20 +1,22 @@
 """Checks what lets a window of micro-batches stand for one large batch."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from disttrain import nested
-from disttrain.backends import Backend
+from disttrain.backends import DistributedModel
 from disttrain.data import Feed, MicroBatch, Window
-from disttrain.data.counting import TargetCounter
 from disttrain.data.sizes import STATE_THE_SIZE
 from disttrain.losses import LossProbe, own_terms
+from disttrain.models import replicas
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.user_collectives import noting_collectives
+from disttrain.supervised.objective import Objective
 from disttrain.supervised.options import Options
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -27,16 +29,10 @@ _NOT_WATCHING = nullcontext()
 class Assumptions:
     """All ranks make the same calls, and warn together."""
 
-    def __init__(
-        self,
-        backend: Backend,
-        loss_fn: Callable[[Any, Any], Any],
-        counter: TargetCounter,
-        options: Options,
-        checks: Checks,
-    ) -> None:
-        self._backend, self._counter, self._options, self._checks = backend, counter, options, checks
-        self._probe = None if counter.knows_the_loss else LossProbe(loss_fn, counter)
+    def __init__(self, backend: DistributedModel, objective: Objective, options: Options, checks: Checks) -> None:
+        self._backend, self._counter, self._options, self._checks = backend, objective.counter, options, checks
+        self._probe = None if self._counter.knows_the_loss else LossProbe(objective.loss_fn, self._counter)
+        self._replicas = replicas.ReplicaCheck()
         self._norms = {name: m for name, m in backend.inventory.modules.items() if isinstance(m, _BATCH_NORMS)}
         self._tables = {n: m for n, m in backend.inventory.modules.items() if getattr(m, "scale_grad_by_freq", False)}
         # The model's own terms in each probed batch of this window, and the operations that are watched for them.
@@ -50,8 +46,28 @@ class Assumptions:
         # The pass in which the latest window was short of samples, and how many it had.
         self._short: tuple[int, int] | None = None
 
-    def start_run(self, feed: Feed) -> None:
+    @contextmanager
+    def training(self, feed: Feed, optimizer: Optimizer) -> Iterator[None]:
+        """Open during a trainer's `run`."""
         self._feed, self._short = feed, None
+        if comm.world.size == 1:
+            yield
+            return
+        replicas.trainers_optimizers.add(optimizer)
+        with self._replicas.noting_optimizers(lambda: self._backend.in_window):
+            yield
+        self._compare_replicas()
+
+    def before_step(self, number: int) -> None:
+        """`number` counts the applied updates of this run from 1."""
+        if comm.world.size > 1 and replicas.is_due(number):
+            if not self._backend.sharded:
+                self._replicas.compare_gradients(self._checks, self._backend.parameters)
+            self._compare_replicas()
+
+    def _compare_replicas(self) -> None:
+        backend = self._backend
+        self._replicas.compare_weights(self._checks, backend.parameters if backend.whole_weights else {}, backend.model)
 
     def begin_window(self) -> None:
         """Call before any handler, when the window has just been counted."""

@@ -4,22 +4,20 @@ Seeds depend only on the position in the run, so the replay draws the same numbe
 needs no hooks at all.
 """
 
-from __future__ import annotations
-
 import functools
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from disttrain import graphs, nested
 from disttrain.data import MicroBatch, Window
-from disttrain.supervised.totals import loss_terms
-
-if TYPE_CHECKING:
-    from disttrain.supervised.trainer import Trainer
+from disttrain.engine import Loop
+from disttrain.supervised.passes import Passes, PassObserver
 
 # When ranks report different stages, the earliest is the cause.
 STAGES = ("input", "forward", "loss", "unknown", "backward", "spike")
@@ -33,27 +31,21 @@ class Finding:
     loss: float = 0.0
 
 
-def replay(trainer: Trainer, window: Window) -> Finding | None:
+def replay(passes: Passes, loop: Loop, window: Window) -> Finding | None:
     """Run the window again on all ranks, firing no event and changing nothing. Returns this rank's finding."""
-    backend = trainer.backend
-    findings = []
+    backend = passes.backend
+    tracer = _Tracer(backend.inventory.modules)
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip new hooks.
         stack.callback(setattr, backend.usage, "observer", backend.usage.observer)
         backend.usage.observer = None
         backend.clear_gradients()
-        backend.begin_window(len(window.local_batches), trainer.options.sync_each_batch)
-        trainer.seed_iteration()
-        for index, micro in enumerate(window.local_batches):
-            with backend.accelerator.accumulate(backend.module):
-                trainer.seed_batch(micro, window)
-                verdict = _Probe().run(trainer, micro)
-            if verdict is not None and micro.weight:
-                findings.append(Finding(*verdict, index))
-        backend.end_window()
-        backend.discard(overflow=False)
-    return min(findings, key=lambda finding: STAGES.index(finding.stage), default=None)
+        passes.begin(window)
+        passes.run(loop, window, tracer)
+        passes.end()
+        passes.discard(overflow=False)
+    return min(tracer.findings, key=lambda finding: STAGES.index(finding.stage), default=None)
 
 
 def _is_finite(value: Any) -> bool:
@@ -61,34 +53,48 @@ def _is_finite(value: Any) -> bool:
     return all(bool(tensor.isfinite().all()) for tensor in found)
 
 
-class _Probe:
-    """Watches one micro-batch."""
+class _Tracer(PassObserver):
+    """Follows the non-finite values of each micro-batch to the module that made them."""
 
-    def __init__(self) -> None:
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self._modules = modules
+        self.findings: list[Finding] = []
+
+    @contextmanager
+    def around_forward(self, waiting: MicroBatch) -> Iterator[None]:
+        self._waiting = waiting
+        # The modules that are running, each with whether its input was finite.
         self._open: list[tuple[str, bool]] = []
         # The module that made the non-finite values now in flight.
         self._origin: str | None = None
         self._claimed: set[Any] = set()
         self._backward: list[str | None] = []
-
-    def run(self, trainer: Trainer, waiting: MicroBatch) -> tuple[str, str | None] | None:
         with ExitStack() as hooks:
-            for name, module in trainer.backend.inventory.modules.items():
+            for name, module in self._modules.items():
                 enter, leave = functools.partial(self._enter, name), functools.partial(self._leave, name)
                 hooks.callback(module.register_forward_pre_hook(enter, with_kwargs=True).remove)
                 hooks.callback(module.register_forward_hook(leave).remove)
-            micro = trainer.recipe.predict(trainer.backend, waiting)
+            yield
+
+    def after_forward(self, index: int, micro: MicroBatch) -> None:
         self._claim(micro.y_pred, "")
-        micro.loss = loss_terms(trainer.backend.compute_loss(trainer.loss_fn, micro.y_pred, micro.y))["loss"]
+
+    def after_loss(self, index: int, micro: MicroBatch) -> None:
         self._claim(micro.loss, None)
-        trainer.backward(micro)
-        if _is_finite(micro.loss) and not self._backward:
-            return None
-        if not _is_finite((waiting.x, waiting.y)):
-            return "input", None
-        if _is_finite(micro.loss):
-            return "backward", self._backward[0]
-        return ("loss", None) if _is_finite(micro.y_pred) else ("forward", self._origin or "")
+
+    def after_backward(self, index: int, micro: MicroBatch, terms: dict[str, Tensor]) -> None:
+        self._claimed.clear()
+        if not micro.weight or (_is_finite(micro.loss) and not self._backward):
+            return
+        if not _is_finite((self._waiting.x, self._waiting.y)):
+            stage, module = "input", None
+        elif _is_finite(micro.loss):
+            stage, module = "backward", self._backward[0]
+        elif _is_finite(micro.y_pred):
+            stage, module = "loss", None
+        else:
+            stage, module = "forward", self._origin or ""
+        self.findings.append(Finding(stage, module, index))
 
     def _enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
         enclosing = self._open[-1][0] if self._open else ""

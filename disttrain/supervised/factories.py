@@ -15,10 +15,13 @@ from disttrain.models.loss_parameters import move_loss
 from disttrain.optim.schedule import Schedule
 from disttrain.runtime import dry_run
 from disttrain.runtime.checks import Checks
-from disttrain.supervised.evaluator import Evaluator
+from disttrain.shards.norms import parse_norm_type
+from disttrain.supervised.evaluator import EvaluationStep, Evaluator
+from disttrain.supervised.objective import Objective
 from disttrain.supervised.options import Options
 from disttrain.supervised.recipe import Recipe
 from disttrain.supervised.trainer import Trainer
+from disttrain.supervised.update import TrainingStep
 
 _IGNITE_ARGUMENTS = {
     "device": "The Accelerate config file chooses the device; read it from trainer.accelerator.device.",
@@ -83,9 +86,16 @@ def create_supervised_trainer(
     """
     _refuse_unknown(unknown)
     options = Options(
-        gradient_accumulation_steps, global_batch_size, max_grad_norm, norm_type, max_grad_value,  # type: ignore[arg-type]
-        on_nonfinite, max_consecutive_skips, sync_each_batch, drop_last_window,
-    )  # fmt: skip
+        gradient_accumulation_steps=gradient_accumulation_steps,
+        global_batch_size=global_batch_size,
+        max_grad_norm=max_grad_norm,
+        norm_type=parse_norm_type(norm_type),
+        max_grad_value=max_grad_value,
+        on_nonfinite=on_nonfinite,
+        max_consecutive_skips=max_consecutive_skips,
+        sync_each_batch=sync_each_batch,
+        drop_last_window=drop_last_window,
+    )
     counter = TargetCounter(loss_fn, count_fn)
     recipe = Recipe(prepare_batch, model_fn, model_transform, size_fn)
     if seed is not None:
@@ -97,8 +107,15 @@ def create_supervised_trainer(
     if isinstance(loss_fn, nn.Module) and isinstance(model, nn.Module):
         # First, since FSDP replaces the model's parameters, and the loss may hold some.
         move_loss(loss_fn, model, accelerator.device)
-    backend = backends.prepare(accelerator, model, optimizer)
-    trainer = Trainer(accelerator, backend, recipe, loss_fn, counter, options, schedule, checks, output_transform, seed)
+    step = TrainingStep(
+        updater=backends.prepare(accelerator, model, optimizer),
+        objective=Objective(recipe, loss_fn, counter),
+        schedule=schedule,
+        options=options,
+        checks=checks,
+        output_transform=output_transform,
+    )
+    trainer = Trainer(step, accelerator, seed)
     if dry_run.observer is not None:
         dry_run.observer.attach(trainer)
     return trainer
@@ -131,7 +148,10 @@ def create_supervised_evaluator(
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
     recipe = Recipe(prepare_batch, model_fn, model_transform, size_fn)
-    evaluator = Evaluator(model, recipe, output_transform, accelerator, seed, skip_checks)
+    step = EvaluationStep(model, recipe, output_transform, Checks(skip_checks))
+    if accelerator is None and (prepared := backends.backend_of(model)) is not None:
+        accelerator = prepared.accelerator
+    evaluator = Evaluator(step, seed=seed, accelerator=accelerator)
     for name, metric in (metrics or {}).items():
         as_metric(metric).attach(evaluator, name)
     return evaluator

@@ -1,24 +1,21 @@
 """One message and one record for each skipped update that has a culprit."""
 
-from __future__ import annotations
-
 import dataclasses
 import io
 import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from disttrain import nested
 from disttrain.data import MicroBatch, Window
+from disttrain.engine import Loop
 from disttrain.runtime import comm, dry_run
 from disttrain.supervised.blame import STAGES, Finding, replay
-
-if TYPE_CHECKING:
-    from disttrain.supervised.trainer import Trainer
+from disttrain.supervised.passes import Passes
 
 MAX_RECORDS = 10
 _WHAT = {
@@ -51,39 +48,39 @@ class Incident:
 
 
 class IncidentLog:
-    def __init__(self, trainer: Trainer) -> None:
-        self._trainer = trainer
+    def __init__(self, passes: Passes) -> None:
+        self._passes = passes
+        self.run_dir: Path | None = None
         self.incidents: list[Incident] = []
         # False once the messages would only fill the terminal.
         self.is_news = True
 
-    def record(self, window: Window, local_losses: dict[int, float], spike: str | None) -> str:
+    def record(self, loop: Loop, window: Window, local_losses: dict[int, float], spike: str | None) -> str:
         """Call on all ranks, after the update was discarded. Returns the message."""
-        state = self._trainer.state
+        state = loop.state
         what = spike or f"loss {state.loss:.6g}, gradient norm {state.grad_norm:.6g}"
         self.is_news = len(self.incidents) < MAX_RECORDS
         if not self.is_news:
             return f"Update {state.iteration}: {what}."
         incident = Incident(state.iteration, state.epoch, "spike" if spike else "nonfinite", "unknown")
-        batch = self._blame(incident, window, local_losses)
+        batch = self._blame(incident, loop, window, local_losses)
         incident.message = f"Update {state.iteration}: {what}; {_describe(incident)}."
         self.incidents.append(incident)
-        folder = self._trainer.run_dir
-        if comm.world.rank or folder is None or dry_run.observer is not None:
+        if self.run_dir is None or not dry_run.writes_logs():
             return incident.message
         try:
-            return incident.message + _write(incident, batch, folder / "incidents")
+            return incident.message + _write(incident, batch, self.run_dir / "incidents")
         except OSError as error:  # A record is not worth the run.
             return f"{incident.message} Its record could not be written: {error}."
 
-    def _blame(self, incident: Incident, window: Window, local_losses: dict[int, float]) -> bytes | None:
+    def _blame(self, incident: Incident, loop: Loop, window: Window, local_losses: dict[int, float]) -> bytes | None:
         local: Finding | None = None
         if incident.kind == "spike":
             if local_losses:
                 worst = max(local_losses, key=local_losses.__getitem__)
                 local = Finding("spike", None, worst, local_losses[worst])
         else:
-            local = replay(self._trainer, window)
+            local = replay(self._passes, loop, window)
             bad = [index for index, loss in local_losses.items() if not math.isfinite(loss)]
             local = local or (Finding("unknown", None, bad[0]) if bad else None)
         found = [(f, rank) for rank, f in enumerate(comm.gather_objects("find the culprit", local)) if f is not None]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from disttrain.backends import FileSettings
 from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.runtime import comm
-from disttrain.shards.norms import parse_norm_type
 
 
 @dataclass
@@ -33,7 +32,6 @@ class Options:
             if getattr(self, name) not in (True, False):
                 raise ConfigurationError(f"{name} must be True or False, but is {getattr(self, name)!r}.")
             setattr(self, name, bool(getattr(self, name)))
-        self.norm_type = parse_norm_type(self.norm_type)
         if self.gradient_accumulation_steps and self.global_batch_size:
             raise ConfigurationError("Pass gradient_accumulation_steps or global_batch_size, not both.")
         if self.on_nonfinite not in ("skip", "raise"):

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from disttrain import nested
-from disttrain.backends import Backend
+from disttrain.backends import DistributedModel
+from disttrain.backends.parts import Borrowed
 from disttrain.data import MicroBatch
 from disttrain.data.collating import Origin, origin_of
 from disttrain.data.sizes import Sizer, is_empty
@@ -69,7 +70,7 @@ class Recipe:
         micro.samples, micro.size_is_known = size
         micro.count = micro.samples
 
-    def predict(self, backend: Backend, micro: MicroBatch) -> MicroBatch:
+    def predict(self, backend: DistributedModel | Borrowed, micro: MicroBatch) -> MicroBatch:
         """Return a copy of `micro` on the device, with `y_pred`. The window keeps only the host's."""
         x, y = nested.to_device(micro.x, backend.device), nested.to_device(micro.y, backend.device)
         y_pred = backend.forward(self.model_fn or _call_model, x)

@@ -1,47 +1,27 @@
 """An update's loss and gradient norm over all ranks, from one read of the device and one collective."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from disttrain.backends import Backend
-from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.runtime.devices import read_together
 from disttrain.shards.norms import LocalNorms, combine
-
-
-def loss_terms(result: Any) -> dict[str, Tensor]:
-    """Check what `loss_fn` returned, and give it as named zero-dimensional tensors."""
-    if isinstance(result, Tensor) and not result.ndim:
-        return {"loss": result}
-    terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
-    if "loss" not in terms:
-        raise ConfigurationError(f'loss_fn returned the terms {list(terms)}. Put their total under "loss".')
-    for name, term in terms.items():
-        if isinstance(term, (int, float)):
-            term = torch.tensor(float(term))
-        if not isinstance(term, Tensor) or term.numel() != 1:
-            found = f"has the shape {list(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"
-            raise ConfigurationError(f"loss_fn must return a scalar, but its {name!r} {found}. Return the mean.")
-        terms[name] = term.reshape(())
-    return terms
+from disttrain.supervised.passes import Passes
 
 
 @dataclass(slots=True)
 class Totals:
     terms: dict[str, float]
     grad_norm: float
-    usage_agrees: bool
+    # Whether `Passes.checksum` is the same on all ranks.
+    checksums_agree: bool
     # This rank's losses, by the micro-batch's number in the window.
     local_losses: dict[int, float]
 
 
-class Tally:
+class LossAccumulator:
     """Collects the micro-batches' losses on the device."""
 
     def __init__(self) -> None:
@@ -59,11 +39,17 @@ class Tally:
             self._entries.append((index, name, weight))
             self._values.append(value.detach())
 
-    def finish(self, backend: Backend, norm_type: float, known_norm: Tensor | None) -> Totals:
-        local_norms = LocalNorms(backend.gradients(), norm_type) if known_norm is None else None
+    def finish(self, passes: Passes, norm_type: float, known_norm: Tensor | None) -> Totals:
+        local_norms = LocalNorms(passes.backend.gradients(), norm_type) if known_norm is None else None
         read = read_together([*self._values, *(local_norms.tensors if local_norms else [known_norm])])
         losses, norms = read[: len(self._values)], read[len(self._values) :]
-        norm = local_norms.total(norms) if local_norms else norms[0] * (comm.world.rank == 0)
+        if local_norms:
+            norm = local_norms.total(norms)
+        elif comm.world.rank == 0:
+            norm = norms[0]
+        else:
+            # All ranks know the whole norm already, so only one of them may contribute it.
+            norm = 0.0
         sums: dict[str, list[float]] = {}
         local_losses = {}
         for (index, name, weight), value in zip(self._entries, losses, strict=True):
@@ -72,12 +58,12 @@ class Tally:
             weighted[1] += weight
             if name == "loss":
                 local_losses[index] = value
-        usage_agrees = True
+        checksums_agree = True
         if comm.world.size > 1:
-            sums, norm, usage_agrees = self._merge(sums, norm, norm_type, backend.usage_checksum())
+            sums, norm, checksums_agree = self._merge(sums, norm, norm_type, passes.checksum())
         # A term that only some batches report is the mean over those.
         terms = {name: total if self._adds_up else total / weight for name, (total, weight) in sums.items() if weight}
-        return Totals({"loss": math.nan} | terms, norm, usage_agrees, local_losses)
+        return Totals({"loss": math.nan} | terms, norm, checksums_agree, local_losses)
 
     def _merge(
         self, sums: dict[str, list[float]], norm: float, norm_type: float, usage: int

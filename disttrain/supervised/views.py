@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain.backends import Backend, state_dicts
+from disttrain.backends import DistributedModel, state_dicts
 from disttrain.errors import ConfigurationError, DisttrainError
 from disttrain.runtime import comm
 from disttrain.shards import Shard
@@ -17,7 +17,7 @@ from disttrain.shards.norms import combine, global_norms, parse_norm_type
 class TensorView:
     """Every method but `names` needs all ranks, and gives each of them the same result."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: DistributedModel) -> None:
         self._backend = backend
 
     def names(self) -> list[str]:
@@ -28,30 +28,22 @@ class TensorView:
         raise NotImplementedError
 
     def norms(self, norm_type: float | str = 2, names: Iterable[str] | None = None) -> dict[str, float]:
+        """The norm of each of `names`, by default of all. `norm_type` is any p above 0, or "inf"."""
         shards = self.shards(names)
         norms = global_norms(shards, parse_norm_type(norm_type))
         return {shard.place.name: norm for shard, norm in zip(shards, norms, strict=True)}
 
     def total_norm(self, norm_type: float | str = 2) -> float:
+        """The norm of order `norm_type` of all tensors, taken as one vector."""
         return combine(self.norms(norm_type).values(), parse_norm_type(norm_type))
 
     def full(self, name: str) -> Tensor:
-        """A copy of one whole tensor, in master precision. An absent gradient reads as zeros."""
+        """A copy of the whole tensor `name`, in master precision. An absent gradient reads as zeros."""
         (shard,) = self.shards([name])
-        place, device = shard.place, self._backend.device
-        comm.meet(f"gather {place.name}")
-        dtype = self._backend.master_dtype(place.name)
-        whole = torch.zeros(place.numel, dtype=dtype, device=device)
-        if shard.data is not None and (place.owned or not self._backend.sharded):
-            part = whole[place.start : place.start + place.length].copy_(shard.data.to_dense().reshape(-1))
-            if shard.scale != 1:
-                part.div_(shard.scale)
-        if self._backend.sharded and comm.world.size > 1:
-            torch.distributed.all_reduce(whole)
-        return whole.view(place.shape)
+        return self._backend.gather(shard)
 
     def set(self, name: str, value: Tensor) -> None:
-        """Replace one tensor. Every rank passes the same whole `value`."""
+        """Replace the tensor `name`. Every rank passes the same whole `value`."""
         (shard,) = self.shards([name])
         place = shard.place
         if tuple(value.shape) != place.shape:
@@ -65,6 +57,7 @@ class TensorView:
         """Edit element by element: `gradients.apply_(lambda g: g.clamp_(-1, 1))`.
 
         `function` gets this rank's elements in no particular shape. It changes them or returns new ones.
+        It is applied to each of `names`, by default to all.
         """
         self._edit(self.shards(names), function)
 
@@ -74,8 +67,12 @@ class TensorView:
             data = shard.data
             if data is None or not data.numel():
                 continue
-            in_place = shard.scale == 1 and not data.is_sparse
-            values = data if in_place else data.to_dense() if data.is_sparse else data.float() / shard.scale
+            if data.is_sparse:
+                values = data.to_dense()
+            elif shard.scale != 1:
+                values = data.float() / shard.scale
+            else:
+                values = data
             result = function(values)
             values = result if isinstance(result, Tensor) else values
             if values is not data:
@@ -104,11 +101,7 @@ class Weights(TensorView):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The whole model on rank 0's CPU, and {} on the other ranks."""
-        inventory, whole = self._backend.inventory, {}
-        for name in self.names():
-            tensor = self.full(name)
-            if comm.world.rank == 0:
-                whole[name] = tensor.cpu()
+        inventory, whole = self._backend.inventory, self._backend.gather_weights()
         if comm.world.rank:
             return {}
         whole |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in inventory.buffers().items()}
@@ -145,4 +138,5 @@ class Gradients(TensorView):
 
     @torch.no_grad()
     def scale_(self, factor: float) -> None:
+        """Multiply all gradients by `factor`."""
         fused_multiply_([shard.data for shard in self.shards() if shard.data is not None], factor)

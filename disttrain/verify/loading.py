@@ -63,7 +63,7 @@ class Loaded:
 
 def pair_of(trainer: Trainer, batch: Any) -> tuple[Any, Any]:
     """The input and the target, by the script's `prepare_batch`."""
-    if (prepare := trainer.recipe.prepare_batch) is not None:
+    if (prepare := trainer.step.objective.recipe.prepare_batch) is not None:
         offered = {"device": torch.device("cpu"), "non_blocking": False}
         taken = inspect.signature(prepare).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in taken.values()):

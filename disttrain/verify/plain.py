@@ -96,7 +96,7 @@ class _Plain:
 
     def _backward(self, pair: Pair) -> tuple[float, Sketches, list[str]]:
         backend = self._trainer.backend
-        scale = (backend.loss_scale() or (1.0,))[0]
+        scale = backend.loss_scale.value()
         backend.clear_gradients()
         with self._buffers_kept() as changed:
             _, loss = self._forward(pair)
@@ -108,7 +108,7 @@ class _Plain:
     def _forward(self, pair: Pair, seed: int = 0) -> tuple[Any, Tensor]:
         """The model's output, and the loss."""
         trainer = self._trainer
-        recipe, device, dtype = trainer.recipe, trainer.backend.device, trainer.backend.low_dtype
+        recipe, device, dtype = trainer.step.objective.recipe, trainer.backend.device, trainer.backend.low_dtype
         # Copies, since a model may write to its input.
         x, y = nested.to_device(copied(pair), device)
         rng.seed_all(seed, device)

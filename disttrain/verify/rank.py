@@ -43,7 +43,7 @@ def main() -> None:
         if record.failure is None:
             if comm.world.rank == 0:
                 write(record, "record")
-            comm.meet("end the rehearsal")
+            comm.meet("end the dry run")
         elif not (folder / "record").exists():
             # The first rank to fail has the cause; the others fail because it has gone.
             write(record, "record")

@@ -12,7 +12,7 @@ from torch import nn
 
 from disttrain import backends
 from disttrain.errors import ConfigurationError
-from disttrain.events import Events
+from disttrain.events import Events, Priority
 from disttrain.runtime import comm, dry_run, rng
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify import added, dropout, snapshots
@@ -87,18 +87,34 @@ class _Observer:
 
 
 class _Recorder:
-    """Its handlers are attached first, so each runs before the script's; what it defers runs after them."""
+    """Looks at each update before the script's handlers of an event have run, and after them.
+
+    It attaches before the script does, so it comes first among the handlers of each priority.
+    """
 
     def __init__(self, trainer: Trainer, observer: _Observer) -> None:
         self._trainer, self._observer, self._request = trainer, observer, observer.request
-        trainer.add_event_handler(Events.ITERATION_STARTED, lambda: trainer.defer(self._begin_update))
-        trainer.add_event_handler(Events.FORWARD_COMPLETED, self._note_prediction)
-        trainer.add_event_handler(Events.LOSS_COMPUTED, self._note_loss)
-        trainer.add_event_handler(Events.GRADIENTS_COMPUTED, self._note_gradients)
-        trainer.add_event_handler(Events.STEP_COMPLETED | Events.STEP_SKIPPED, self._note_step)
-        trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: trainer.defer(self._end_update))
-        # Before the script goes on to save a model that has barely trained.
-        trainer.add_event_handler(Events.TERMINATE | Events.COMPLETED, self._end_run)
+        before = {
+            Events.FORWARD_COMPLETED: self._note_prediction,
+            Events.LOSS_COMPUTED: self._note_loss,
+            Events.GRADIENTS_COMPUTED: self._note_gradients,
+            Events.STEP_COMPLETED: self._note_step,
+            Events.STEP_SKIPPED: self._note_step,
+            # The run must end before the script goes on to save a model that has barely trained.
+            Events.TERMINATE: self._end_run,
+            Events.COMPLETED: self._end_run,
+        }
+        after = {
+            Events.ITERATION_STARTED: self._begin_update,
+            Events.LOSS_COMPUTED: self._note_edited_loss,
+            Events.GRADIENTS_COMPUTED: self._note_edited_gradients,
+            Events.ITERATION_COMPLETED: self._end_update,
+        }
+        for event, handler in before.items():
+            trainer.add_event_handler(event(priority=Priority.FIRST), handler)
+        for event, handler in after.items():
+            trainer.add_event_handler(event(priority=Priority.LAST), handler)
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(priority=Priority.LAST - 1), self._end_if_due)
         self._created_weights = sketch_all(trainer.backend.weights())
         self._record: Record | None = None
         self._stock = added.Stock()
@@ -109,8 +125,8 @@ class _Recorder:
         trainer, backend = self._trainer, self._trainer.backend
         assert trainer.feed is not None
         dropout.clear_rates(trainer.model)
-        if backend.loss_scale() is not None:
-            backend.load_loss_scale(FP16_LOSS_SCALE, 0)
+        if backend.loss_scale.state() is not None:
+            backend.loss_scale.load(FP16_LOSS_SCALE, 0)
         self._initial_buffers, self._began = snapshots.buffers(trainer), time.monotonic()
         stored = {parameter.dtype for parameter in backend.parameters.values()}
         return Record(
@@ -166,16 +182,16 @@ class _Recorder:
 
     def _note_loss(self) -> None:
         micro: Any = self._trainer.state.micro_batch
-        (y_pred, y), loss = self._pair, micro.loss.item()
+        self._loss = micro.loss.item()
+
+    def _note_edited_loss(self) -> None:
+        micro: Any = self._trainer.state.micro_batch
+        y_pred, y = self._pair
         del self._pair
-
-        def after_the_handlers() -> None:
-            self._batches[micro.position].loss = final = micro.loss.item()
-            same_loss = final == loss or (math.isnan(final) and math.isnan(loss))
-            if isinstance(self._plain, Gradient) and not (same_loss and micro.y_pred is y_pred and micro.y is y):
-                self._plain = "a handler changes the prediction or the loss of each batch"
-
-        self._trainer.defer(after_the_handlers)
+        self._batches[micro.position].loss = final = micro.loss.item()
+        same_loss = final == self._loss or (math.isnan(final) and math.isnan(self._loss))
+        if isinstance(self._plain, Gradient) and not (same_loss and micro.y_pred is y_pred and micro.y is y):
+            self._plain = "a handler changes the prediction or the loss of each batch"
 
     def _note_gradients(self) -> None:
         backend, record = self._trainer.backend, self._record
@@ -185,12 +201,10 @@ class _Recorder:
         self._raw_gradients = sketch_all(backend.gradients())
         self._weights_before_step, self._step = sketch_all(backend.weights()), snapshots.Step(self._trainer)
 
-        def after_the_handlers() -> None:
-            shards = backend.gradients()
-            self._gradients = sketch_all(shards)
-            self._step.weigh_by(shards)
-
-        self._trainer.defer(after_the_handlers)
+    def _note_edited_gradients(self) -> None:
+        shards = self._trainer.backend.gradients()
+        self._gradients = sketch_all(shards)
+        self._step.weigh_by(shards)
 
     def _note_step(self) -> None:
         self._weights_after_step = sketch_all(self._trainer.backend.weights())
@@ -227,9 +241,11 @@ class _Recorder:
             plain=self._plain,
         )
         record.updates.append(update)
-        if len(record.updates) == self._request.updates and not self._adding:
-            # Once more, so that it also comes after what the script's handlers deferred.
-            trainer.defer(self._end_run)
+
+    def _end_if_due(self) -> None:
+        assert self._record is not None
+        if len(self._record.updates) == self._request.updates and not self._adding:
+            self._end_run()
 
     def _end_run(self) -> None:
         record, request = self._record, self._request
@@ -251,7 +267,7 @@ class _Recorder:
         # A rank may have had nothing but fillers so far.
         collate = self._stock.collate or getattr(self._trainer.feed.data, "collate_fn", None)
         # Some schedulers raise when they are stepped past their end. A warning would be about verify's batches.
-        with patch.object(self._trainer.schedule, "step"), patch.object(comm, "warn"):
+        with patch.object(self._trainer.step.schedule, "step"), patch.object(comm, "warn"):
             for window in windows:
                 record.failure = "hung or crashed"
                 self._observer.keep(record)

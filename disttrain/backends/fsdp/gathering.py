@@ -35,7 +35,7 @@ class _Call:
     end: float = math.inf
 
 
-class Passes:
+class Gathering:
     def __init__(self, root: Unit, units: list[Unit], usage: Usage, tell: Callable[[str, str], None]) -> None:
         self.tell = tell
         self.weights: dict[Unit, list[Weight]] = {unit: [] for unit in units}
@@ -120,7 +120,7 @@ class Passes:
         unit.free()
         self._watch(unit)
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         if not self._awaits_backward:
             self._release()
         with self.unwatched():
@@ -133,7 +133,7 @@ class Passes:
         self._running.clear()
         for unit in self.weights:
             unit.anchor = None
-        self.settle()
+        self.reshard()
 
     def shard_changed(self, unit: Unit) -> None:
         # In a window, handlers skip the ranks that have a filler, and only the others would gather again.
@@ -208,7 +208,7 @@ class Passes:
         self._watch(unit, gathered_too=not self.in_pass)
         if not self.in_pass:
             if unit is self._root and not (torch.is_grad_enabled() or self._awaits_backward):
-                self.settle()  # The script's own call. What follows may edit the weights.
+                self.reshard()  # The script's own call. What follows may edit the weights.
             return
         outputs = list(nested.tensors(output))
         if unit is not self._root and (unit in self._held or any(map(is_freed, outputs))):

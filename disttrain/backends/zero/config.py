@@ -6,7 +6,7 @@ from typing import Any
 
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
-from disttrain.backends.base import FileSettings
+from disttrain.backends.settings import FileSettings
 from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.runtime import comm
 

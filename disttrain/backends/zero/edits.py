@@ -4,46 +4,38 @@ An edit through `model.parameters()` is copied into the master weights before th
 `optimizer.param_groups` is sent to the model before it next runs.
 """
 
-from __future__ import annotations
-
-import functools
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from disttrain.backends.zero.watched import watch
 from disttrain.runtime import comm
+from disttrain.runtime.checks import Checks
 from disttrain.runtime.devices import read_together
-
-if TYPE_CHECKING:
-    from disttrain.backends.zero.model import Zero
 
 FIX = "Edit the weights with trainer.weights.apply_ or trainer.weights.set, or before creating the trainer."
 
 
+class TwoCopies(Protocol):
+    """What `Edits` needs of a model under ZeRO."""
+
+    parameters: dict[str, nn.Parameter]
+    stepped: set[str]
+    checks: Checks
+
+    def model_part(self, name: str) -> Tensor: ...
+    def master_part(self, name: str) -> Tensor: ...
+    def collect_edit(self, name: str, written: bool, has_aliases: bool) -> bool: ...
+    def weights_changed(self) -> None: ...
+
+
 class Edits:
-    def __init__(self, backend: Zero, masters: list[Tensor]) -> None:
+    def __init__(self, backend: TwoCopies, masters: list[Tensor]) -> None:
         self._backend = backend
         self._masters = [(master, watch(master)) for master in masters]
         self._watches = {name: watch(parameter) for name, parameter in backend.parameters.items()}
-        # A schedule-free optimizer moves the weights in these two, and the script may then use the model directly.
-        for name in ("train", "eval"):
-            if callable(method := getattr(backend.optimizer, name, None)):
-                setattr(backend.optimizer, name, self._between_syncs(method))
-
-    def _between_syncs(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if self._backend.edits is not self:
-                return method(*args, **kwargs)
-            self.sync()
-            result = method(*args, **kwargs)
-            self.publish()
-            return result
-
-        return call
 
     def forget(self) -> None:
         """Both copies agree now."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from disttrain.backends.inventory import uncompiled
-from disttrain.backends.precision import run_in
+from disttrain.backends.precision import LossScale, run_in
 from disttrain.models.layers import power_iteration_vectors
 from disttrain.nested import map_tensors
 
@@ -40,3 +40,30 @@ def cast_at_the_edges(model: nn.Module, dtype: torch.dtype, device: torch.device
             names += ["running_mean", "running_var"]
         for name in names:
             setattr(module, name, getattr(module, name).to(dtype))
+
+
+class ZeroLossScale(LossScale):
+    """DeepSpeed scales the loss, unscales the gradients and counts good steps by itself."""
+
+    def __init__(self, zero: Any, is_fp16: bool) -> None:
+        self._zero, self._is_fp16 = zero, is_fp16
+
+    def state(self) -> tuple[float, int] | None:
+        if not self._is_fp16:
+            return None
+        scaler = self._zero.loss_scaler
+        good_steps = scaler.cur_iter - scaler.last_overflow_iter - 1 if scaler.dynamic else 0
+        return float(scaler.cur_scale), good_steps
+
+    def load(self, scale: float, good_steps: int) -> None:
+        scaler = self._zero.loss_scaler
+        if self._is_fp16 and scaler.dynamic:
+            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
+
+    def can_lower(self) -> bool:
+        scaler = self._zero.loss_scaler
+        return bool(scaler.dynamic and scaler.cur_scale > max(1, scaler.min_scale))
+
+    def note_overflow(self) -> None:
+        if self._zero.dynamic_loss_scale:
+            self._zero.loss_scaler.update_scale(True)

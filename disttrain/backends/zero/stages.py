@@ -1,15 +1,15 @@
-"""Where each stage of ZeRO keeps a rank's weights and gradients. Private, as in zero.py."""
+"""Where each stage of ZeRO keeps a rank's weights and gradients. Private, as in model.py."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from disttrain.backends.base import ModelFn
 from disttrain.backends.inventory import compile_in_place
+from disttrain.backends.model import LossFn, ModelFn
 from disttrain.backends.zero.edits import FIX
 from disttrain.backends.zero.encoders import keep_encoders_plain
 from disttrain.backends.zero.gathering import Gathering, RefusingFreedWeights
@@ -22,7 +22,7 @@ from disttrain.runtime import comm
 _EMPTY_SHAPE = re.compile(r"\[0\]|\(0\)|\b0x\d|\dx0\b|\bsize 0\b")
 
 
-class WholeWeights(Zero):
+class Zero12(Zero):
     """Stages 1 and 2: each rank owns a range of each group's flat master weights."""
 
     whole_weights = True
@@ -34,7 +34,7 @@ class WholeWeights(Zero):
     def _engine_started(self) -> None:
         self._homes = {name: self.parameters[name].data for name in self.stepped}
 
-    def _masters(self) -> list[Tensor]:
+    def masters(self) -> list[Tensor]:
         return list(self.zero.single_partition_of_fp32_groups)
 
     def model_part(self, name: str) -> Tensor:
@@ -54,11 +54,11 @@ class WholeWeights(Zero):
             parameter.data = home.copy_(parameter.detach().clone())
         return True
 
-    def _holder(self, name: str) -> Tensor | None:
+    def stepped_tensor(self, name: str) -> Tensor | None:
         fragment = getattr(self.parameters[name], "_hp_mapping", None)
         return None if fragment is None else self.zero.single_partition_of_fp32_groups[fragment.param_group_index]
 
-    def _local(self, name: str, tensor: Tensor) -> Tensor:
+    def local_part(self, name: str, tensor: Tensor) -> Tensor:
         address = self.parameters[name]._hp_mapping.hp_fragment_address  # type: ignore[attr-defined]
         return tensor.narrow(0, address.start, address.numel)
 
@@ -87,7 +87,7 @@ class WholeWeights(Zero):
         self.zero.all_grad_tensors.clear()  # The sums of a window that never reached its end.
 
 
-class PartitionedWeights(Zero):
+class Zero3(Zero):
     """Stage 3: each rank owns an equal, padded slice of every parameter."""
 
     def _model_for_engine(self) -> nn.Module:
@@ -95,8 +95,8 @@ class PartitionedWeights(Zero):
         # Stage 3 swaps each module's table of parameters, which torch.compile's wrapper does not allow.
         return compile_in_place(self.model)
 
-    def _check_model(self) -> None:
-        super()._check_model()
+    def check_model(self, stepped: set[str]) -> None:
+        super().check_model(stepped)
         name, first = next(iter(self.parameters.items()))
         cast = self.low_dtype is not None and first.is_floating_point()
         if not cast and first.dtype not in (torch.float32, torch.bfloat16, torch.float16):
@@ -116,58 +116,20 @@ class PartitionedWeights(Zero):
         compiled = any(module._compiled_call_impl is not None for module in self._runs.modules())
         self._gathering = Gathering(self.zero.parameter_offload, compiled)
         self._slice_versions = {name: self._slice_version(name) for name in self.parameters}
-        self._show_masters()
+        self.note_gradient_buffers()
 
-    def _masters(self) -> list[Tensor]:
+    def masters(self) -> list[Tensor]:
         return list(self.zero.fp32_partitioned_groups_flat)
 
-    def _show_masters(self) -> None:
-        """Stage 3 leaves the optimizer's groups empty between steps, where a script's edits would find nothing."""
-        groups = [self.optimizer.param_groups[index] for index in self._live_groups]
-        for group in groups:
-            group["params"] = []
-        for index, master in enumerate(self._masters()):
-            groups[self.zero.sub_group_to_group_id[index]]["params"].append(master)
-        self._offloaded_gradients = [master.grad for master in self._masters()]
+    def note_gradient_buffers(self) -> None:
+        """Call after each step, which may replace the buffers that offloaded gradients are copied to."""
+        self._offloaded_gradients = [master.grad for master in self.masters()]
 
     def begin_window(self, length: int, sync_each_batch: bool) -> None:
         # A script's own optimizer.zero_grad() drops the buffers that offloaded gradients are copied to.
-        for master, gradient in zip(self._masters(), self._offloaded_gradients, strict=True):
+        for master, gradient in zip(self.masters(), self._offloaded_gradients, strict=True):
             master.grad = gradient
         super().begin_window(length, sync_each_batch)
-
-    def _step_engine(self) -> None:
-        for group in self.optimizer.param_groups:
-            group["params"] = []
-        with self._counting_steps_once():
-            self.module.step()
-
-    def _step_optimizer(self, usage_agrees: bool) -> None:
-        super()._step_optimizer(usage_agrees)
-        self._show_masters()
-
-    @contextmanager
-    def _counting_steps_once(self) -> Iterator[None]:
-        """Stage 3 calls `step` once per piece of each group, and some optimizers count their steps in the groups."""
-        groups = self.optimizer.param_groups
-        before = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-        after = [dict(settings) for settings in before]
-
-        def rewind(*_: Any) -> None:
-            for group, settings in zip(groups, before, strict=True):
-                for key in group.keys() - settings.keys() - {"params"}:
-                    del group[key]
-                group.update(settings)
-
-        def note(*_: Any) -> None:
-            for group, settings in zip(groups, after, strict=True):
-                if group["params"]:
-                    settings.update({key: value for key, value in group.items() if key != "params"})
-
-        with self.optimizer.register_step_pre_hook(rewind), self.optimizer.register_step_post_hook(note):
-            yield
-        for group, settings in zip(groups, after, strict=True):
-            group.update(settings)
 
     def _call(self, model_fn: ModelFn, x: Any) -> Any:
         with _naming_freed_weights():
@@ -179,7 +141,7 @@ class PartitionedWeights(Zero):
     def computing_metrics(self) -> AbstractContextManager[Any]:
         return RefusingFreedWeights()
 
-    def _call_loss(self, loss_fn: Callable[[Any, Any], Any], y_pred: Any, y: Any) -> Any:
+    def compute_loss(self, loss_fn: LossFn, y_pred: Any, y: Any) -> Any:
         with _naming_freed_weights():
             return self._gathering.call_loss(loss_fn, y_pred, y)
 
@@ -216,10 +178,10 @@ class PartitionedWeights(Zero):
     def _position(self, name: str) -> tuple[int, int, int]:
         return self.zero.grad_position[self.zero.get_param_id(self.parameters[name])]
 
-    def _holder(self, name: str) -> Tensor | None:
+    def stepped_tensor(self, name: str) -> Tensor | None:
         return self.zero.fp32_partitioned_groups_flat[self._position(name)[0]] if name in self.stepped else None
 
-    def _local(self, name: str, tensor: Tensor) -> Tensor:
+    def local_part(self, name: str, tensor: Tensor) -> Tensor:
         return tensor.narrow(0, self._position(name)[1], self._real_length(name))
 
     def _frozen_weight(self, name: str) -> Tensor:
@@ -228,7 +190,7 @@ class PartitionedWeights(Zero):
     def _gradient(self, name: str) -> Tensor:
         # DeepSpeed's own getter waits for the device, once per parameter.
         if self.zero.offload_optimizer:
-            return self._local(name, self._masters()[self._position(name)[0]].grad)  # type: ignore[arg-type]
+            return self.local_part(name, self.masters()[self._position(name)[0]].grad)  # type: ignore[arg-type]
         slices = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
         return slices[self.parameters[name].ds_id][: self._real_length(name)]  # type: ignore[attr-defined]
 
@@ -236,11 +198,11 @@ class PartitionedWeights(Zero):
         # Each backward pass ends with a wait for the stream that reduces and offloads them.
         self.zero._apply_all_deferred_grad_scales()
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         self.zero._partition_all_parameters()
 
     def _copy_masters_to_model(self) -> None:
-        self.settle()
+        self.reshard()
         for index in range(len(self.zero.fp32_partitioned_groups_flat)):
             self.zero._reassign_or_swap_out_partitioned_parameters(index)
         self.zero.invalidate_secondary_tensor()

@@ -13,10 +13,11 @@ from disttrain import nested
 from disttrain.backends.inventory import plain_name
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events
-from disttrain.logs.capture import Probe
-from disttrain.logs.probes.selection import Whitelist, choose, path_in, require_module, tag_for
+from disttrain.logs import tags
+from disttrain.logs.probes.base import Probe
+from disttrain.logs.probes.selection import Whitelist, choose, path_in, require_module
 from disttrain.logs.record import Record
-from disttrain.logs.tags import told_apart
+from disttrain.logs.tags import tag_for, told_apart
 from disttrain.runtime import comm
 from disttrain.runtime.devices import read_together
 from disttrain.shards import whole_shard
@@ -86,12 +87,14 @@ class ActivationStatsHandler(Probe):
         all_zeros = comm.reduce_(torch.tensor(read_together(list(self._zeros.values())))).tolist()
         record = Record()
         for name, moments, zeros in zip(self._modules, merged, all_zeros, strict=True):
-            stats: dict[str, float] = {"nonfinite": moments.nonfinite} if moments.nonfinite else {}
+            stats: dict[str, float] = {tags.NONFINITE: moments.nonfinite} if moments.nonfinite else {}
             if moments.count:
                 stats["mean"], stats["std"] = moments.mean, math.sqrt(moments.variance(correction=0))
                 stats["max_abs"] = max(-moments.minimum, moments.maximum)
                 stats["zero_share"] = zeros / (moments.count + moments.nonfinite)
-            record.scalars |= {tag_for(self.tag, f"activations_{stat}", name): value for stat, value in stats.items()}
+            record.scalars |= {
+                tag_for(self.tag, tags.family(tags.ACTIVATIONS, stat), name): value for stat, value in stats.items()
+            }
         return record
 
 

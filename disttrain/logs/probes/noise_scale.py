@@ -12,9 +12,10 @@ from torch import Tensor
 
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events
-from disttrain.logs.capture import Probe
-from disttrain.logs.probes.selection import tag_for
+from disttrain.logs import tags
+from disttrain.logs.probes.base import Probe
 from disttrain.logs.record import Record
+from disttrain.logs.tags import tag_for
 from disttrain.runtime import comm
 from disttrain.runtime.devices import read_together
 from disttrain.shards import whole_shard
@@ -76,9 +77,9 @@ class NoiseScaleHandler(Probe):
         cleanup.enter_context(trainer.add_event_handler(Events.BACKWARD_COMPLETED, check_parts))
 
     def measure(self, trainer: Trainer) -> Record:
-        state, loss_scale = trainer.state, trainer.backend.loss_scale()
+        state = trainer.state
         # What a backend shows is not yet divided by the ranks or by the loss scale.
-        factor = comm.world.size * (loss_scale[0] if loss_scale else 1.0)
+        factor = comm.world.size * trainer.backend.loss_scale.value()
         read = iter(read_together([norm for _, norms in self._batches.values() for norm in norms]))
         local = sum(
             sum((next(read) / factor) ** 2 for _ in norms) * state.targets / count
@@ -98,7 +99,7 @@ class NoiseScaleHandler(Probe):
         variance = max(0.0, weighted_squares - squared_norm) / (batches - 1)
         self._noise = self._smoothing * self._noise + variance * state.samples
         self._signal = self._smoothing * self._signal + squared_norm - variance
-        return Record({tag_for(self.tag, "train/noise_scale"): self._noise / self._signal} if self._signal > 0 else {})
+        return Record({tag_for(self.tag, tags.NOISE_SCALE): self._noise / self._signal} if self._signal > 0 else {})
 
     def state_dict(self) -> dict[str, Any]:
         return {"noise": self._noise, "signal": self._signal}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -13,17 +13,16 @@ from torch.optim import Optimizer
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.events import Events
-from disttrain.logs.probes.selection import tag_for
+from disttrain.logs import tags
+from disttrain.logs.probes.base import Reading
 from disttrain.logs.record import Record
+from disttrain.logs.tags import tag_for
 from disttrain.runtime import comm
-
-if TYPE_CHECKING:
-    from disttrain.logs.logger import TensorboardLogger
 
 _AFTER_THE_STEP = list(Events)[list(Events).index(Events.STEP_COMPLETED) :]
 
 
-class OutputHandler:
+class OutputHandler(Reading):
     """Logs an engine's metrics, output or state as `<tag>/<name>`.
 
         logger.attach(evaluator, OutputHandler("validation", metric_names=["accuracy"]), Events.COMPLETED)
@@ -57,15 +56,18 @@ class OutputHandler:
         self.tag, self.metric_names, self.state_attributes = tag, metric_names, state_attributes
         self.output_transform, self.global_step_transform = output_transform, global_step_transform
 
-    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: Any = None) -> None:
-        step = engine.global_step
-        if self.global_step_transform is not None:
-            step = require_count("global_step_transform's result", self.global_step_transform(engine, event_name), 0)
-        logger.write(Record(self.scalars(engine)), step)
+    def read(self, engine: Engine, event_name: Any) -> Record:
+        return Record(self.scalars(engine))
+
+    def step(self, engine: Engine, event_name: Any) -> int:
+        if self.global_step_transform is None:
+            return engine.global_step
+        return require_count("global_step_transform's result", self.global_step_transform(engine, event_name), 0)
 
     def scalars(self, engine: Engine) -> dict[str, float]:
         state, found = engine.state, {}
-        for name in state.metrics if self.metric_names == "all" else self.metric_names or ():
+        names = state.metrics if self.metric_names == "all" else self.metric_names
+        for name in names or ():
             if name in state.metrics:
                 found[name] = state.metrics[name]
             else:
@@ -81,7 +83,7 @@ class OutputHandler:
         return dict(_flatten(self.tag, found))
 
 
-class OptimizerParamsHandler:
+class OptimizerParamsHandler(Reading):
     """Logs a setting of each parameter group as `<param_name>/group_<n>`.
 
         logger.attach(trainer, OptimizerParamsHandler(optimizer), Events.ITERATION_COMPLETED)
@@ -101,13 +103,13 @@ class OptimizerParamsHandler:
                 raise ConfigurationError(f"The optimizer has no setting {param_name!r}. Choose from {known}.")
         self.optimizer, self.param_name, self.tag = optimizer, param_name, tag
 
-    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: Any = None) -> None:
+    def read(self, engine: Engine, event_name: Any) -> Record:
         values = [group[self.param_name] for group in self.optimizer.param_groups]
         stepped = getattr(engine, "optimizer", None) is self.optimizer and event_name in _AFTER_THE_STEP
         if self.param_name == "lr" and stepped:
             values = engine.state.learning_rates or values
-        by_group = {f"group_{index}": value for index, value in enumerate(values)}
-        logger.write(Record(dict(_flatten(tag_for(self.tag, self.param_name), by_group))), engine.global_step)
+        by_group = {tags.group(index): value for index, value in enumerate(values)}
+        return Record(dict(_flatten(tag_for(self.tag, self.param_name), by_group)))
 
 
 def _require_names(demand: str, names: Any) -> None:

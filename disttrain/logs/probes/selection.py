@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import backends
-from disttrain.backends import Backend, parts
+from disttrain.backends import DistributedModel, parts
 from disttrain.backends.inventory import plain_name, refuse_wrapped
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
@@ -22,18 +22,13 @@ from disttrain.supervised.views import Weights
 Whitelist = str | Sequence[str] | Callable[[str, Any], bool] | None
 
 
-def tag_for(prefix: str | None, kind: str, name: str = "") -> str:
-    tag = f"{prefix}/{kind}" if prefix else kind
-    return f"{tag}/{name.replace('.', '/')}" if name else tag
-
-
 def require_module(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
     return model
 
 
-def path_in(backend: Backend, model: nn.Module) -> str | None:
+def path_in(backend: DistributedModel, model: nn.Module) -> str | None:
     """Where `model` lies in the backend's model, as a prefix for names; None if it is no part of it."""
     unwrapped = {id(module) for name, module in model.named_modules() if not plain_name(name)}
     found = (name for name, module in backend.inventory.modules.items() if id(module) in unwrapped)
@@ -81,7 +76,7 @@ class Selection:
         if look_whole or not callable(whitelist):
             self._choose({name: _stand_in(p.shape, p.dtype, p.requires_grad) for name, p in found.items()})
 
-    def locate(self, engine: Engine) -> Backend | None:
+    def locate(self, engine: Engine) -> DistributedModel | None:
         """Find the backend that holds the model. None means that no trainer has prepared it."""
         backend = backends.backend_of(self._model)
         if backend is None:

@@ -9,34 +9,13 @@ from typing import Any
 import psutil
 import torch
 
-from disttrain.events import Events
-from disttrain.logs.capture import Collective, keep_in_checkpoints
+from disttrain.engine import Collective
+from disttrain.events import Events, Priority
+from disttrain.logs import tags
 from disttrain.logs.record import Record
 from disttrain.runtime import comm
+from disttrain.shards.norms import clip_factor
 from disttrain.supervised import Trainer
-
-# The charts of TensorBoard's Custom Scalars tab: by section and title, patterns of the tags that each draws.
-CHARTS = {
-    "Training": {
-        "Loss": ["train/loss(/.*)?", "(validation|val|test)/loss"],
-        "Gradient norm, before and after clipping": ["train/grad_norm(_clipped)?"],
-        "Learning rate": ["lr/.*"],
-    },
-    "Health and speed": {
-        "Skipped updates": ["train/skipped_updates"],
-        "Share of updates clipped": ["train/clipped_share"],
-        "Loss scale (fp16)": ["train/loss_scale"],
-        "Samples per second": ["speed/samples_per_second"],
-        "Seconds waiting for data": ["speed/data_wait_seconds"],
-    },
-    "Layers": {
-        "Gradient norm": ["grads_norm/.*"],
-        "Update over weight": ["update_ratio/.*"],
-        "Weight norm": ["weights_norm/.*"],
-    },
-}
-# Open, it would fetch hundreds of curves for a large model.
-CLOSED_SECTIONS = ("Layers",)
 
 
 def interval(trainer: Trainer, every: int | None) -> Callable[..., bool]:
@@ -67,15 +46,15 @@ class TrainingSignals:
         self._reset_speed()
         self._applied = self._clipped = 0
         handlers: list[tuple[Any, Callable[[], None]]] = [
-            (Events.STEP_COMPLETED | Events.STEP_SKIPPED, self._tally),
+            (Events.ITERATION_STARTED(priority=Priority.FIRST), self._start_clock),
+            (Events.STEP_COMPLETED | Events.STEP_SKIPPED, self._count_update),
             (Events.ITERATION_COMPLETED, Collective("TensorboardLogger.watch", self._log)),
         ]
         if trainer.options.max_grad_value is not None:
             handlers.append((Events.GRADIENTS_CLIPPED, self._measure_clamped))
-        undo.enter_context(trainer.prepend_event_handler(Events.ITERATION_STARTED, self._start_clock))
         for event, handler in handlers:
             undo.enter_context(trainer.add_event_handler(event, handler))
-        keep_in_checkpoints(trainer, "watch", self, undo)
+        trainer.keep_in_checkpoints("watch", self, undo)
 
     def _reset_speed(self) -> None:
         self._updates = self._samples = 0
@@ -88,7 +67,7 @@ class TrainingSignals:
         if self._summary_due():
             self._norm_after_clamping = self._trainer.gradients.total_norm(self._trainer.options.norm_type)
 
-    def _tally(self) -> None:
+    def _count_update(self) -> None:
         state = self._trainer.state
         self._updates += 1
         self._samples += state.samples
@@ -104,36 +83,38 @@ class TrainingSignals:
         skipped, summary_due = self._trainer.state.skip_reason is not None, self._summary_due()
         scalars = self._of_the_update() if skipped or self._scalars_due() else {}
         # Reading the scale waits for the device, so it is not done at every update.
-        if (skipped or summary_due) and (scale := self._trainer.backend.loss_scale()):
-            scalars["train/loss_scale"] = scale[0]
+        if (skipped or summary_due) and (scale := self._trainer.backend.loss_scale.state()):
+            scalars[tags.LOSS_SCALE] = scale[0]
         if self._norm_after_clamping is not None:
-            scalars["train/grad_norm_clipped"] = self._norm_after_clamping
+            scalars[tags.GRAD_NORM_CLIPPED] = self._norm_after_clamping
         if summary_due:
             scalars |= self._since_the_last_summary()
         self._write(Record(scalars))
 
     def _of_the_update(self) -> dict[str, float]:
         state, options = self._trainer.state, self._trainer.options
-        scalars = {"train/loss": state.loss, "train/grad_norm": state.grad_norm}
-        scalars |= {f"train/loss/{name}": value for name, value in state.loss_terms.items()}
-        scalars |= {f"lr/group_{index}": rate for index, rate in enumerate(state.learning_rates)}
-        scalars["train/skipped_updates"] = state.skipped_updates
+        scalars = {tags.LOSS: state.loss, tags.GRAD_NORM: state.grad_norm}
+        scalars |= {f"{tags.LOSS}/{name}": value for name, value in state.loss_terms.items()}
+        scalars |= {
+            f"{tags.LEARNING_RATE}/{tags.group(index)}": rate for index, rate in enumerate(state.learning_rates)
+        }
+        scalars[tags.SKIPPED_UPDATES] = state.skipped_updates
         if state.skip_reason is None and options.max_grad_value is None:
             limit = options.max_grad_norm
-            factor = 1.0 if limit is None else min(1.0, limit / (state.grad_norm + 1e-6))
-            scalars["train/grad_norm_clipped"] = state.grad_norm * factor
+            factor = 1.0 if limit is None else min(1.0, clip_factor(state.grad_norm, limit))
+            scalars[tags.GRAD_NORM_CLIPPED] = state.grad_norm * factor
         return scalars
 
     def _since_the_last_summary(self) -> dict[str, float]:
         local = [self._seconds, self._waited, peak_memory(self._trainer.backend.device)]
         seconds, waited, memory = map(max, zip(*comm.exchange("log the speed", local), strict=True))
-        scalars = {"memory/peak_mb": memory / 2**20}
+        scalars = {tags.PEAK_MEMORY: memory / 2**20}
         if self._updates:
-            scalars["speed/samples_per_second"] = self._samples / seconds
-            scalars["speed/targets_per_second"] = self._targets / seconds
-            scalars["speed/data_wait_seconds"] = waited / self._updates
+            scalars[tags.SAMPLES_PER_SECOND] = self._samples / seconds
+            scalars[tags.TARGETS_PER_SECOND] = self._targets / seconds
+            scalars[tags.DATA_WAIT_SECONDS] = waited / self._updates
         if self._applied and self._trainer.options.max_grad_norm is not None:
-            scalars["train/clipped_share"] = self._clipped / self._applied
+            scalars[tags.CLIPPED_SHARE] = self._clipped / self._applied
         self._reset_speed()
         self._applied = self._clipped = 0
         return scalars

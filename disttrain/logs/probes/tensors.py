@@ -5,25 +5,24 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
-from disttrain.logs.capture import Probe
-from disttrain.logs.probes.selection import Selection, Whitelist, tag_for
+from disttrain.logs import tags
+from disttrain.logs.probes.base import Probe, Reading
+from disttrain.logs.probes.selection import Selection, Whitelist
 from disttrain.logs.record import Record
+from disttrain.logs.tags import tag_for
 from disttrain.runtime import comm
 from disttrain.shards import Shard
 from disttrain.shards.histograms import global_histograms
 from disttrain.shards.moments import Moments, global_moments
 from disttrain.shards.norms import combine, global_norms, parse_norm_type
 from disttrain.supervised import Trainer
-
-if TYPE_CHECKING:
-    from disttrain.logs.logger import TensorboardLogger
 
 Reduction = Callable[[Tensor], Any]
 
@@ -57,21 +56,21 @@ class _TensorHandler:
 
     def _count_nonfinite(self, record: Record, name: str, moments: Moments) -> None:
         if moments.nonfinite:
-            record.scalars[tag_for(self.tag, f"{self._kind}_nonfinite", name)] = moments.nonfinite
+            record.scalars[tag_for(self.tag, tags.family(self._kind, tags.NONFINITE), name)] = moments.nonfinite
 
 
-class _OfWeights(_TensorHandler):
-    _kind = "weights"
+class _OfWeights(_TensorHandler, Reading):
+    _kind = tags.WEIGHTS
 
-    def __call__(self, engine: Engine, logger: TensorboardLogger, event_name: Any = None) -> None:
+    def read(self, engine: Engine, event_name: Any) -> Record:
         backend = self._selection.locate(engine)
         shards = self._selection.weights()
         complete = backend is not None and len(shards) == len(backend.parameters)
-        logger.write(self._summarise(shards, self._selection.whole_weight, complete), engine.global_step)
+        return self._summarise(shards, self._selection.whole_weight, complete)
 
 
 class _OfGradients(_TensorHandler, Probe):
-    _kind = "grads"
+    _kind = tags.GRADS
 
     def bind(self, trainer: Trainer) -> None:
         self._selection.require_trained_by(trainer, self)
@@ -99,7 +98,7 @@ class _Scalars(_TensorHandler):
         self._reduction, self._norm_type = reduction, parse_norm_type(norm_type)
         _check_reduction(reduction, self._norm_type, depth)
         name = getattr(getattr(reduction, "func", reduction), "__name__", type(reduction).__name__)
-        self._label = f"{self._kind}_{name}" + ("" if self._norm_type == 2 else f"_{self._norm_type:.12g}")
+        self._label = tags.family(self._kind, name if self._norm_type == 2 else f"{name}_{self._norm_type:.12g}")
 
     def _summarise(self, shards: list[Shard], whole: Callable[[str], Tensor], complete: bool) -> Record:
         record, groups = Record(), self._selection.group(shards)
@@ -110,7 +109,7 @@ class _Scalars(_TensorHandler):
                 parts = [norms[index] for index in members]
                 values[name] = parts[0] if len(parts) == 1 else combine(parts, self._norm_type)
             if complete:  # Of a part, a total under the same tag would mislead.
-                record.scalars[tag_for(self.tag, f"{self._label}_total")] = combine(norms, self._norm_type)
+                record.scalars[tag_for(self.tag, tags.total_of(self._label))] = combine(norms, self._norm_type)
         elif self._reduction in _FROM_MOMENTS:
             local = [[shards[i] for i in members] for members in groups.values()]
             for name, moments in zip(groups, global_moments(local), strict=True):

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from disttrain.errors import require_count
 from disttrain.events import Events
-from disttrain.logs.capture import Probe
-from disttrain.logs.probes.selection import Selection, Whitelist, tag_for
+from disttrain.logs import tags
+from disttrain.logs.probes.base import Probe
+from disttrain.logs.probes.selection import Selection, Whitelist
 from disttrain.logs.record import Record
+from disttrain.logs.tags import tag_for
 from disttrain.shards import Shard
 from disttrain.shards.norms import global_norms
 from disttrain.supervised import Trainer
@@ -73,7 +75,7 @@ class UpdateRatioHandler(Probe):
             # A sampled element stands for `stride` of them.
             size, change = (sum(norms[i] ** 2 * self._before[i][1] for i in members) for norms in (sizes, changes))
             if size:
-                record.scalars[tag_for(self.tag, "update_ratio", name)] = math.sqrt(change / size)
+                record.scalars[tag_for(self.tag, tags.UPDATE_RATIO, name)] = math.sqrt(change / size)
         return record
 
 

@@ -1,18 +1,38 @@
 """The layout of TensorBoard's Custom Scalars tab."""
 
-from collections.abc import Collection, Mapping, Sequence
-
 from tensorboard.compat.proto import event_pb2, types_pb2
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 
+from disttrain.logs import tags
 
-def layout_event(
-    sections: Mapping[str, Mapping[str, Sequence[str]]], closed: Collection[str], step: int
-) -> event_pb2.Event:
-    """`sections` gives, by section and chart title, patterns that match whole tags."""
+# By section and title, patterns that match the whole tags which each chart draws.
+_CHARTS = {
+    "Training": {
+        "Loss": [f"{tags.LOSS}(/.*)?", "(validation|val|test)/loss"],
+        "Gradient norm, before and after clipping": [f"{tags.GRAD_NORM}(_clipped)?"],
+        "Learning rate": [f"{tags.LEARNING_RATE}/.*"],
+    },
+    "Health and speed": {
+        "Skipped updates": [tags.SKIPPED_UPDATES],
+        "Share of updates clipped": [tags.CLIPPED_SHARE],
+        "Loss scale (fp16)": [tags.LOSS_SCALE],
+        "Samples per second": [tags.SAMPLES_PER_SECOND],
+        "Seconds waiting for data": [tags.DATA_WAIT_SECONDS],
+    },
+    "Layers": {
+        "Gradient norm": [f"{tags.GRADS_NORM}/.*"],
+        "Update over weight": [f"{tags.UPDATE_RATIO}/.*"],
+        "Weight norm": [f"{tags.WEIGHTS_NORM}/.*"],
+    },
+}
+# If it were open, it would fetch hundreds of curves for a large model.
+_CLOSED_SECTIONS = ("Layers",)
+
+
+def layout_event(step: int) -> event_pb2.Event:
     layout = layout_pb2.Layout()
-    for section, charts in sections.items():
-        category = layout.category.add(title=section, closed=section in closed)
+    for section, charts in _CHARTS.items():
+        category = layout.category.add(title=section, closed=section in _CLOSED_SECTIONS)
         for title, patterns in charts.items():
             category.chart.add(title=title).multiline.tag.extend(f"^{pattern}$" for pattern in patterns)
     event = event_pb2.Event(step=step)

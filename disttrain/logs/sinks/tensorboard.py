@@ -5,7 +5,7 @@ that this step already had lie, and they are written again; the rest of the step
 """
 
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,16 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
+from disttrain.events import Events, InnerEvents
+from disttrain.logs.record import Record
+from disttrain.logs.sinks.base import Sink
+from disttrain.logs.sinks.charts import layout_event
+from disttrain.logs.sinks.encoding import to_event
 from disttrain.logs.sinks.event_file import EventFile, read_events
 from disttrain.runtime import comm, dry_run
 
 
-class RunLog:
+class TensorboardSink(Sink):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._file: EventFile | None = None
@@ -35,25 +40,26 @@ class RunLog:
         self._written: set[int] = set()
         self._restored: dict[str, Any] | None = None
 
-    @property
-    def writes(self) -> bool:
-        return comm.world.rank == 0 and dry_run.observer is None
-
     def open(self) -> None:
-        if self.writes and self._file is None:
+        if self._file is None:
             try:
                 self._file = EventFile(self.folder)
             except OSError as error:
                 raise ConfigurationError(f"Cannot write logs to {self.folder}: {error}. Choose another.") from error
 
-    def follow(self, trainer: Engine) -> None:
-        self._trainer = trainer
+    def join(self, engine: Engine, leads: bool, undo: ExitStack) -> None:
+        if leads:
+            self._trainer = engine
+        if engine.step.continues:
+            undo.enter_context(engine.add_event_handler(InnerEvents.PREPARED, self._expect_start))
+            undo.enter_context(engine.add_event_handler(Events.STARTED, self._catch_up))
+            engine.keep_in_checkpoints("log", self, undo)
 
-    def expect_start(self, trainer: Engine) -> None:
+    def _expect_start(self, trainer: Engine) -> None:
         if Engine.running[0] is trainer:
             self._trainer, self._starting = trainer, True
 
-    def catch_up(self) -> None:
+    def _catch_up(self) -> None:
         """Called at STARTED, or earlier by a handler that logs there first."""
         if not self._starting or self._trainer is None:
             return
@@ -75,7 +81,7 @@ class RunLog:
         self.flush()
 
     def _restart(self, step: int, spans: list[list[Any]]) -> None:
-        if not self.writes:
+        if not dry_run.writes_logs():
             return
         earlier: list[Event] = []
         for name, start, stop in spans:
@@ -86,10 +92,14 @@ class RunLog:
         for event in earlier:
             self._write_once(event)
 
-    def write(self, event: Event) -> None:
-        if not self.writes:
-            return
-        self.catch_up()
+    def lay_out_charts(self, step: int) -> None:
+        self.write_event(layout_event(step))
+
+    def write(self, record: Record, step: int) -> None:
+        self.write_event(to_event(record, step))
+
+    def write_event(self, event: Event) -> None:
+        self._catch_up()
         event.wall_time = event.wall_time or time.time()
         trainer = self._trainer
         if not self._has_run and Engine.running and Engine.running[0].resumable and Engine.running[0] is not trainer:
@@ -150,7 +160,7 @@ class RunLog:
                 file.close()
 
     def state_dict(self) -> dict[str, Any]:
-        self.catch_up()
+        self._catch_up()
         return {"step": self._step, "spans": list(self._spans)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

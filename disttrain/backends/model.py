@@ -1,0 +1,300 @@
+"""A model on the ranks: its passes, and its shards by plain name. The defaults are those of plain PyTorch."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum, auto
+from typing import Any, ClassVar
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from disttrain.backends.inventory import Inventory
+from disttrain.backends.precision import LOW_PRECISION, LossScale, TorchLossScale, run_in
+from disttrain.errors import ConfigurationError
+from disttrain.models.buffers import copy_from_first_rank
+from disttrain.models.modes import Modes
+from disttrain.models.usage import Usage
+from disttrain.runtime import comm
+from disttrain.runtime.checks import Checks
+from disttrain.shards import Place, Shard, locate
+from disttrain.shards.norms import ACCURATE_CPU_NORM_SIZE
+
+ModelFn = Callable[[Any, Any], Any]
+LossFn = Callable[[Any, Any], Any]
+
+
+class Progress(Enum):
+    """How far an update has come. It stays there if an exception cuts the update short."""
+
+    BETWEEN_UPDATES = auto()
+    ACCUMULATING = auto()
+    REDUCED = auto()
+
+
+class DistributedModel:
+    """A model, copied to the ranks or sharded over them. It has no optimizer: an `Updater` steps it.
+
+    An update is `clear_gradients` and `begin_window`, then `forward`, `compute_loss` and `backward` for each
+    micro-batch, then `end_window`, and at last `finish_update` or `discard_update`.
+
+    A subclass distributes the model in its constructor, and then calls `_locate_shards` and `_note_placement`.
+    """
+
+    sharded: ClassVar[bool] = False
+    # Whether the model's own parameters are whole on every rank.
+    whole_weights: ClassVar[bool] = False
+    # Whether `forward` can run a model_fn that calls any module of the model, or one around it.
+    runs_parts: ClassVar[bool] = False
+    # The norms for which accelerator.clip_grad_norm_ is right. Others over- or underflow in fp32.
+    accelerate_clips: ClassVar[tuple[float, ...]] = (1.0, 2.0, math.inf)
+    name: str
+    # What accelerator.accumulate takes.
+    module: nn.Module
+
+    def __init__(self, accelerator: Accelerator, inventory: Inventory) -> None:
+        self.accelerator = accelerator
+        self.device: torch.device = accelerator.device
+        self.inventory, inventory.device = inventory, self.device
+        self.model = inventory.model
+        self.parameters = inventory.parameters()
+        self.precision = "fp32" if accelerator.mixed_precision == "no" else str(accelerator.mixed_precision)
+        self.low_dtype = LOW_PRECISION.get(self.precision)
+        self.usage = Usage()
+        self.modes = Modes(inventory.model, inventory.modules)
+        # The checks and the iteration of the trainer that is running, or ran last. Evaluators log against the latter.
+        self.checks = Checks()
+        self.iteration = 0
+        self.in_window = False
+        self._retired = False
+        self._progress = Progress.BETWEEN_UPDATES
+        inventory.require_same_on_all_ranks()
+        if self.sharded:
+            for parameter in self.model.parameters():
+                # FSDP2 and ZeRO-3 cannot cut a tensor in another memory format, such as channels_last.
+                if not parameter.is_contiguous():
+                    parameter.data = parameter.data.contiguous()
+
+    def _start_from_first_rank(self) -> None:
+        if comm.world.size > 1:
+            copy_from_first_rank([*self.model.parameters(), *self.model.buffers()], self.device)
+
+    def _locate_shards(self) -> None:
+        self.parameters = self.inventory.parameters()
+        self.inventory.buffer_table.adopt()
+        self._trainable = [parameter.requires_grad for parameter in self.parameters.values()]
+        everyone = comm.gather_objects("locate the shards", [self._local_length(name) for name in self.parameters])
+        self.places: dict[str, Place] = {}
+        for name, lengths in zip(self.parameters, zip(*everyone, strict=True), strict=True):
+            shape = self.inventory.shapes[name]
+            start, owned = locate(lengths, comm.world.rank, math.prod(shape))
+            self.places[name] = Place(name, shape, start, lengths[comm.world.rank], owned)
+
+    def _local_length(self, name: str) -> int:
+        return self.local_part(name, self.parameters[name]).numel()
+
+    def _note_placement(self) -> None:
+        on_host = any(self._weight(name).is_cpu for name in self.parameters)
+        is_offloaded = on_host and self.device.type != "cpu"
+        self.place = f"{self.device.type} with offload" if is_offloaded else self.device.type
+        self._norms_are_accurate = not on_host or self.inventory.largest() <= ACCURATE_CPU_NORM_SIZE
+
+    @functools.cached_property
+    def loss_scale(self) -> LossScale:
+        """One for the model, however many optimizers step it."""
+        return TorchLossScale(self.accelerator) if self.precision == "fp16" else LossScale()
+
+    # Trainers, which may take turns on one model
+
+    def is_unchanged(self) -> bool:
+        """Whether the user's model still has the parameters that were distributed."""
+        return list(map(id, self.inventory.parameters().values())) == list(map(id, self.parameters.values()))
+
+    def require_unchanged(self) -> None:
+        if self._retired or not self.is_unchanged():
+            fix = "Build the model anew, change it, and then" if self.sharded else "Now"
+            raise ConfigurationError(
+                f"The model's layers or wrapper changed after its trainer was created. {fix} create a new optimizer "
+                "and trainer."
+            )
+
+    def retire(self) -> None:
+        """Called when the model is distributed anew."""
+        self._retired = True
+        self.usage.stop()
+
+    def foreign(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+        """Those of `parameters` that are not the model's."""
+        own = set(map(id, self.parameters.values()))
+        return [parameter for parameter in parameters if id(parameter) not in own]
+
+    @contextmanager
+    def training(self, checks: Checks) -> Iterator[None]:
+        """Open during a trainer's `run`, from before any resume."""
+        self.checks = checks
+        self.require_unchanged()
+        self.in_window = False
+        yield
+
+    # An update
+
+    def clear_gradients(self) -> None:
+        for parameter in self.parameters.values():
+            parameter.grad = None
+
+    def begin_window(self, length: int, sync_each_batch: bool) -> None:
+        if self._progress is not Progress.BETWEEN_UPDATES:
+            self._forget_unfinished_update()
+            self._progress = Progress.BETWEEN_UPDATES
+        trainable = [parameter.requires_grad for parameter in self.parameters.values()]
+        if trainable != self._trainable:
+            self._follow_freezing()
+            self._trainable = trainable
+        self.in_window = True
+        self.usage.used.clear()
+        self.loss_scale.begin_window()
+        # A short window must still end on a synchronising micro-batch.
+        self.accelerator.step = 0
+        self.accelerator.gradient_state.plugin_kwargs.update(
+            num_steps=length, sync_with_dataloader=False, sync_each_batch=sync_each_batch
+        )
+
+    def _forget_unfinished_update(self) -> None:
+        """Keep the gradients of an update that an exception ended out of the next one."""
+
+    def _follow_freezing(self) -> None:
+        """Called when parameters were frozen or unfrozen since the last window."""
+
+    def forward(self, model_fn: ModelFn, x: Any) -> Any:
+        if self.low_dtype is None:
+            return self._call(model_fn, x)
+        return run_in(self.low_dtype, self.device, self._call, model_fn, x)
+
+    def _call(self, model_fn: ModelFn, x: Any) -> Any:
+        return model_fn(self.module, x)
+
+    def compute_loss(self, loss_fn: LossFn, y_pred: Any, y: Any) -> Any:
+        """A loss may read weights, which a sharded backend must gather for it."""
+        return loss_fn(y_pred, y)
+
+    def computing_metrics(self) -> AbstractContextManager[Any]:
+        """Around an evaluator's metrics, which may read weights."""
+        return nullcontext()
+
+    def backward(self, loss: Tensor, weight: float) -> None:
+        """Add `weight` times this loss's gradient to the global gradient."""
+        self._progress = Progress.ACCUMULATING
+        self.usage.visited.clear()
+        # The backends average over the ranks, but the weights already add up to 1 over all of them.
+        self._backward(loss, weight * comm.world.size)
+
+    def _backward(self, loss: Tensor, factor: float) -> None:
+        # Accelerate divides the loss by the accumulation steps, which the weight has accounted for.
+        factor *= self.accelerator.gradient_accumulation_steps
+        self.accelerator.backward(loss if factor == 1 else loss * factor)
+
+    def end_window(self) -> None:
+        """Afterwards, `gradients` are reduced and unscaled."""
+        self._progress, self.in_window = Progress.REDUCED, False
+        self.loss_scale.unscale(self.gradients)
+
+    def clip_with_accelerate(self, limit: float, norm_type: float) -> Tensor | None:
+        """Clip, and return the norm before. Return None, untouched, where Accelerate would get it wrong."""
+        # Under fp16 it would unscale a second time: handlers were shown unscaled gradients already.
+        if self.precision == "fp16" or norm_type not in self.accelerate_clips or not self._norms_are_accurate:
+            return None
+        parameters = list(self.parameters.values())
+        if not self.sharded and any(p.grad is not None and p.grad.is_sparse for p in parameters):
+            return None
+        norm: Tensor = self.accelerator.clip_grad_norm_(parameters, limit, norm_type)
+        return norm
+
+    def usage_checksum(self) -> int:
+        """Equal on ranks whose backward passes reached the same parameters."""
+        return self.usage.checksum()
+
+    def observe_gradients(self, observer: Callable[[Tensor], None] | None) -> None:
+        """Show `observer` each parameter's whole gradient from each local micro-batch."""
+        self.usage.observer = observer
+
+    def finish_update(self) -> None:
+        """Called once the optimizer has stepped."""
+        self._progress = Progress.BETWEEN_UPDATES
+        self.loss_scale.note_step()
+
+    def discard_update(self, overflow: bool) -> None:
+        """Drop this window's gradients. `overflow` lowers the loss scale."""
+        self._progress = Progress.BETWEEN_UPDATES
+        if overflow:
+            self.loss_scale.note_overflow()
+
+    # Shards
+
+    def trainable_names(self) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+
+    def weights(self, names: Iterable[str] | None = None) -> list[Shard]:
+        """The master weights. After writing to them, call `weights_changed` on all ranks."""
+        chosen = self.parameters if names is None else names
+        with torch.no_grad():
+            return [Shard(self.places[name], self._weight(name).detach()) for name in chosen]
+
+    def _weight(self, name: str) -> Tensor:
+        return self.local_part(name, self.parameters[name])
+
+    def gradients(self, names: Iterable[str] | None = None) -> list[Shard]:
+        """The reduced gradients, between `end_window` and the step."""
+        shards = []
+        with torch.no_grad():
+            for name in self.trainable_names() if names is None else names:
+                gradient = self.parameters[name].grad
+                shards.append(Shard(self.places[name], None if gradient is None else self.local_part(name, gradient)))
+        return shards
+
+    def gather(self, shard: Shard) -> Tensor:
+        """A copy of the whole tensor in master precision, on all ranks. An absent gradient reads as zeros."""
+        place = shard.place
+        comm.meet(f"gather {place.name}")
+        whole = torch.zeros(place.numel, dtype=self.master_dtype(place.name), device=self.device)
+        if shard.data is not None and (place.owned or not self.sharded):
+            part = whole[place.start : place.start + place.length].copy_(shard.data.to_dense().reshape(-1))
+            if shard.scale != 1:
+                part.div_(shard.scale)
+        if self.sharded and comm.world.size > 1:
+            torch.distributed.all_reduce(whole)
+        return whole.view(place.shape)
+
+    def gather_weights(self) -> dict[str, Tensor]:
+        """Call on all ranks. Rank 0 gets all weights on the host, and the others get {}."""
+        whole = {}
+        for name in self.parameters:
+            tensor = self.gather(self.weights([name])[0])
+            if comm.world.rank == 0:
+                whole[name] = tensor.cpu()
+        return whole
+
+    def master_dtype(self, name: str) -> torch.dtype:
+        return self.parameters[name].dtype
+
+    def reshard(self) -> None:
+        """Drop gathered copies of the weights: after an evaluation, and before the shards are written to."""
+
+    def weights_changed(self) -> None:
+        self.reshard()
+
+    def mark_used(self, name: str) -> None:
+        """Make the step apply this parameter's gradient, even if the backward pass gave it none."""
+        self.usage.used.add(name)
+        parameter = self.parameters[name]
+        if parameter.grad is None and self.stepped_tensor(name) is parameter:
+            parameter.grad = torch.zeros_like(parameter)
+
+    def stepped_tensor(self, name: str) -> Tensor | None:
+        """The tensor that an optimizer steps for this parameter. None if this rank holds nothing of it."""
+        return self.parameters[name]
+
+    def local_part(self, name: str, tensor: Tensor) -> Tensor:
+        """This rank's elements of a tensor that is laid out like the parameter's `stepped_tensor`."""
+        return tensor

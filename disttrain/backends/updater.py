@@ -1,0 +1,145 @@
+"""Stepping one optimizer, and its state as shards by plain name. The defaults are those of plain PyTorch."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from disttrain.backends.model import DistributedModel
+from disttrain.nested import to_device
+from disttrain.runtime import comm
+from disttrain.shards import Shard
+
+# Optimizer state that is one number per parameter, even when the parameter is a single number too.
+_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
+
+
+@dataclass
+class WholeState:
+    """What an optimizer held before its model was distributed, by plain name, since sharding replaces parameters."""
+
+    groups: list[list[str]]
+    state: dict[str, dict[str, Any]]
+    dtypes: dict[str, torch.dtype]
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) -> "WholeState":
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        return cls(
+            # A replicated model may have lost a layer that its earlier optimizer still holds.
+            groups=[[names[id(p)] for p in group["params"] if id(p) in names] for group in optimizer.param_groups],
+            state={name: optimizer.state[p] for name, p in parameters.items() if p in optimizer.state},
+            dtypes={name: parameter.dtype for name, parameter in parameters.items()},
+        )
+
+
+class Updater:
+    """Steps `optimizer` on a distributed model.
+
+    `before` is what the optimizer held before the model was distributed. It is None if the optimizer came later.
+    """
+
+    def __init__(self, backend: DistributedModel, optimizer: Optimizer, before: WholeState | None) -> None:
+        self.backend, self.optimizer = backend, optimizer
+        # The steps since the current run began.
+        self.steps = 0
+        self._adopt(before)
+
+    def _adopt(self, before: WholeState | None) -> None:
+        """Leave the optimizer holding the tensors that it will step, with its state beside them."""
+        if before is not None:
+            device = self.backend.device
+            for state in self.optimizer.state.values():
+                state.update({key: to_device(value, device) for key, value in state.items() if key != "step"})
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Open during a trainer's `run`."""
+        self.steps = 0
+        yield
+
+    def begin_update(self) -> None:
+        """Refuse what was done to the optimizer since the last step, if the backend cannot follow it."""
+
+    def step(self, usage_agrees: bool) -> None:
+        """Apply the gradients. `usage_agrees` says that all ranks' backward passes reached the same parameters."""
+        self._step(usage_agrees)
+        self.steps += 1
+
+    def _step(self, usage_agrees: bool) -> None:
+        backend = self.backend
+        if backend.sharded or comm.world.size > 1:
+            # The backend gave unused parameters a gradient of zeros, on which weight decay would act.
+            used = backend.usage.used_on_any_rank(usage_agrees)
+            for name in backend.parameters.keys() - used:
+                backend.parameters[name].grad = None
+        self.optimizer.step()
+
+    def group_names(self) -> list[list[str]]:
+        """The names of the parameters in each of the optimizer's groups."""
+        names = {id(parameter): name for name, parameter in self.backend.parameters.items()}
+        return [[names[id(parameter)] for parameter in group["params"]] for group in self.optimizer.param_groups]
+
+    @property
+    def states(self) -> Any:
+        """The `state` of the optimizer that really steps."""
+        return self.optimizer.state
+
+    @torch.no_grad()
+    def state_of(self, name: str) -> dict[str, Any]:
+        """A parameter's optimizer state here: a `Shard` for what exists per element, else the value."""
+        backend, stepped = self.backend, self.backend.stepped_tensor(name)
+        if stepped is None:
+            return {}
+        state = {}
+        for key, value in self.states.get(stepped, {}).items():
+            per_element = isinstance(value, Tensor) and value.shape == stepped.shape and key not in _SCALAR_STATE
+            state[key] = Shard(backend.places[name], backend.local_part(name, value)) if per_element else value
+        return state
+
+    @torch.no_grad()
+    def allocate_state(self, name: str, key: str, dtype: torch.dtype | None = None) -> Shard:
+        """This rank's part of a state that exists per element. It starts as zeros if it is new."""
+        backend, stepped = self.backend, self.backend.stepped_tensor(name)
+        if stepped is None:
+            return Shard(backend.places[name], None)
+        state = self.states[stepped]
+        if key not in state:
+            state[key] = torch.zeros_like(stepped, dtype=dtype)
+        return Shard(backend.places[name], backend.local_part(name, state[key]))
+
+    def set_state_value(self, name: str, key: str, value: Any) -> None:
+        """Set a state that exists once per parameter, such as the step count."""
+        stepped = self.backend.stepped_tensor(name)
+        if stepped is None:
+            return
+        if isinstance(value, Tensor):
+            # As in torch, a step count stays on the host unless the optimizer's kernel reads it.
+            in_kernel = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
+            value = value.to(stepped.device if key != "step" or in_kernel else "cpu", copy=True)
+        state = self.states[stepped]
+        # Parameters that lie in one flat tensor share its step count.
+        state[key] = max(state[key], value) if key == "step" and key in state else value
+
+    def note_step_counts(self, counts: dict[str, float]) -> None:
+        """After a resume: how often each parameter has been stepped, for a backend that cannot keep them apart."""
+
+    def _drop_state_of_tensors(self, states: dict[Any, Any]) -> None:
+        for tensor in [key for key in states if isinstance(key, Tensor)]:
+            del states[tensor]
+
+    def _shard_state(self, before: WholeState) -> None:
+        for name, state in before.state.items():
+            place = self.backend.places[name]
+            for key, value in state.items():
+                if not isinstance(value, Tensor) or key in _SCALAR_STATE or value.shape != place.shape:
+                    self.set_state_value(name, key, value)
+                    continue
+                # State of the parameter's type follows the master weights, and any other keeps its own.
+                dtype = None if value.dtype == before.dtypes[name] else value.dtype
+                if (local := self.allocate_state(name, key, dtype).data) is not None:
+                    local.copy_(value.reshape(-1)[place.start : place.start + place.length].view(local.shape))

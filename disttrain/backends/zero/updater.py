@@ -1,0 +1,240 @@
+"""An optimizer inside DeepSpeed's engine. Private, as in model.py."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from disttrain.backends.updater import Updater, WholeState
+from disttrain.backends.zero import config as zero_config
+from disttrain.backends.zero.model import Zero
+from disttrain.backends.zero.stages import Zero3
+from disttrain.errors import ConfigurationError, NonFiniteError, RankMismatchError
+from disttrain.models import replicas
+from disttrain.runtime import comm
+from disttrain.shards import Shard
+
+
+class ZeroUpdater(Updater):
+    """Builds the engine, which replaces that of any earlier updater of the model."""
+
+    backend: Zero
+
+    def _adopt(self, before: WholeState | None) -> None:
+        backend = self.backend
+        before = before or WholeState.of(self.optimizer, backend.parameters)
+        self._groups = before.groups
+        stepped = self._check_groups()
+        self._live_groups = [index for index, names in enumerate(self._groups) if stepped.intersection(names)]
+        # The parameters that have missed a step which their group has counted.
+        self._behind: set[str] = set()
+        self._drop_state_of_tensors(self.optimizer.state)
+        backend.start(stepped, self._build_engine)
+        if before.state:
+            self._drop_state_of_tensors(self.states)
+            self._shard_state(before)
+        backend.edits.forget()
+        # A schedule-free optimizer moves the weights in these two, and the script may then use the model directly.
+        for name in ("train", "eval"):
+            if callable(method := getattr(self.optimizer, name, None)):
+                setattr(self.optimizer, name, self._between_syncs(method))
+
+    def _check_groups(self) -> set[str]:
+        """Return the names of the parameters that the engine will step."""
+        backend = self.backend
+        grouped = [name for group in self._groups for name in group]
+        stepped = {n for n in grouped if backend.parameters[n].requires_grad and all(backend.inventory.shapes[n])}
+        backend.check_model(stepped)
+        if outside := set(backend.trainable_names()) - set(grouped):
+            raise ConfigurationError(
+                f"{min(outside)} requires a gradient but is not in the optimizer, so ZeRO would not reduce it. "
+                "Freeze it with requires_grad_(False), or add it to the optimizer."
+            )
+        if frozen := [name for name in grouped if not backend.parameters[name].requires_grad]:
+            comm.warn(
+                f"Under ZeRO, frozen parameters such as {frozen[0]} cannot be unfrozen during the run. To keep them "
+                "frozen without this warning, leave them out of the optimizer."
+            )
+
+        return stepped
+
+    def _build_engine(self, module: nn.Module) -> Any:
+        accelerator, inventory = self.backend.accelerator, self.backend.inventory
+        plugin = accelerator.deepspeed_plugin
+        shared, steps = plugin.deepspeed_config, accelerator.gradient_accumulation_steps
+        padded_size = sum(math.prod(shape) + 2 * comm.world.size for shape in inventory.shapes.values())
+        config = zero_config.for_engine(shared, inventory.model, padded_size)
+        plugin.deepspeed_config = plugin.hf_ds_config.config = config
+        # Else Accelerate tells the user that it replaced their accumulation, which the trainer decides alone.
+        accelerator.gradient_accumulation_steps = config["gradient_accumulation_steps"]
+        try:
+            with self._only_live_groups():
+                self._engine, _ = accelerator.prepare(module, self.optimizer)
+        finally:
+            # The next trainer in this process starts from the user's config again.
+            plugin.deepspeed_config = plugin.hf_ds_config.config = shared
+            accelerator.gradient_accumulation_steps = steps
+        self._zero = self._engine.optimizer
+        replicas.trainers_optimizers.add(self._zero.optimizer)
+        return self._engine
+
+    @contextmanager
+    def _only_live_groups(self) -> Iterator[None]:
+        """DeepSpeed crashes on a group of frozen parameters, while schedulers count on every group."""
+        groups = self.optimizer.param_groups
+        self.optimizer.param_groups = [groups[index] for index in self._live_groups]
+        try:
+            yield
+        finally:
+            self.optimizer.param_groups = groups
+
+    def _between_syncs(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if self._was_replaced():
+                return method(*args, **kwargs)
+            self.backend.edits.sync()
+            result = method(*args, **kwargs)
+            self.backend.edits.publish()
+            return result
+
+        return call
+
+    def _was_replaced(self) -> bool:
+        return self.backend.module is not self._engine
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        if self._was_replaced():
+            raise ConfigurationError(
+                "ZeRO has rebuilt this model for a newer trainer, and cannot go back to an older one. "
+                "Create each trainer when its turn comes."
+            )
+        with super().training():
+            yield
+
+    def begin_update(self) -> None:
+        if len(self.optimizer.param_groups) != len(self._groups):
+            raise ConfigurationError("ZeRO cannot take a new parameter group during the run. Use FSDP or DDP.")
+
+    def group_names(self) -> list[list[str]]:
+        return self._groups
+
+    @property
+    def states(self) -> Any:
+        # DeepSpeed builds an Adagrad anew, so the optimizer that steps may not be the user's.
+        return self._zero.optimizer.state
+
+    def _step(self, usage_agrees: bool) -> None:
+        if not usage_agrees:
+            raise RankMismatchError(
+                "The ranks used different parameters in this update, or their modules in a different order, so ZeRO "
+                "mixed up their gradients. Use DDP for a model whose branches depend on the batch."
+            )
+        backend = self.backend
+        backend.tell_of_missed_gradients()
+        backend.edits.sync()
+        if replicas.is_due(self.steps + 1):
+            backend.edits.check()
+        # ZeRO steps one flat tensor, unused parameters included. Put those back afterwards.
+        unused = sorted(backend.stepped - backend.usage.used)
+        self._tell_of_shared_step_count()
+        self._behind.update(unused)
+        before = [self._copy_of(name) for name in unused]
+        with self._only_live_groups():
+            self._step_engine()
+        backend.edits.forget()
+        if self._zero.overflow:
+            raise NonFiniteError(
+                "DeepSpeed found an overflow in gradients that a handler had repaired, and refused them."
+            )
+        for name, copies in zip(unused, before, strict=True):
+            for key, current in self._tensors_of(name).items():
+                if key in copies:
+                    current.copy_(copies[key])
+                elif key == "z":  # A schedule-free optimizer's second sequence starts at the weights.
+                    current.copy_(copies[""])
+                else:
+                    current.zero_()
+        if unused:
+            backend.weights_changed()
+
+    def note_step_counts(self, counts: dict[str, float]) -> None:
+        self._behind.clear()
+        for names in self._groups:
+            furthest = max((counts.get(name, 0) for name in names), default=0)
+            self._behind.update(name for name in names if counts.get(name, 0) < furthest)
+
+    def _tell_of_shared_step_count(self) -> None:
+        if not self._behind:
+            return
+        for group, names in zip(self.optimizer.param_groups, self._groups, strict=True):
+            if "betas" in group and (late := self._behind.intersection(names, self.backend.usage.used)):
+                self.backend.checks.tell(
+                    "optimizers",
+                    f"{min(late)} has had fewer steps than its parameter group, but ZeRO keeps one count for both, so "
+                    f"{type(self.optimizer).__name__}'s bias correction differs from plain PyTorch's. Use FSDP or DDP.",
+                )
+
+    def _step_engine(self) -> None:
+        self._engine.step()
+
+    def _tensors_of(self, name: str) -> dict[str, Tensor]:
+        state = self.state_of(name) | {"": self.backend.weights([name])[0]}
+        return {key: s.data for key, s in state.items() if isinstance(s, Shard) and s.data is not None}
+
+    def _copy_of(self, name: str) -> dict[str, Tensor]:
+        return {key: tensor.clone() for key, tensor in self._tensors_of(name).items()}
+
+
+class Zero3Updater(ZeroUpdater):
+    backend: Zero3
+
+    def _adopt(self, before: WholeState | None) -> None:
+        super()._adopt(before)
+        self._show_masters()
+
+    def _show_masters(self) -> None:
+        """Stage 3 leaves the optimizer's groups empty between steps, where a script's edits would find nothing."""
+        groups = [self.optimizer.param_groups[index] for index in self._live_groups]
+        for group in groups:
+            group["params"] = []
+        for index, master in enumerate(self.backend.masters()):
+            groups[self._zero.sub_group_to_group_id[index]]["params"].append(master)
+
+    def _step(self, usage_agrees: bool) -> None:
+        super()._step(usage_agrees)
+        self._show_masters()
+        self.backend.note_gradient_buffers()
+
+    def _step_engine(self) -> None:
+        for group in self.optimizer.param_groups:
+            group["params"] = []
+        with self._counting_steps_once():
+            self._engine.step()
+
+    @contextmanager
+    def _counting_steps_once(self) -> Iterator[None]:
+        """Stage 3 calls `step` once per piece of each group, and some optimizers count their steps in the groups."""
+        groups = self.optimizer.param_groups
+        before = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+        after = [dict(settings) for settings in before]
+
+        def rewind(*_: Any) -> None:
+            for group, settings in zip(groups, before, strict=True):
+                for key in group.keys() - settings.keys() - {"params"}:
+                    del group[key]
+                group.update(settings)
+
+        def note(*_: Any) -> None:
+            for group, settings in zip(groups, after, strict=True):
+                if group["params"]:
+                    settings.update({key: value for key, value in group.items() if key != "params"})
+
+        with self.optimizer.register_step_pre_hook(rewind), self.optimizer.register_step_post_hook(note):
+            yield
+        for group, settings in zip(groups, after, strict=True):
+            group.update(settings)

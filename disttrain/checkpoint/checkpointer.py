@@ -1,0 +1,50 @@
+"""Takes a run's parts into a snapshot, and restores them from a checkpoint. All ranks call these."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from disttrain.checkpoint import plain
+from disttrain.checkpoint.folder import Position
+from disttrain.checkpoint.part import Contents, Part
+from disttrain.checkpoint.reading import Stored
+from disttrain.checkpoint.saving import Snapshot
+from disttrain.errors import CheckpointError
+from disttrain.runtime import comm
+from disttrain.shards import Shard, whole_shard
+
+
+class Checkpointer:
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self._parts = parts
+
+    def require_plain(self) -> None:
+        for part in self._parts:
+            part.require_plain()
+
+    def capture(self, position: Position, score: float | None) -> Snapshot:
+        summary = {"iteration": position.iteration, "epoch": position.epoch, "score": score, "ranks": comm.world.size}
+        contents = Contents(summary=summary)
+        for part in self._parts:
+            part.capture(contents)
+        encoded = None
+        with comm.failing_together("collect the state to save", CheckpointError):
+            if comm.world.rank == 0:
+                arrays: dict[str, Tensor] = {}
+                encoded = plain.encode(contents.state, "state", arrays)
+                contents.shards |= {key: whole_shard(array, key) for key, array in arrays.items()}
+            owned = {
+                key: Shard(shard.place, shard.data.detach().to_dense())
+                for key, shard in contents.shards.items()
+                if shard.data is not None and shard.place.owned and (shard.place.length or not shard.place.numel)
+            }
+        return Snapshot(position, owned, encoded, contents.summary)
+
+    def restore(self, stored: Stored) -> None:
+        with comm.failing_together(f"load {stored.path}", CheckpointError):
+            for part in self._parts:
+                part.check(stored)
+        for part in self._parts:
+            part.compare(stored)
+        for part in self._parts:
+            part.restore(stored)

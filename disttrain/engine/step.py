@@ -1,0 +1,106 @@
+"""What an engine does in an iteration. The engine owns time, and is given its step."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, ClassVar, Protocol
+
+from accelerate import Accelerator
+
+from disttrain.checkpoint.model_state import NoModelPart
+from disttrain.checkpoint.part import Part
+from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data.collating import origin_of
+from disttrain.data.sizes import Sizer
+from disttrain.engine.seeds import Seeds
+from disttrain.engine.state import State
+from disttrain.events import EventEnum, Events
+from disttrain.runtime.checks import Checks
+
+
+class Loop(Protocol):
+    """The engine, as its step sees it."""
+
+    state: State
+    seeds: Seeds
+    accelerator: Accelerator
+    resources: ExitStack
+
+    def fire_event(self, event_name: EventEnum) -> None: ...
+    def pass_over_event(self, event_name: EventEnum) -> None: ...
+    def has_handlers(self, event: EventEnum) -> bool: ...
+    def show_to_metrics(self, micro: MicroBatch, output: Any) -> None: ...
+
+
+class Step:
+    """The work of one iteration. All ranks make the same calls, in the order in which the methods stand here."""
+
+    # Whether a run that was stopped early goes on from there when `run` is called again.
+    continues: ClassVar[bool] = True
+    # Whether the script calls accelerator.prepare itself, so that the objects it saves may be sharded.
+    script_prepares: ClassVar[bool] = True
+    # After these the ranks enter a backend's own collectives, which cannot tell what a rank has come for.
+    events_before_collectives: ClassVar[tuple[Events, ...]] = (
+        Events.ITERATION_STARTED,
+        Events.GRADIENTS_COMPUTED,
+        Events.GRADIENTS_CLIPPED,
+        Events.STEP_COMPLETED,
+    )
+
+    def __init__(self, sizer: Sizer, checks: Checks) -> None:
+        self.sizer, self.checks = sizer, checks
+
+    def parts(self) -> list[Part]:
+        """What a checkpoint holds of this step, in the order of restoring."""
+        return [NoModelPart()]
+
+    def settings(self) -> dict[str, Any]:
+        """What must be equal on all ranks."""
+        return {"skip_checks": self.checks.skipped}
+
+    def size_windows(self, feed: Feed) -> None:
+        """Tell the feed how many batches make a window. By default, each rank gets one."""
+
+    def start(self, loop: Loop, feed: Feed) -> None:
+        """Called once the run's length is known, and before any resume."""
+
+    def start_epoch(self) -> None:
+        """Called before the handlers of EPOCH_STARTED."""
+
+    def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
+        """Fill in a batch's `samples` and `count`. This runs on the host, while the window is read."""
+        micro.samples, micro.size_is_known = self.sizer.of_batch(micro.batch, micro.origin)
+        micro.count = micro.samples
+
+    def begin(self, loop: Loop, window: Window) -> None:
+        """Called before the handlers of ITERATION_STARTED."""
+
+    def run(self, loop: Loop, window: Window) -> None:
+        raise NotImplementedError
+
+    def enter_only_batch(self, loop: Loop, window: Window) -> MicroBatch:
+        """For a step with one batch per rank: put that batch in the state, and seed for it."""
+        (micro,) = window.local_batches
+        state = loop.state
+        # As in Ignite, a handler at ITERATION_STARTED may have put another batch in the state.
+        if state.batch is not micro.batch:
+            was_filler = micro.is_filler
+            micro = MicroBatch(state.batch, micro.position, micro.indices, origin=origin_of(micro.batch, micro.samples))
+            self.measure(micro, state.seed, window.data_pass)
+            if was_filler:
+                micro.is_filler, micro.samples, micro.count = True, 0, 0.0
+        state.batch, state.micro_batch = micro.batch, micro
+        loop.seeds.seed_batch(state, micro, window)
+        return micro
+
+
+class FunctionStep(Step):
+    """Calls the user's `process_function(engine, batch)`."""
+
+    def __init__(self, process_function: Callable[[Any, Any], Any], sizer: Sizer, checks: Checks) -> None:
+        super().__init__(sizer, checks)
+        self._function = process_function
+
+    def run(self, loop: Loop, window: Window) -> None:
+        micro = self.enter_only_batch(loop, window)
+        loop.state.output = self._function(loop, micro.batch)
+        loop.show_to_metrics(micro, loop.state.output)

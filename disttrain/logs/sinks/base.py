@@ -1,0 +1,28 @@
+"""What a logger asks of a sink."""
+
+from contextlib import ExitStack
+
+from disttrain.engine import Engine
+from disttrain.logs.record import Record
+
+
+class Sink:
+    """Writes records somewhere. Only `join` and `close` are called on all ranks; the rest only where logs are written.
+
+    That is rank 0, and no rank while `disttrain verify` runs the script.
+    """
+
+    def open(self) -> None:
+        """Called when an engine joins, so that a bad destination is refused before training. It may be called again."""
+
+    def join(self, engine: Engine, leads: bool, undo: ExitStack) -> None:
+        """`engine` will log here. It `leads` if it is the first or a trainer. `undo` is closed with the logger."""
+
+    def lay_out_charts(self, step: int) -> None:
+        """Called at the start of a watched run, for a sink that can group the curves."""
+
+    def write(self, record: Record, step: int) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass

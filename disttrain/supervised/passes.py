@@ -1,0 +1,181 @@
+"""The forward and backward passes of a window. Training and blame run the same ones."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+from torch import Tensor, nn
+
+from disttrain import graphs, nested
+from disttrain.backends import DistributedModel, parts
+from disttrain.data import MicroBatch, Window
+from disttrain.engine import Loop
+from disttrain.errors import ConfigurationError
+from disttrain.models.cuda_graphs import check_cuda_graphs
+from disttrain.models.gradient_hooks import checking_linearity
+from disttrain.models.layers import PowerIteration, check_max_norm
+from disttrain.models.loss_parameters import LossParameters
+from disttrain.runtime import comm
+from disttrain.runtime.checks import Checks
+from disttrain.supervised.objective import Objective
+
+
+class PassObserver:
+    """Is shown the stages of each micro-batch, fillers included. `index` counts this rank's batches in the window."""
+
+    def around_forward(self, waiting: MicroBatch) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def after_forward(self, index: int, micro: MicroBatch) -> None:
+        pass
+
+    def around_loss(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def after_loss(self, index: int, micro: MicroBatch) -> None:
+        """May replace `micro.loss`."""
+
+    def after_backward(self, index: int, micro: MicroBatch, terms: dict[str, Tensor]) -> None:
+        pass
+
+
+class Passes:
+    """A window is `begin`, `run` and `end`, which leave its reduced gradient in the model; then `keep` or `discard`.
+
+    It also looks after what a pass changes beside the gradients: buffers, modes, and a loss's own parameters.
+    """
+
+    def __init__(self, backend: DistributedModel, objective: Objective, checks: Checks, sync_each_batch: bool) -> None:
+        self.backend, self._objective, self._checks = backend, objective, checks
+        self._sync_each_batch = sync_each_batch
+        self._power_iteration = PowerIteration(backend.inventory.modules)
+        self._loss_parameters = LossParameters()
+        self._buffers_before: dict[str, Tensor | None] = {}
+        # The checks of the user's model run until an update has been kept.
+        self._is_first_update = True
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Open during a trainer's `run`, from before any resume."""
+        backend = self.backend
+        backend.modes.start_run()
+        self._is_first_update = True
+        self._loss_parameters = LossParameters(self._parameters_of_the_loss())
+        if backend.sharded or comm.world.size > 1:
+            check_max_norm(self._checks, backend.inventory.modules)
+        if comm.world.size > 1:
+            self._loss_parameters.start_from_first_rank(backend.device)
+        try:
+            yield
+        finally:
+            # An exception may have left half a window's gradient in them.
+            self._loss_parameters.discard()
+
+    def _parameters_of_the_loss(self) -> list[nn.Parameter]:
+        loss_fn = self._objective.loss_fn
+        if not isinstance(loss_fn, nn.Module):
+            return []
+        # A loss may hold the model, to read its weights.
+        return self.backend.foreign(parts.own_parameters(loss_fn))
+
+    def begin(self, window: Window) -> None:
+        backend, length = self.backend, len(window.local_batches)
+        backend.begin_window(length, self._sync_each_batch)
+        backend.modes.begin_window(self._checks)
+        if length > 1 and self._is_first_update and backend.device.type != "cpu":
+            check_cuda_graphs(self._checks, backend.model, backend.accelerator)
+        self._buffers_before = backend.inventory.copy_buffers()
+        if self._power_iteration.slots:
+            self._power_iteration.begin_window()
+        if self._loss_parameters.parameters:
+            self._loss_parameters.begin_window()
+
+    def run(self, loop: Loop, window: Window, observer: PassObserver) -> None:
+        backend = self.backend
+        for index, waiting in enumerate(window.local_batches):
+            with backend.accelerator.accumulate(backend.module):
+                loop.seeds.seed_batch(loop.state, waiting, window)
+                if waiting.is_filler:
+                    # Buffers such as BatchNorm's must never learn of a filler.
+                    buffers = backend.inventory.copy_buffers()
+                    self._run_batch(index, window, observer)
+                    backend.inventory.restore_buffers(buffers)
+                else:
+                    self._run_batch(index, window, observer)
+
+    def _run_batch(self, index: int, window: Window, observer: PassObserver) -> None:
+        waiting = window.local_batches[index]
+        with observer.around_forward(waiting):
+            micro = self._objective.forward(self.backend, waiting)
+        observer.after_forward(index, micro)
+        with observer.around_loss():
+            terms = self._objective.terms(self.backend, micro)
+        micro.loss = terms["loss"]
+        observer.after_loss(index, micro)
+        loss = _loss_to_differentiate(micro)
+        if index == 0 and self._is_first_update:
+            self._checked_backward(loss, micro.weight, len(window.local_batches))
+        else:
+            self.backend.backward(loss, micro.weight)
+        # The graph must not outlive the backward pass, since the observer may need its memory.
+        del loss
+        if self._power_iteration.slots:
+            self._power_iteration.after_backward()
+        observer.after_backward(index, micro, terms)
+
+    def _checked_backward(self, loss: Tensor, weight: float, window_length: int) -> None:
+        """Check what would go wrong where the gradient comes in parts or is scaled."""
+        backend, checks = self.backend, self._checks
+        if window_length > 1 and checks.wants("replicas"):
+            check_max_norm(checks, backend.inventory.modules, loss)
+        is_whole = window_length == 1 and comm.world.size == 1 and backend.precision != "fp16"
+        with checking_linearity(checks, backend.parameters if checks.wants("gradients") and not is_whole else {}):
+            backend.backward(loss, weight)
+
+    def end(self) -> None:
+        self.backend.end_window()
+        if self._power_iteration.slots:
+            self._power_iteration.end_window()
+        if self._loss_parameters.parameters:
+            self._loss_parameters.end_window(self.backend.loss_scale.value(), self.backend.device)
+
+    def checksum(self) -> int:
+        """Equal on ranks whose backward passes reached the same parameters, and whose buffers have the same shapes."""
+        checksum = self.backend.usage_checksum()
+        if self._buffers_before:
+            return zlib.crc32(self.backend.inventory.buffer_table.describe(), checksum)
+        return checksum
+
+    def usage_agrees(self, checksums_agree: bool) -> bool:
+        """Whether all ranks' backward passes reached the same parameters."""
+        if checksums_agree or not self._buffers_before:
+            return checksums_agree
+        rows = comm.exchange("compare the used parameters", [self.backend.usage_checksum()])
+        return all(row == rows[0] for row in rows)
+
+    def keep(self, checksums_agree: bool) -> None:
+        """Called once the optimizer has stepped."""
+        self._is_first_update = False
+        self._loss_parameters.keep()
+        self.backend.finish_update()
+        if self._buffers_before and comm.world.size > 1:
+            # Rank 0's buffers win, as under DDP, so that evaluation and checkpoints see one model on every backend.
+            self.backend.inventory.buffer_table.share(checksums_agree, self.backend.device)
+
+    def discard(self, overflow: bool) -> None:
+        """Drop this window's gradients and what it did to the buffers. `overflow` lowers the loss scale."""
+        self.backend.inventory.restore_buffers(self._buffers_before)
+        self._loss_parameters.discard()
+        self.backend.discard_update(overflow)
+
+
+def _loss_to_differentiate(micro: MicroBatch) -> Tensor:
+    loss = micro.loss
+    if not micro.weight:
+        # A batch without weight still runs its backward pass, since the other ranks wait in its collectives.
+        if not loss.requires_grad:
+            loss = sum(output.sum() for output in nested.tensors(micro.y_pred) if output.requires_grad)
+        graphs.silence(loss)
+    elif not loss.requires_grad:
+        raise ConfigurationError("The loss has no gradient. Compute it from the model's output, without detaching.")
+    return loss

@@ -1,0 +1,180 @@
+"""The training step: a window's passes, clipping, a verdict, and the optimizer's step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from disttrain.backends import Updater
+from disttrain.checkpoint.model_state import ModelPart
+from disttrain.checkpoint.optimizer_state import OptimizerPart
+from disttrain.checkpoint.part import Part
+from disttrain.data import Feed, MicroBatch, Window
+from disttrain.engine import Loop, State, Step
+from disttrain.events import PER_MICRO_BATCH, Events
+from disttrain.optim.schedule import Schedule
+from disttrain.optim.schedule_part import SchedulePart
+from disttrain.runtime import comm, dry_run, rng
+from disttrain.runtime.checks import Checks
+from disttrain.runtime.placement import packing_by_device_lengths
+from disttrain.shards.norms import clip_factor
+from disttrain.supervised.assumptions import Assumptions
+from disttrain.supervised.batch_events import BatchEvents
+from disttrain.supervised.guard import Guard
+from disttrain.supervised.objective import Objective
+from disttrain.supervised.options import Options
+from disttrain.supervised.passes import Passes
+from disttrain.supervised.totals import LossAccumulator, Totals
+from disttrain.supervised.views import Gradients
+
+
+class TrainingStep(Step):
+    script_prepares = False
+    events_before_collectives = (*Step.events_before_collectives, *PER_MICRO_BATCH)
+
+    def __init__(
+        self,
+        *,
+        updater: Updater,
+        objective: Objective,
+        schedule: Schedule,
+        options: Options,
+        checks: Checks,
+        output_transform: Callable[..., Any] | None,
+    ) -> None:
+        super().__init__(objective.recipe.sizer, checks)
+        self.backend, self.updater = updater.backend, updater
+        self.objective, self.schedule, self.options = objective, schedule, options
+        self.gradients = Gradients(self.backend)
+        self.backend.checks = checks
+        self._passes = Passes(self.backend, objective, checks, options.sync_each_batch)
+        self.guard = Guard(self._passes, options)
+        self._assumptions = Assumptions(self.backend, objective, options, checks)
+        self._losses = LossAccumulator()
+        self._output_transform = output_transform
+
+    def run(self, loop: Loop, window: Window) -> None:
+        state, passes = loop.state, self._passes
+
+        # Accumulate the window's gradient.
+        self.updater.begin_update()
+        passes.begin(window)
+        self._assumptions.before_passes(window, batch_was_replaced=state.batch is not window.local_batches[0].batch)
+        with _generators_alike_afterwards(loop):
+            passes.run(loop, window, BatchEvents(loop, self._assumptions, self._losses, self._output_transform))
+        passes.end()
+        self._assumptions.after_passes(window)
+
+        # Show it to the handlers, clip it, and judge it.
+        self.gradients.available = True
+        try:
+            # All ranks get one seed, since noise that a handler adds must not pull the replicas apart.
+            rng.seed_torch(loop.seeds.of_event(state, Events.GRADIENTS_COMPUTED), self.backend.device)
+            loop.fire_event(Events.GRADIENTS_COMPUTED)
+            totals = self._clip_and_total(state)
+            state.skip_reason = self.guard.judge(loop, window)
+            if state.skip_reason is None:
+                loop.fire_event(Events.GRADIENTS_CLIPPED)
+        finally:
+            self.gradients.available = False
+
+        # Apply it, or skip it.
+        state.learning_rates = [float(group["lr"]) for group in self.updater.optimizer.param_groups]
+        if state.skip_reason is None:
+            usage_agrees = passes.usage_agrees(totals.checksums_agree)
+            self._assumptions.before_step(self.updater.steps + 1)
+            self.updater.step(usage_agrees)
+            passes.keep(totals.checksums_agree)
+            self.schedule.step(state)
+            loop.fire_event(Events.STEP_COMPLETED)
+        else:
+            state.skipped_updates += 1
+            self.guard.skip(loop, window, totals.local_losses)
+            loop.fire_event(Events.STEP_SKIPPED)
+
+    def _clip_and_total(self, state: State) -> Totals:
+        """Clip the gradient, and put the loss and the norm of all ranks in the state."""
+        limit, norm_type, bound = self.options.max_grad_norm, self.options.norm_type, self.options.max_grad_value
+        norm = None if limit is None else self.backend.clip_with_accelerate(limit, norm_type)
+        totals = self._losses.finish(self._passes, norm_type, norm)
+        state.loss, state.grad_norm = totals.terms.pop("loss"), totals.grad_norm
+        state.loss_terms = totals.terms
+        if self._output_transform is None:
+            state.output = state.loss
+        state.clipped = limit is not None and state.grad_norm > limit
+        if limit is not None and norm is None:
+            # Accelerate would have got this one wrong, so the shards are scaled here.
+            factor = clip_factor(state.grad_norm, limit)
+            if 0 < factor < 1:
+                self.gradients.scale_(factor)
+        if bound is not None:
+            self.gradients.apply_(lambda values: values.clamp_(-bound, bound))
+        return totals
+
+    # What leads up to an update
+
+    def parts(self) -> list[Part]:
+        return [ModelPart(self.backend), SchedulePart(self.schedule), OptimizerPart(self.updater)]
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | vars(self.options)
+
+    def size_windows(self, feed: Feed) -> None:
+        batch_size = feed.source.batch_size
+        forced = dry_run.observer.accumulation_steps(batch_size) if dry_run.observer else None
+        feed.batches_per_rank = forced or self.options.accumulation_for(batch_size)
+        feed.drops_last_window = self.options.drop_last_window
+
+    def start(self, loop: Loop, feed: Feed) -> None:
+        resources = loop.resources
+        resources.enter_context(self._assumptions.training(feed, self.updater.optimizer))
+        resources.enter_context(self.backend.training(self.checks))
+        resources.enter_context(self.updater.training())
+        resources.enter_context(self._passes.training())
+        resources.enter_context(packing_by_device_lengths(self.backend.device))
+        resources.enter_context(torch.enable_grad())
+        # Each window writes its length into Accelerate's settings, which the script may use after the run.
+        plugin = loop.accelerator.gradient_state.plugin_kwargs
+        resources.callback(plugin.update, {"num_steps": 1, "sync_with_dataloader": True} | plugin)
+        self.schedule.start_run(loop.state)
+        comm.announce(self._describe_layout(feed))
+
+    def _describe_layout(self, feed: Feed) -> str:
+        backend, ranks, steps, batch_size = self.backend, comm.world.size, feed.batches_per_rank, feed.source.batch_size
+        if batch_size:
+            size = f"{ranks * steps * batch_size} = {ranks} x {steps} x {batch_size}"
+            factors = "ranks x accumulation x batch size"
+        else:
+            size, factors = f"of {ranks} x {steps} batches", "ranks x accumulation"
+        layout = f"{backend.name}, {comm.count_of_ranks()}, {backend.place}, {backend.precision}"
+        return f"{layout}, global batch {size} ({factors})"
+
+    def start_epoch(self) -> None:
+        # This comes before the handlers, so that their `bn.eval()` has the last word after an earlier `model.eval()`.
+        self.backend.modes.train()
+
+    def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
+        self.objective.measure(micro, seed, data_pass)
+
+    def begin(self, loop: Loop, window: Window) -> None:
+        self.backend.modes.train()
+        self.schedule.before_update(loop.state)
+        self.backend.iteration = loop.state.iteration
+        # Gradients are cleared now and not after the step, so that the last update's handlers could still read them.
+        self.backend.clear_gradients()
+        self._assumptions.begin_window()
+        self._losses.clear(self.objective.counter.adds_up)
+        self.objective.weigh(window)
+
+
+@contextmanager
+def _generators_alike_afterwards(loop: Loop) -> Iterator[None]:
+    """Each batch seeds NumPy and `random` for itself. Afterwards they must be alike on all ranks again."""
+    if loop.has_handlers(Events.ITERATION_STARTED):
+        with rng.numpy_and_random_preserved():
+            yield
+    else:
+        # No handler has drawn in this update, and seeding is far cheaper than copying the generators' state.
+        yield
+        loop.seeds.seed_event(loop.state, Events.ITERATION_STARTED)
