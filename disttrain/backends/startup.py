@@ -28,9 +28,13 @@ _notes: list[str] = []
 def create_accelerator(**kwargs: Any) -> Accelerator:
     """Build an `Accelerator` that really runs the configured backend, also on ranks without a GPU.
 
-    Trainers call this themselves. Call it to pass `Accelerator` arguments, or to learn the rank early:
+    Trainers call this themselves. Call it to pass arguments, or to learn the rank early.
 
-        accelerator = create_accelerator(log_with="mlflow")
+    Args:
+        kwargs: For `Accelerator`, such as `log_with` or `kwargs_handlers`.
+
+    Example:
+        accelerator = create_accelerator()
         trainer = create_supervised_trainer(model, optimizer, loss_fn, accelerator=accelerator)
     """
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") and importlib.util.find_spec("deepspeed") is None:

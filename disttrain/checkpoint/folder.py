@@ -31,7 +31,7 @@ class Position(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"update-{self.iteration:08d}-epoch-{self.epoch:04d}{'-end' * self.epoch_ended}"
+        return f"update-{self.iteration:08d}-epoch-{self.epoch:04d}{'-end' if self.epoch_ended else ''}"
 
     @classmethod
     def parse(cls, name: str) -> Position | None:
@@ -74,9 +74,9 @@ class Folder:
                 os.lockf(file.fileno(), os.F_TLOCK, 0)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
-                    holder = file.read(200).decode(errors="replace").strip() or "unknown process"
+                    owner = file.read(200).decode(errors="replace").strip() or "unknown process"
                     raise CheckpointError(
-                        f"Another run ({holder}) is using {self.path}. Stop it, or choose another folder."
+                        f"Another run ({owner}) is using {self.path}. Stop it, or choose another folder."
                     ) from None
                 comm.announce(f"{self.path} cannot be locked ({error.strerror}), so a second run would go unnoticed")
             with suppress(OSError):  # On a full disk, it is the save that should complain.

@@ -14,6 +14,7 @@ from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 from disttrain.shards import Shard
+from disttrain.wording import counted
 
 # These choose members or a kernel, which is up to the script and the machine that resume.
 _NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -95,7 +96,7 @@ def _shared_state(updater: Updater) -> dict[Any, Any]:
 
 
 def _layout(updater: Updater) -> str:
-    return f"{updater.backend.name} on {comm.count_of_ranks()}"
+    return f"{updater.backend.name} on {counted(comm.world.size, 'rank')}"
 
 
 def _require_same_optimizer(stored: Stored, updater: Updater) -> None:

@@ -26,10 +26,15 @@ _HOST = torch.device("cpu")
 def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: bool | str = False) -> None:
     """Load a checkpoint's weights and buffers, and nothing else. All ranks call this.
 
-        load_weights(model, "runs/pretraining/checkpoints")
+    Args:
+        model: A plain model, or one that a trainer has distributed.
+        checkpoint: A checkpoint, or a folder of them, for its newest.
+        ema: True, or the name given to `EMAHandler.attach`, takes the averaged weights.
 
-    The model may be plain, or distributed by a trainer. `checkpoint` may be a folder of checkpoints, for its
-    newest. `ema=True`, or the name given to `EMAHandler.attach`, takes the averaged weights.
+    Example:
+        Checkpoint("runs/pretraining/checkpoints").attach(trainer)
+        trainer.run(train_loader)
+        load_weights(model, "runs/pretraining/checkpoints")
     """
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"load_weights takes the model first, but got a {type(model).__name__}.")
@@ -50,16 +55,19 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
         model_state.restore(stored, inventory, weights, _average_named(ema))
     if backend is not None:
         backend.weights_changed()
-    comm.announce(f"loaded the {'averaged ' * bool(ema)}weights of {stored.path}")
+    comm.announce(f"loaded the {_kind_of_weights(ema)} of {stored.path}")
 
 
 def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str = False) -> None:
     """Write a safetensors file that the plain model loads strictly. All ranks call this, and rank 0 writes.
 
-        export_weights(trainer, "model.safetensors")
-        model.load_state_dict(safetensors.torch.load_file("model.safetensors"))
+    Args:
+        source: A trainer, a checkpoint, or a folder of checkpoints, for its newest.
+        file: The file to write.
+        ema: As for `load_weights`.
 
-    `source` is a trainer, a checkpoint, or a folder of checkpoints, for its newest. `ema` is as for `load_weights`.
+    Example:
+        export_weights(trainer, "model.safetensors")
     """
     if not isinstance(source, (str, os.PathLike)) and not hasattr(source, "full_state_dict"):
         raise ConfigurationError(f"export_weights takes a trainer or a path, but got a {type(source).__name__}.")
@@ -80,11 +88,17 @@ def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str
         if comm.world.rank == 0:
             _write(state if stored is None else model_state.state_dict_of(stored, _average_named(ema)), path)
     origin = f"update {source.state.iteration}" if stored is None else stored.path
-    comm.announce(f"wrote the {'averaged ' * bool(ema)}weights of {origin} to {file}")
+    comm.announce(f"wrote the {_kind_of_weights(ema)} of {origin} to {file}")
+
+
+def _kind_of_weights(ema: bool | str) -> str:
+    return "averaged weights" if ema else "weights"
 
 
 def _average_named(ema: bool | str) -> str | None:
-    return ema if isinstance(ema, str) else "ema" if ema else None
+    if isinstance(ema, str):
+        return ema
+    return "ema" if ema else None
 
 
 def _write(state: dict[str, Any], file: Path) -> None:

@@ -87,7 +87,7 @@ class Sizer:
         self.learn(())
 
     def learn(self, batches: Iterable[Any]) -> None:
-        """Begin with new data. Some of its batches may settle what one alone leaves open."""
+        """Begin with new data. Some of its batches may decide what one alone leaves open."""
         self._lists_are_rows: bool | None = None
         self._first_doubt: tuple[int, int] | None = None
         for batch in batches:

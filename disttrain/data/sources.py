@@ -31,7 +31,14 @@ class _Sharded:
 
 
 def sharded(data: Iterable[Any]) -> Iterable[Any]:
-    """Declare that each rank's `data` is already its own share: `trainer.run(sharded(stream))`."""
+    """Declare that each rank's data is already its own share, so that no batch of it is dealt to another rank.
+
+    Args:
+        data: This rank's DataLoader, or any iterable of batches.
+
+    Example:
+        trainer.run(sharded(train_loader))
+    """
     return _Sharded(data)
 
 

@@ -24,7 +24,10 @@ def check_keys(config: dict[str, Any]) -> Iterator[Finding]:
     # The launcher reads the last one, though it has no flag for it.
     flags = [*vars(launch_command_parser().parse_args(["script"])), "fsdp_ignored_modules"]
     for name, prefix in _SECTIONS.items():
-        for key in section if isinstance(section := config.get(name), dict) else ():
+        section = config.get(name)
+        if not isinstance(section, dict):
+            continue
+        for key in section:
             if (flag := prefix + str(key).removeprefix(prefix)) not in flags:
                 meant = _nearest(flag, flags) or _nearest(f"{name}_{key}", flags)
                 text = f"The launcher ignores {key} in {name}."

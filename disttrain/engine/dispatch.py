@@ -81,6 +81,7 @@ class Dispatcher:
         Args:
             event_name: An event, perhaps with filters and a priority, or several joined with `|`.
             handler: Any callable.
+            args, kwargs: Further arguments for it.
 
         Returns:
             A handle whose `remove()` detaches the handler again.

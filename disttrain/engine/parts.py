@@ -81,8 +81,9 @@ class _MetricsPart(Part):
                 state["objects"].pop(key, None)
                 result = state["metrics"].pop(meter.name, None)
                 # A result that is a dict was also stored under each of its own keys.
-                for name in result if isinstance(result, Mapping) else ():
-                    state["metrics"].pop(name, None)
+                if isinstance(result, Mapping):
+                    for name in result:
+                        state["metrics"].pop(name, None)
                 message = f"{stored.path} holds another metric under the name {meter.name!r}: {reason}"
             elif key in state["objects"] or state["engine"]["in_epoch"] in (None, 0):
                 continue

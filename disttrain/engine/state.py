@@ -9,7 +9,10 @@ from disttrain.data import MicroBatch
 
 @dataclass
 class State:
-    """All but `batch`, `micro_batch`, `output` and `data_seconds` are the same on every rank."""
+    """What handlers read as `engine.state`. Its fields are described in docs/api.md.
+
+    All but `batch`, `micro_batch`, `output` and `data_seconds` are the same on every rank.
+    """
 
     # Updates, from 1, skipped ones included.
     iteration: int = 0

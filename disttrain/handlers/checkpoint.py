@@ -35,8 +35,6 @@ _broken: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 class Checkpoint:
     """Saves the whole run at an event and on a stop signal. The same command, run again, goes on from there.
 
-        Checkpoint("runs/a/checkpoints").attach(trainer, Events.ITERATION_COMPLETED(every=500) | Events.COMPLETED)
-
     Args:
         dirname: A folder that all ranks share.
         keep_last: How many of the newest checkpoints stay. None keeps all.
@@ -46,6 +44,9 @@ class Checkpoint:
         score_function: `trainer ->` a number, higher being better, or None for no score.
         keep_best: How many checkpoints stay for their score, beside the newest.
         background: Copy to host memory, and write while training goes on.
+
+    Example:
+        Checkpoint("runs/a/checkpoints").attach(trainer, Events.ITERATION_COMPLETED(every=500) | Events.COMPLETED)
     """
 
     needs_all_ranks = True
@@ -97,7 +98,7 @@ class Checkpoint:
         return next(iter(self._folder.best()), None)
 
     def attach(self, trainer: Engine, event: EventSpec = Events.EPOCH_COMPLETED | Events.COMPLETED) -> "Checkpoint":
-        """Save at `event`, once its other handlers have run."""
+        """Resume `trainer` when it starts to run, and save it at `event`, once that event's other handlers have run."""
         if not isinstance(trainer, Engine) or not trainer.step.continues:
             raise ConfigurationError(
                 "Attach Checkpoint to the trainer. To keep the best, use the event at which you evaluate, and "

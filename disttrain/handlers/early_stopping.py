@@ -14,17 +14,21 @@ from disttrain.runtime import comm
 class EarlyStopping:
     """Terminates `trainer` after `patience` scores in a row that are no better than the best.
 
-        stopper = EarlyStopping(3, lambda evaluator: evaluator.state.metrics["accuracy"], trainer)
-        evaluator.add_event_handler(Events.COMPLETED, stopper)
-
     Its count is part of the trainer's checkpoints, and a run that it stopped stays stopped when resumed.
 
     Args:
+        patience: How many such scores end the run.
+        trainer: The engine to stop.
         score_function: Gets the engine that this handler is attached to. NaN is never an improvement.
         threshold: How much better a score must be; with `threshold_mode="rel"`, as a share of the best.
+        threshold_mode: "abs" or "rel".
         cumulative: Whether gains below the threshold add up.
         mode: Whether "max" or "min" is better.
         min_delta, cumulative_delta: Ignite's earlier names for `threshold` and `cumulative`.
+
+    Example:
+        stopper = EarlyStopping(3, lambda evaluator: evaluator.state.metrics["accuracy"], trainer)
+        evaluator.add_event_handler(Events.COMPLETED, stopper)
     """
 
     needs_all_ranks = False
@@ -66,6 +70,7 @@ class EarlyStopping:
         trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.FIRST), self._forget_an_earlier_run)
 
     def attach(self, engine: Engine, event: EventSpec = Events.COMPLETED) -> "EarlyStopping":
+        """Take a score at each `event` of `engine`, which is usually the evaluator."""
         engine.add_event_handler(event, self)
         return self
 

@@ -18,11 +18,16 @@ from disttrain.supervised import Trainer
 class EMAHandler:
     """After each applied update, `average += momentum * (weights - average)`. Each rank averages its own shards.
 
+    The average starts from the weights before the first update. Buffers are not averaged.
+
+    Args:
+        model: The trainer's model.
+        momentum: The share of the new weights.
+
+    Example:
         ema = EMAHandler(model, momentum=0.001).attach(trainer)
         with ema.applied():
             evaluator.run(validation_loader)
-
-    The average starts from the weights before the first update. Buffers are not averaged.
     """
 
     needs_all_ranks = True
@@ -42,7 +47,7 @@ class EMAHandler:
         self._is_applied = self._unpublished = False
 
     def attach(self, trainer: Trainer, name: str = "ema", event: EventSpec = Events.STEP_COMPLETED) -> "EMAHandler":
-        """`name` tells several averages apart in a checkpoint."""
+        """Average at each `event` of `trainer`. `name` tells several averages apart in a checkpoint."""
         backend = backends.backend_of(self._model)
         if backend is None or not isinstance(trainer, Trainer) or trainer.backend is not backend:
             raise ConfigurationError("Attach EMAHandler to the supervised trainer of its model.")

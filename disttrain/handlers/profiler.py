@@ -30,8 +30,15 @@ class Profiler:
     """Records `updates` updates after the first `skip` of a run, to `dirname/rank-N.json` for Perfetto.
 
     The phases are labelled disttrain/data, forward, loss, backward, gradients, clip, step and handlers.
-    Other keywords go to `torch.profiler.profile`, and `profile` holds the finished recording.
+    `profile` holds the finished recording.
 
+    Args:
+        dirname: The folder of the recordings.
+        skip: The updates that pass first.
+        updates: The updates that are recorded.
+        options: For `torch.profiler.profile`.
+
+    Example:
         Profiler("runs/a/profile", skip=5, updates=3).attach(trainer)
     """
 
@@ -43,6 +50,7 @@ class Profiler:
         self.profile: torch.profiler.profile | None = None
 
     def attach(self, trainer: Engine) -> None:
+        """Record in each run of `trainer`."""
         if dry_run.observer is None:
             trainer.add_event_handler(Events.STARTED, self._arm)
 

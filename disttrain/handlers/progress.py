@@ -23,12 +23,13 @@ _BAR_WITHOUT_END = "{desc} {n_fmt}{postfix}"
 class ProgressBar:
     """Shows the loss, gradient norm, learning rate, speed and time left.
 
-        ProgressBar().attach(trainer, metric_names="all")
-
     Args:
         persist: Keep the bar on the screen when the run ends.
         line_seconds: Without a terminal, the time between lines. The first and last iteration always get one.
         tqdm_kwargs: For `tqdm`, such as `desc` and `file`.
+
+    Example:
+        ProgressBar().attach(trainer, metric_names="all")
     """
 
     def __init__(self, persist: bool = True, *, line_seconds: float = 10.0, **tqdm_kwargs: Any) -> None:
@@ -46,7 +47,13 @@ class ProgressBar:
         *,
         state_attributes: Sequence[str] | None = None,
     ) -> None:
-        """Follow the engine's runs. The optional arguments add values, as for `OutputHandler`."""
+        """Follow an engine's runs, in place of any earlier bar.
+
+        Args:
+            engine: The trainer, an evaluator or a plain Engine.
+            metric_names, output_transform, state_attributes: Further values to show, as for `OutputHandler`.
+            event_name: When the bar may be drawn anew.
+        """
         extras = OutputHandler("", metric_names or [], output_transform, state_attributes=state_attributes)
         display = _Display(engine, extras, self._line_seconds, self._tqdm_kwargs)
         # An engine has one bar: a notebook cell that runs again replaces it.
@@ -58,7 +65,7 @@ class ProgressBar:
         attached.enter_context(engine.add_event_handler(Events.COMPLETED | Events.INTERRUPT, display.finish))
 
     def log_message(self, message: str) -> None:
-        """Print a line on rank 0, without breaking the bar."""
+        """Print `message` on rank 0, without breaking the bar."""
         if comm.world.rank == 0:
             tqdm.write(message, file=self._tqdm_kwargs.get("file"))
 
@@ -121,7 +128,8 @@ class _Display:
         if isinstance(self._engine, Trainer):
             parts += [f"loss {state.loss:.4g}", f"grad norm {state.grad_norm:.3g}"]
             parts.append(f"lr {max(state.learning_rates, default=math.nan):.3g}")
-            parts += [f"{state.skipped_updates} skipped"] * bool(state.skipped_updates)
+            if state.skipped_updates:
+                parts.append(f"{state.skipped_updates} skipped")
         parts += [f"{name} {value:.4g}" for name, value in self._extras.scalars(self._engine).items()]
         speed = self._samples / max(self._seconds, 1e-9)
         parts.append(f"{speed:.0f} samples/s" if speed >= 100 else f"{speed:.3g} samples/s")

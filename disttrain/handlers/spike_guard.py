@@ -15,11 +15,15 @@ _LEAST_SPREAD = 0.05
 
 
 class SpikeGuard:
-    """Skips an update whose loss or gradient norm is over `sigmas` standard deviations above its recent mean.
+    """Skips an update whose loss or gradient norm is far above its recent mean.
 
-    "Recent" is the last `window` updates that were applied; nothing is skipped before `warmup` of them.
-    After `accept_after` spikes in a row, the new level is taken as normal and the warm-up begins again.
+    Args:
+        sigmas: How far, in standard deviations.
+        window: How many of the last applied updates count as recent.
+        warmup: Nothing is skipped before this many of them.
+        accept_after: After this many spikes in a row, the new level is taken as normal and the warm-up begins again.
 
+    Example:
         SpikeGuard(sigmas=8).attach(trainer)
     """
 

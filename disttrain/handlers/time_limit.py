@@ -11,9 +11,13 @@ from disttrain.events import Events, EventSpec
 class TimeLimit:
     """Stops like a signal, `limit_sec` seconds after it was created: finish the update, save, exit with status 75.
 
-        TimeLimit(3.5 * 3600).attach(trainer)
-
     Leave time for one more update, any evaluation that follows it, and a save.
+
+    Args:
+        limit_sec: Seconds of wall-clock time.
+
+    Example:
+        TimeLimit(3.5 * 3600).attach(trainer)
     """
 
     needs_all_ranks = False
@@ -22,6 +26,7 @@ class TimeLimit:
         self._deadline = time.monotonic() + require_positive("limit_sec", limit_sec)
 
     def attach(self, trainer: Engine, event: EventSpec = Events.ITERATION_COMPLETED) -> "TimeLimit":
+        """Look at the clock at each `event` of `trainer`."""
         trainer.add_event_handler(event, self)
         return self
 

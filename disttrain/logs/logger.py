@@ -43,7 +43,17 @@ class Logger:
     def attach(
         self, engine: Engine, log_handler: Any, event_name: EventSpec, *args: Any, **kwargs: Any
     ) -> RemovableEventHandle:
-        """Run a logging handler on the event. Your own is called as `log_handler(engine, logger, event)`."""
+        """Run a logging handler on an event. Returns a handle whose `remove()` detaches it.
+
+        Args:
+            engine: The trainer, an evaluator or a plain Engine.
+            log_handler: One of disttrain's, or your own, which is called as `log_handler(engine, logger, event)`.
+            event_name: An event, perhaps with filters, or several joined with `|`.
+            args, kwargs: Further arguments for your own handler.
+
+        Example:
+            logger.attach(trainer, GradsScalarHandler(model), Events.ITERATION_COMPLETED(every=10))
+        """
         events = expand(event_name)
         self._join(engine)
         with ExitStack() as undo:
@@ -57,13 +67,13 @@ class Logger:
     def attach_output_handler(
         self, engine: Engine, event_name: EventSpec, *args: Any, **kwargs: Any
     ) -> RemovableEventHandle:
-        """Attach an `OutputHandler` with these arguments."""
+        """Attach `OutputHandler(*args, **kwargs)` to `engine`, at `event_name`."""
         return self.attach(engine, OutputHandler(*args, **kwargs), event_name)
 
     def attach_opt_params_handler(
         self, engine: Engine, event_name: EventSpec, *args: Any, **kwargs: Any
     ) -> RemovableEventHandle:
-        """Attach an `OptimizerParamsHandler` with these arguments."""
+        """Attach `OptimizerParamsHandler(*args, **kwargs)` to `engine`, at `event_name`."""
         return self.attach(engine, OptimizerParamsHandler(*args, **kwargs), event_name)
 
     def watch(
@@ -79,11 +89,15 @@ class Logger:
         """Log the cheap signals, at the first update, the last, and the given intervals. None turns one off.
 
         Args:
+            trainer: The result of `create_supervised_trainer`.
             scalars_every: The loss, gradient norm, learning rates and skipped updates.
             norms_every: Norms and update ratios per parameter; clipped share, loss scale, speed and memory.
             histograms_every: Histograms of gradients and weights.
             depth: Log per module this many levels down, not per parameter.
             whitelist: The parameters to log, as for `WeightsScalarHandler`.
+
+        Example:
+            logger.watch(trainer, norms_every=10, histograms_every=None)
         """
         if not isinstance(trainer, Trainer):
             raise ConfigurationError(

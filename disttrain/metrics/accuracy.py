@@ -9,7 +9,15 @@ from disttrain.metrics.base import Metric, predictions_and_targets
 
 
 class Accuracy(Metric):
-    """Takes scores with the classes on dimension 1, or predicted labels shaped like the targets."""
+    """The share of right predictions, from scores with the classes on dimension 1 or labels shaped like the targets.
+
+    Args:
+        output_transform: `engine.state.output ->` what the metric sees. Default: `(y_pred, y)` as it comes.
+        ignore_index: Targets of this value are not counted.
+
+    Example:
+        Accuracy().attach(evaluator, "accuracy")
+    """
 
     summed = ("correct", "counted")
 

@@ -17,6 +17,12 @@ class Average(Metric):
     """The mean of a value. One number is a batch's mean; a tensor has one row per sample.
 
     On a trainer without an `output_transform`, the value is the loss.
+
+    Args:
+        output_transform: `engine.state.output ->` what the metric sees.
+
+    Example:
+        Average(lambda output: output[0].max(1).values).attach(evaluator, "top score")
     """
 
     summed = ("total", "count")
@@ -61,9 +67,16 @@ class TrainingPair(tuple[Any, Any]):
 
 
 class RunningAverage(Metric):
-    """An exponential average, stored after every update, of the metric `src` or else of an `Average`.
+    """An exponential average, stored after every applied update. With no argument, it is that of the trainer's loss.
 
-    Skipped updates are left out. With `epoch_bound`, each epoch starts afresh.
+    Args:
+        src: The metric to average. Default: an `Average`.
+        alpha: The weight that the earlier value keeps.
+        output_transform: For that default `Average`.
+        epoch_bound: Whether each epoch starts afresh.
+
+    Example:
+        RunningAverage(alpha=0.9).attach(trainer, "smooth loss")
     """
 
     def __init__(

@@ -30,6 +30,10 @@ class Metric:
     By default every rank is shown every rank's batches, which is right for any metric. If the state is
     only sums, name them in `summed`: each rank then sees its own batches, and the sums are added up.
 
+    Args:
+        output_transform: `engine.state.output ->` what `update` gets.
+
+    Example:
         class MeanError(Metric):
             summed = ("total", "count")
 
@@ -43,6 +47,8 @@ class Metric:
 
             def compute(self):
                 return float(self.total / self.count)
+
+        MeanError(lambda output: (output[0].argmax(1), output[1])).attach(evaluator, "error")
     """
 
     summed: ClassVar[tuple[str, ...]] = ()
@@ -64,12 +70,15 @@ class Metric:
             cls.summed = vars(cls).get("summed", ())
 
     def reset(self) -> None:
+        """Forget all batches. Called at the start of each epoch."""
         raise NotImplementedError
 
     def update(self, output: Any) -> None:
+        """Take in one batch's `output`."""
         raise NotImplementedError
 
     def compute(self) -> Any:
+        """Return the value of the batches since `reset`."""
         raise NotImplementedError
 
     def attach(self, engine: Engine, name: str) -> None:

@@ -10,9 +10,14 @@ from disttrain.metrics.base import Metric, predictions_and_targets
 
 
 class EpochMetric(Metric):
-    """Keeps an epoch's outputs on the host and calls `compute_fn(y_pred, y)` on them, in data order.
+    """Keeps an epoch's outputs on the host, for a value that needs all of them at once.
 
-    Example: `EpochMetric(lambda y_pred, y: roc_auc_score(y, y_pred[:, 1]))`.
+    Args:
+        compute_fn: `(y_pred, y) ->` the value. It gets all samples, in the data's order.
+        output_transform: `engine.state.output ->` what the metric sees.
+
+    Example:
+        EpochMetric(lambda y_pred, y: y_pred.max(1).values.median()).attach(evaluator, "median score")
     """
 
     def __init__(

@@ -20,7 +20,11 @@ from disttrain.runtime import comm
 
 
 def as_metric(metric: Any) -> Metric:
-    """Adapt another library's metric: `as_metric(torchmetrics.MeanSquaredError()).attach(trainer, "mse")`."""
+    """Adapt another library's metric, so that it can be attached to a trainer. Evaluators do this themselves.
+
+    Args:
+        metric: One of torchmetrics or of Ignite. One of disttrain's is returned as it is.
+    """
     if isinstance(metric, Metric):
         return metric
     packages = {kind.__module__.partition(".")[0] for kind in type(metric).__mro__}
@@ -60,21 +64,21 @@ class _TorchMetric(MergingMetric):
                 part._init_compute_groups()
         super().__init__(metric)
 
-    def _holders(self) -> list[Any]:
+    def _owners(self) -> list[Any]:
         return [part for part in self._metric.modules() if self._is_metric(part)]
 
     def _is_metric(self, value: Any) -> bool:
         return isinstance(value, (self._library.Metric, self._library.MetricCollection))
 
-    def _rules(self, holder: Any) -> dict[str, Rule]:
-        if isinstance(holder, self._library.MetricCollection):
+    def _rules(self, owner: Any) -> dict[str, Rule]:
+        if isinstance(owner, self._library.MetricCollection):
             return {}
         data = self._library.utilities.data
         of_tensors = {data.dim_zero_sum: Rule.SUM, data.dim_zero_max: Rule.MAX, data.dim_zero_min: Rule.MIN}
         of_lists = {data.dim_zero_cat: Rule.LIST, None: Rule.LIST}
         rules = {"_update_count": Rule.SUM, "_computed": Rule.CACHE}
-        for name, reduction in holder._reductions.items():
-            if rule := (of_lists if isinstance(holder._defaults[name], list) else of_tensors).get(reduction):
+        for name, reduction in owner._reductions.items():
+            if rule := (of_lists if isinstance(owner._defaults[name], list) else of_tensors).get(reduction):
                 rules[name] = rule
         return rules
 
@@ -125,31 +129,31 @@ class _IgniteMetric(MergingMetric):
         self._shared: list[Any] = []
         super().__init__(metric)
         event = self._ignite.Events.ITERATION_COMPLETED
-        self._driven = [p for p in self._holders() if self._host.has_event_handler(p.iteration_completed, event)]
+        self._driven = [p for p in self._owners() if self._host.has_event_handler(p.iteration_completed, event)]
 
-    def _holders(self) -> list[Any]:
-        holders = [self._metric]
-        for holder in holders:
-            for item in nested.leaves(vars(holder)):
-                if self._is_metric(item) and not any(item is known for known in holders):
-                    holders.append(item)
-        return holders
+    def _owners(self) -> list[Any]:
+        owners = [self._metric]
+        for owner in owners:
+            for item in nested.leaves(vars(owner)):
+                if self._is_metric(item) and not any(item is known for known in owners):
+                    owners.append(item)
+        return owners
 
     def _is_metric(self, value: Any) -> bool:
         return isinstance(value, self._library.Metric)
 
-    def _rules(self, holder: Any) -> dict[str, Rule]:
+    def _rules(self, owner: Any) -> dict[str, Rule]:
         # Private: what Ignite's metrics learn from a batch, cache, or gather by hand in `compute`.
         rules = {"_type": Rule.SAME, "_num_classes": Rule.SAME, "_updated": Rule.SAME, "_result": Rule.CACHE}
-        if isinstance(holder, (self._library.Precision, self._library.Recall)):
+        if isinstance(owner, (self._library.Precision, self._library.Recall)):
             rules["_weight"] = Rule.SUM
-        if isinstance(holder, self._library.EpochMetric):
+        if isinstance(owner, self._library.EpochMetric):
             rules |= {"_predictions": Rule.LIST, "_targets": Rule.LIST}
-        for declared in _reduced_attributes(type(holder)):
+        for declared in _reduced_attributes(type(owner)):
             name, _, operation = declared.partition(":")
             if operation != "PRODUCT":
                 rules[name] = Rule[operation or "SUM"]
-        return {name: rule for name, rule in rules.items() if name in vars(holder)}
+        return {name: rule for name, rule in rules.items() if name in vars(owner)}
 
     def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
         # As in Ignite, a confusion matrix counts a batch once, though it is attached beside an IoU that is made of it.

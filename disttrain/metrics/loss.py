@@ -25,7 +25,16 @@ _PROBED_BATCHES = 4
 
 
 class Loss(Metric):
-    """What `loss_fn` would give on all the data as one batch. `count_fn` is as for the trainer."""
+    """What a loss would give on all the data as one batch.
+
+    Args:
+        loss_fn: `(y_pred, y) ->` a mean.
+        output_transform: `engine.state.output ->` what the metric sees.
+        count_fn: `y ->` the number of items that `loss_fn` averaged over.
+
+    Example:
+        Loss(loss_fn).attach(evaluator, "loss")
+    """
 
     summed = ("total", "count")
 

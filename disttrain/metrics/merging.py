@@ -43,14 +43,14 @@ class MergingMetric(Metric):
         self._device = torch.device("cpu")
         super().__init__()
 
-    def _holders(self) -> list[Any]:
+    def _owners(self) -> list[Any]:
         """The metric, and those that it is made of."""
         raise NotImplementedError
 
     def _is_metric(self, value: Any) -> bool:
         raise NotImplementedError
 
-    def _rules(self, holder: Any) -> dict[str, Rule]:
+    def _rules(self, owner: Any) -> dict[str, Rule]:
         raise NotImplementedError
 
     def _move_to(self, device: torch.device) -> None:
@@ -115,7 +115,7 @@ class MergingMetric(Metric):
         return _Part([state.values() for state in split], next(filter(None, changes), None))
 
     def _find_states(self) -> None:
-        self._states = [states.state_of(holder, self._rules(holder), self._ignored) for holder in self._holders()]
+        self._states = [states.state_of(owner, self._rules(owner), self._ignored) for owner in self._owners()]
 
     def _decide(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
         self._device, doubt = engine.accelerator.device, None
@@ -132,12 +132,12 @@ class MergingMetric(Metric):
             comm.announce(f"every rank's outputs travel to every rank for {type(self._metric).__name__}, since {doubt}")
 
     def _copy(self) -> "MergingMetric":
-        holders = {id(holder): holder for holder in self._holders()}
+        owners = {id(owner): owner for owner in self._owners()}
         # Networks, and functions with whatever they refer to, may be as large as the model.
         shared = {}
-        for item in nested.leaves([vars(holder) for holder in holders.values()]):
+        for item in nested.leaves([vars(owner) for owner in owners.values()]):
             inside = item.modules() if isinstance(item, nn.Module) else [item]
-            if callable(item) and not any(id(getattr(part, "__self__", part)) in holders for part in inside):
+            if callable(item) and not any(id(getattr(part, "__self__", part)) in owners for part in inside):
                 shared[id(item)] = item
         return type(self)(copy.deepcopy(self._metric, shared))
 
@@ -162,7 +162,7 @@ class MergingMetric(Metric):
         for state, found, expected in zip(self._states, merged.values, twice.values, strict=True):
             for name in found:
                 if not _are_close(states.plain_data(found[name]), states.plain_data(expected[name])):
-                    return f"{type(state.holder).__name__}.{name} does not merge as it is declared to"
+                    return f"{type(state.owner).__name__}.{name} does not merge as it is declared to"
         return None
 
 

@@ -42,13 +42,13 @@ class Value:
 
 
 class State:
-    """The attributes of `holder` that `update` changes. They are either whole on every rank, or split among them.
+    """The attributes of `owner` that `update` changes. They are either whole on every rank, or split among them.
 
     `rules` names those attributes, and `ignored` those that may change without being state.
     """
 
-    def __init__(self, holder: Any, rules: dict[str, Rule], ignored: Collection[str]) -> None:
-        self.holder, self._rules, self._ignored = holder, rules, ignored
+    def __init__(self, owner: Any, rules: dict[str, Rule], ignored: Collection[str]) -> None:
+        self.owner, self._rules, self._ignored = owner, rules, ignored
         self.is_split = False
         # The batches since the split, counting fillers, and in which of them each list's entries came.
         self._turn = 0
@@ -58,12 +58,12 @@ class State:
     def split(self, keeps_the_past: bool) -> None:
         """One rank keeps what was counted so far, and the others start from nothing."""
         for name, rule in self._rules.items():
-            value = getattr(self.holder, name)
+            value = getattr(self.owner, name)
             if rule is Rule.SUM and not keeps_the_past:
-                setattr(self.holder, name, torch.zeros_like(value) if isinstance(value, Tensor) else type(value)())
+                setattr(self.owner, name, torch.zeros_like(value) if isinstance(value, Tensor) else type(value)())
             elif rule is Rule.LIST:
-                setattr(self.holder, name, list(value) if keeps_the_past else [])
-                self._turns[name] = [0] * len(getattr(self.holder, name))
+                setattr(self.owner, name, list(value) if keeps_the_past else [])
+                self._turns[name] = [0] * len(getattr(self.owner, name))
         self.is_split, self._turn, self._others = True, 0, None
 
     def before_update(self, is_metric: Callable[[Any], bool]) -> None:
@@ -73,7 +73,7 @@ class State:
     def end_turn(self) -> None:
         self._turn += 1
         for name, turns in self._turns.items():
-            length = len(getattr(self.holder, name))
+            length = len(getattr(self.owner, name))
             turns[length:] = []
             turns += [self._turn] * (length - len(turns))
 
@@ -83,15 +83,15 @@ class State:
             return None
         now = self._describe_others(is_metric)
         changed = (name for name in now if now[name] != self._others.get(name))
-        return next((f"{type(self.holder).__name__}.{name}" for name in changed), None)
+        return next((f"{type(self.owner).__name__}.{name}" for name in changed), None)
 
     def _describe_others(self, is_metric: Callable[[Any], bool]) -> dict[str, list[Any]]:
-        others = {k: v for k, v in vars(self.holder).items() if k not in self._rules and k not in self._ignored}
+        others = {k: v for k, v in vars(self.owner).items() if k not in self._rules and k not in self._ignored}
         return {name: list(_marks(value, is_metric)) for name, value in others.items()}
 
     def values(self) -> dict[str, Value]:
         """Copies of this rank's part."""
-        held = {name: getattr(self.holder, name) for name, rule in self._rules.items() if rule is not Rule.CACHE}
+        held = {name: getattr(self.owner, name) for name, rule in self._rules.items() if rule is not Rule.CACHE}
         found = {}
         for name, data in _copy_to_host(held).items():
             if self._rules[name] is Rule.LIST:
@@ -105,16 +105,16 @@ class State:
             if rule is not Rule.CACHE:
                 data = plain_data(merged[name])
                 data = nested.to_device(data, device) if merged[name].was_on_device else data
-            setattr(self.holder, name, data)
+            setattr(self.owner, name, data)
         self.is_split = False
 
 
-# Composed metrics share their parts, which must be split and merged once. A state keeps its holder's id taken.
-_by_holder: "weakref.WeakValueDictionary[int, State]" = weakref.WeakValueDictionary()
+# Composed metrics share their parts, which must be split and merged once. A state keeps its owner's id taken.
+_by_owner: "weakref.WeakValueDictionary[int, State]" = weakref.WeakValueDictionary()
 
 
-def state_of(holder: Any, rules: dict[str, Rule], ignored: Collection[str]) -> State:
-    return _by_holder.setdefault(id(holder), State(holder, rules, ignored))
+def state_of(owner: Any, rules: dict[str, Rule], ignored: Collection[str]) -> State:
+    return _by_owner.setdefault(id(owner), State(owner, rules, ignored))
 
 
 def merge(parts: list[dict[str, Value]]) -> dict[str, Value]:

@@ -31,7 +31,9 @@ def fingerprint(tensor: Tensor) -> Tensor:
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse().coalesce().values()
     total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    for chunk in tensor.detach().resolve_conj().reshape(-1).split(_CHUNK) if tensor.numel() else ():
+    if not tensor.numel():
+        return total
+    for chunk in tensor.detach().resolve_conj().reshape(-1).split(_CHUNK):
         chunk = chunk.clone(memory_format=torch.contiguous_format)
         words = chunk.view(torch.int16 if chunk.element_size() > 1 else torch.int8).long()
         # Weighted by position, so that the same change in another row counts as different.

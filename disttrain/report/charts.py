@@ -95,7 +95,7 @@ def line_chart(title: str, lines: dict[str, Series], last_update: int, incidents
             parts.append(f'<path class="line c{number % 4}" d="M{"L".join(points)}h0"/>')
         legend += f' <span class="c{number % 4}">{escape(name)}</span>' if len(lines) > 1 else ""
     return (
-        f"<figure><figcaption><b>{escape(title)}</b>{' (log scale)' * is_log}{legend}</figcaption>"
+        f"<figure><figcaption><b>{escape(title)}</b>{' (log scale)' if is_log else ''}{legend}</figcaption>"
         f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg></figure>'
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 from disttrain.logs import tags
 from disttrain.report.event_files import Series
 from disttrain.report.run import Layer, Run, finite, later_half, typical
+from disttrain.wording import counted
 
 # Fewer logged values than this prove nothing about a layer.
 MIN_LOGS = 3
@@ -57,7 +58,7 @@ def unchecked(run: Run) -> list[str]:
         notes.append("No per-layer gradient 2-norms were logged. Add `logger.watch(trainer)` to the script.")
     elif logs < MIN_LOGS:
         notes.append(
-            f"Finite gradient norms were logged {logs} time{'s' * (logs != 1)}, and judging a layer takes {MIN_LOGS}."
+            f"Finite gradient norms were logged {counted(logs, 'time')}, and judging a layer takes {MIN_LOGS}."
         )
     elif not any(layer.update_ratio for layer in run.layers):
         notes.append("No update ratios were logged, so how fast layers move was not checked.")
@@ -79,7 +80,7 @@ def _incidents(run: Run) -> Iterator[Finding]:
     saved = f"; the first one's batch is {first['batch_file']}" if first.get("batch_file") else ""
     modules = [str(incident["module"]) for incident in run.incidents if incident.get("module")]
     advice = f"The records are in the run's incidents folder{saved}."
-    yield Finding("incidents", f"{count} incident{'s' * (count > 1)}", message, advice, list(dict.fromkeys(modules)))
+    yield Finding("incidents", counted(count, "incident"), message, advice, list(dict.fromkeys(modules)))
 
 
 def _nonfinite_weights(run: Run) -> Iterator[Finding]:

@@ -121,7 +121,9 @@ def _curves(run: Run) -> str:
     if not drawn:
         return ""
     page = f'<h2>Curves by update</h2><div class="charts">{"".join(drawn)}</div>'
-    return page + '<p class="quiet">Red lines mark incidents and non-finite values.</p>' * ('class="mark"' in page)
+    if 'class="mark"' in page:
+        page += '<p class="quiet">Red lines mark incidents and non-finite values.</p>'
+    return page
 
 
 def _incidents(run: Run) -> str:

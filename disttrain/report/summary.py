@@ -11,6 +11,7 @@ from disttrain.logs import tags
 from disttrain.report.event_files import Series
 from disttrain.report.findings import Finding, find_problems, unchecked
 from disttrain.report.run import Run, finite, typical
+from disttrain.wording import counted
 
 _WIDTH = 100
 LEGEND = "Medians over the later half of the run. Update ratio: the size of a step over that of the weights."
@@ -44,7 +45,7 @@ class Summary:
         if skipped := _last(run.curve(tags.SKIPPED_UPDATES), 0):
             parts.append(f"{skipped:.0f} skipped")
         if run.frozen:
-            parts.append(f"{len(run.frozen)} more layer{'s' * (len(run.frozen) > 1)} frozen or without gradient logs")
+            parts.append(f"{counted(len(run.frozen), 'more layer')} frozen or without gradient logs")
         return "; ".join(parts)
 
 

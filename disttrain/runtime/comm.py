@@ -207,10 +207,6 @@ def describe_ranks(values: Sequence[Any]) -> str:
     )
 
 
-def count_of_ranks() -> str:
-    return "1 rank" if world.size == 1 else f"{world.size} ranks"
-
-
 def announce(message: str) -> None:
     """Tell the user once, from rank 0."""
     if world.rank == 0:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
+from disttrain.wording import counted
 
 
 class Seat(NamedTuple):
@@ -86,7 +87,7 @@ def check_seats(seats: Sequence[Seat], may_share: bool) -> None:
         there = [seat for seat in seats if seat.host == crowded.host]
         gpus = len(set(there))
         raise ConfigurationError(
-            f"{crowded.host} runs {len(there)} ranks on {gpus} GPU{'s' * (gpus > 1)}, but each rank needs its own. "
+            f"{crowded.host} runs {len(there)} ranks on {counted(gpus, 'GPU')}, but each rank needs its own. "
             f"Pass --num_processes {gpus * len({seat.host for seat in seats})}, or use the scripts in launch/, which "
             "count the GPUs. To train on CPU ranks, set CUDA_VISIBLE_DEVICES to nothing."
         )

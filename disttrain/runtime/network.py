@@ -47,11 +47,11 @@ def choose_interface(own: str | None, everyones: Sequence[str | None]) -> None:
     if setting:
         allowed = _allowed_interfaces()
         os.environ[_VARIABLE] = min(allowed, key=lambda name: (name != routed, _is_loopback(interfaces[name][0])))
-    elif routed is not None and not _is_loopback(interfaces[routed][0]) and address != _gloo_s_own_choice():
+    elif routed is not None and not _is_loopback(interfaces[routed][0]) and address != _default_address_of_gloo():
         os.environ[_VARIABLE] = routed
 
 
-def _gloo_s_own_choice() -> str | None:
+def _default_address_of_gloo() -> str | None:
     """Where this is right it stays, since gloo would take only the first of an interface's addresses."""
     return next((address for _, address in _resolve(socket.gethostname())), None)
 

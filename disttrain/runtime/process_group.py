@@ -36,12 +36,12 @@ def meeting_place(timeout: timedelta | None) -> Meeting | None:
         has_peers = dist.get_world_size() > 1 and dist.get_backend() != "fake"
         return Meeting(default_store(), dist.get_rank(), dist.get_world_size()) if has_peers else None
     if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        return _launcher_s_store(timeout or comm.TIMEOUT)
+        return _launcher_store(timeout or comm.TIMEOUT)
     return None
 
 
 @functools.cache  # Also keeps the store alive where rank 0 is its server.
-def _launcher_s_store(timeout: timedelta) -> Meeting:
+def _launcher_store(timeout: timedelta) -> Meeting:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     return Meeting(dist.PrefixStore(f"attempt-{_attempt()}", store), rank, size)
 
@@ -54,7 +54,7 @@ def restart_arguments(timeout: timedelta | None) -> dict[str, Any]:
     """For `init_process_group`, so that restarted ranks do not read the addresses which the dead ones left."""
     if not _attempt() or is_started():
         return {}
-    store, rank, size = _launcher_s_store(timeout or comm.TIMEOUT)
+    store, rank, size = _launcher_store(timeout or comm.TIMEOUT)
     return {"store": store, "rank": rank, "world_size": size}
 
 

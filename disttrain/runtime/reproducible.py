@@ -13,12 +13,12 @@ from disttrain.errors import DisttrainWarning
 def make_reproducible(*, warn_only: bool = False) -> None:
     """Switch off TF32 and nondeterministic kernels in this process. Both are faster, so nothing else does this.
 
-        trainer = create_supervised_trainer(model, optimizer, loss_fn)
-        disttrain.make_reproducible()
-        trainer.run(train_loader)
-
     Args:
         warn_only: Let an operation that has no deterministic kernel warn, instead of raise.
+
+    Example:
+        make_reproducible()
+        trainer.run(train_loader)
     """
     if _accelerate_will_allow_tf32():
         warnings.warn(

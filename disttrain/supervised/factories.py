@@ -60,14 +60,19 @@ def create_supervised_trainer(
 ) -> Trainer:
     """Distribute a plain model and optimizer as the launcher's config says, and return their trainer.
 
-        trainer = create_supervised_trainer(model, optimizer, loss_fn, global_batch_size=256, max_grad_norm=1.0)
-        trainer.run(train_loader, max_epochs=3)
+    Start the script with `python` for one process, or with `accelerate launch --config_file ...` for DDP, FSDP or
+    DeepSpeed; `disttrain init` writes such files. Give `trainer.run` a plain DataLoader of `(x, y)` batches, the same
+    on every rank: the trainer deals them out and moves them to the device. One iteration is one update, and equals
+    that of one process on one large batch.
 
     Args:
+        model: Any `nn.Module`, not wrapped or prepared. Build the same one on every rank.
+        optimizer: A plain torch optimizer over the model's parameters.
         loss_fn: `(y_pred, y) ->` a mean, or a dict of named terms with the total under "loss".
         gradient_accumulation_steps: Batches per rank and update. Default: the launcher's value, else 1.
         global_batch_size: Samples per update, instead of the above; the same on any layout.
-        max_grad_norm: Clip the total gradient norm of order `norm_type` to this.
+        max_grad_norm: Clip the total gradient norm to this.
+        norm_type: The order of that norm, and of `state.grad_norm`: any p above 0, or "inf".
         max_grad_value: Clip each gradient element to this size, after any clipping by norm.
         lr_scheduler: A scheduler, or `(optimizer, total_updates) -> scheduler`. Steps per applied update.
         count_fn: `y ->` the number of items that `loss_fn` averaged over.
@@ -83,6 +88,18 @@ def create_supervised_trainer(
         skip_checks: The names of checks to switch off, as their warnings give them, or "all".
         size_fn: `batch ->` its number of samples, for batches that do not show it.
         drop_last_window: Leave out an epoch's last update if it has fewer samples than the others.
+        unknown: Refused. For Ignite's arguments, such as `device`, the error names what to use instead.
+
+    Example:
+        optimizer = torch.optim.AdamW(model.parameters())
+        trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), global_batch_size=64)
+
+        @trainer.on(Events.ITERATION_COMPLETED(every=10))
+        def report(engine):
+            engine.accelerator.print(engine.state.iteration, engine.state.loss)
+
+        trainer.run(train_loader, max_epochs=3)
+        weights = trainer.full_state_dict()
     """
     _refuse_unknown(unknown)
     options = Options(
@@ -135,14 +152,18 @@ def create_supervised_evaluator(
     skip_checks: str | Collection[str] = (),
     **unknown: Any,
 ) -> Evaluator:
-    """Return an engine that counts each sample once, and may run at any point of training.
+    """Return an engine that counts each sample once, and may run at any point of training. All ranks run it.
 
+    Args:
+        model: The trainer's model, a part of it, or any other.
+        metrics: By name, disttrain's, torchmetrics' or Ignite's.
+        prepare_batch, model_fn, model_transform, accelerator, size_fn, skip_checks, unknown: As for the trainer.
+        output_transform: `(x, y, y_pred) ->` what metrics see. Default: `(y_pred, y)`.
+        seed: Every run draws the same order and random numbers from it.
+
+    Example:
         evaluator = create_supervised_evaluator(model, metrics={"accuracy": Accuracy()})
         accuracy = evaluator.run(validation_loader).metrics["accuracy"]
-
-    `metrics` may be disttrain's, torchmetrics' or Ignite's. They see `output_transform(x, y, y_pred)`,
-    by default `(y_pred, y)`. Every run draws the same order and random numbers from `seed`. The other arguments are as
-    for the trainer.
     """
     _refuse_unknown(unknown)
     if not isinstance(model, nn.Module):

@@ -27,6 +27,7 @@ from disttrain.supervised.options import Options
 from disttrain.supervised.passes import Passes
 from disttrain.supervised.totals import LossAccumulator, Totals
 from disttrain.supervised.views import Gradients
+from disttrain.wording import counted
 
 
 class TrainingStep(Step):
@@ -147,7 +148,7 @@ class TrainingStep(Step):
             factors = "ranks x accumulation x batch size"
         else:
             size, factors = f"of {ranks} x {steps} batches", "ranks x accumulation"
-        layout = f"{backend.name}, {comm.count_of_ranks()}, {backend.place}, {backend.precision}"
+        layout = f"{backend.name}, {counted(comm.world.size, 'rank')}, {backend.place}, {backend.precision}"
         return f"{layout}, global batch {size} ({factors})"
 
     def start_epoch(self) -> None:

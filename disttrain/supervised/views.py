@@ -94,6 +94,7 @@ class Weights(TensorView):
     """The master weights, frozen ones included. Example: `trainer.weights.full("fc.weight")`."""
 
     def names(self) -> list[str]:
+        """The names of all parameters. A tied parameter appears once, under its first."""
         return list(self._backend.parameters)
 
     def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
@@ -122,6 +123,7 @@ class Gradients(TensorView):
     available = False
 
     def names(self) -> list[str]:
+        """The names of the trainable parameters. A tied parameter appears once, under its first."""
         return self._backend.trainable_names()
 
     def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
@@ -133,6 +135,7 @@ class Gradients(TensorView):
         return self._backend.gradients(None if names is None else self._resolve(names))
 
     def set(self, name: str, value: Tensor) -> None:
+        """Replace the gradient of `name`, also if it had none. Every rank passes the same whole `value`."""
         self._backend.mark_used(self.shards([name])[0].place.name)
         super().set(name, value)
 

@@ -2,6 +2,7 @@
 
 from disttrain.verify import counts, measure
 from disttrain.verify.record import Record
+from disttrain.wording import plural
 
 _NEVER = [
     "Clipping, the optimizer's step and the order of the data, which are compared between the two runs only.",
@@ -31,7 +32,7 @@ def _without_plain_check(config: Record, compared: int, unchecked: dict[int, str
         numbers = [number for number in unchecked if unchecked[number] == reason]
         kinds = [config.updates[number - 1].added for number in numbers]
         own = [str(number) for number, kind in zip(numbers, kinds, strict=True) if not kind]
-        names = [f"update{'s' * (len(own) > 1)} {', '.join(own)}"] if own else []
+        names = [f"{plural(len(own), 'update')} {', '.join(own)}"] if own else []
         names += [f"the {kind} window" for kind in kinds if kind]
         which = "" if len(numbers) == compared else f" for {' and '.join(names)}"
         found.append(f"The plain large-batch check was not made{which}: {reason}.")

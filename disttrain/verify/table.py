@@ -7,6 +7,7 @@ import textwrap
 from typing import Any
 
 from disttrain.verify.compare import Difference, Row, Verdict
+from disttrain.wording import counted
 
 _COLUMNS = "{:>12}  {:>12}  {:>11}  {:>11}  {:>10}  {:>14}  {:>12}"
 _SAME = {True: "same", False: "differ", None: "?"}
@@ -49,7 +50,7 @@ def _agreement(verdict: Verdict) -> str:
     own, added, checked = len(verdict.updates), len(verdict.added_updates), len(verdict.plain_checks)
     same = f"AGREE: both runs made the same {f'{own} updates' if own > 1 else 'update'}"
     if added:
-        same += f" and {added} added one{'s' * (added > 1)}"
+        same += f" and {counted(added, 'added one')}"
     if not verdict.independent:
         return f"{same}, but this is no proof: without the plain check, a fault that they share goes unseen."
     if checked < own + added:

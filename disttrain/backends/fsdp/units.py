@@ -117,8 +117,10 @@ class Unit2(Unit):
         self.state._pre_backward(None)
 
     def finish_backward(self, root: Unit, reached: bool) -> None:
+        if not reached:
+            return
         # FSDP reduces when the gradient leaves the unit's inputs. An earlier use of the weights comes after that.
-        for group in self._groups if reached else []:
+        for group in self._groups:
             if (group.reduce_grads or group._reduce_dtype) and any(map(_has_gradient, group.fsdp_params)):
                 idle = group._training_state
                 group.post_backward()

@@ -111,6 +111,7 @@ class Edits:
     def take_gradient_read(self) -> str | None:
         """A parameter whose `.grad` the script has asked for since the last call."""
         name = next((name for name, found in self._watches.items() if found.gradient_read), None)
-        for found in self._watches.values() if name else ():
-            found.gradient_read = False
+        if name is not None:
+            for found in self._watches.values():
+                found.gradient_read = False
         return name

@@ -29,14 +29,17 @@ from disttrain.supervised import Trainer
 class ActivationStatsHandler(Probe):
     """Logs `activations_<stat>/<module>` for the stats mean, std, max_abs, zero_share and, if any, nonfinite.
 
-        logger.attach(trainer, ActivationStatsHandler(model, whitelist=["attn"]), Events.ITERATION_COMPLETED(every=50))
-
     It looks at each module's first floating-point output, in the updates that it logs and no others. A compiled
     model runs uncompiled in those.
 
     Args:
+        model: The trainer's model, or one of its modules.
+        tag: Goes in front of every tag.
         whitelist: Substrings of module names, or `(name, module) -> bool`. By default, every module that has
             no children or has parameters of its own.
+
+    Example:
+        logger.attach(trainer, ActivationStatsHandler(model, whitelist=["attn"]), Events.ITERATION_COMPLETED(every=50))
     """
 
     begins_at = Events.ITERATION_STARTED

@@ -26,14 +26,16 @@ from disttrain.supervised import Trainer
 class NoiseScaleHandler(Probe):
     """Logs `train/noise_scale`: the global batch size, in samples, at which the gradient is half noise.
 
-        logger.attach(trainer, NoiseScaleHandler(), Events.ITERATION_COMPLETED(every=10))
-
     Batches much larger than that gain little per sample. An update must have two batches or more, from
     ranks or from accumulation, and the data must be shuffled. While the gradient cannot be told from zero,
     nothing is logged.
 
     Args:
+        tag: Goes in front of every tag.
         smoothing: The weight that earlier measurements keep at each new one. A single one is very noisy.
+
+    Example:
+        logger.attach(trainer, NoiseScaleHandler(), Events.ITERATION_COMPLETED(every=10))
     """
 
     begins_at = Events.ITERATION_STARTED

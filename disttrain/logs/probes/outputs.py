@@ -25,14 +25,16 @@ _AFTER_THE_STEP = list(Events)[list(Events).index(Events.STEP_COMPLETED) :]
 class OutputHandler(Reading):
     """Logs an engine's metrics, output or state as `<tag>/<name>`.
 
-        logger.attach(evaluator, OutputHandler("validation", metric_names=["accuracy"]), Events.COMPLETED)
-
     Args:
+        tag: Goes in front of every tag.
         metric_names: Keys of `state.metrics`, or "all". With nothing else to log, "all" is the default.
         output_transform: `state.output ->` a number or a dict of them. A trainer's output is its global loss,
             unless it has an `output_transform` of its own: then it is from rank 0's last batch.
         global_step_transform: `(engine, event) -> step`, in place of the trainer's iteration.
         state_attributes: Names of attributes of `state`, such as "grad_norm".
+
+    Example:
+        logger.attach(evaluator, OutputHandler("validation", metric_names=["accuracy"]), Events.COMPLETED)
     """
 
     needs_all_ranks = False
@@ -86,9 +88,15 @@ class OutputHandler(Reading):
 class OptimizerParamsHandler(Reading):
     """Logs a setting of each parameter group as `<param_name>/group_<n>`.
 
-        logger.attach(trainer, OptimizerParamsHandler(optimizer), Events.ITERATION_COMPLETED)
-
     The learning rate at a step is the one that the update used, also once the scheduler has moved on.
+
+    Args:
+        optimizer: The optimizer whose groups are read.
+        param_name: The setting, such as "weight_decay".
+        tag: Goes in front of every tag.
+
+    Example:
+        logger.attach(trainer, OptimizerParamsHandler(optimizer), Events.ITERATION_COMPLETED)
     """
 
     needs_all_ranks = False

@@ -53,7 +53,9 @@ def choose(whitelist: Whitelist, candidates: Mapping[str, Any], what: str) -> li
     if not candidates:
         raise ConfigurationError(f"The model has no {what} to log.")
     if not chosen:
-        examples = ", ".join(list(candidates)[:5]) + ", ..." * (len(candidates) > 5)
+        examples = ", ".join(list(candidates)[:5])
+        if len(candidates) > 5:
+            examples += ", ..."
         raise ConfigurationError(f"The whitelist {whitelist!r} matches no {what}. Their names are {examples}.")
     return chosen
 
@@ -80,8 +82,9 @@ class Selection:
         """Find the backend that holds the model. None means that no trainer has prepared it."""
         backend = backends.backend_of(self._model)
         if backend is None:
-            around = (getattr(found, "backend", None) for found in (engine, *Engine.running))
-            backend = next((b for b in around if b is not None and path_in(b, self._model) is not None), None)
+            around = (getattr(found.step, "backend", None) for found in (engine, *Engine.running))
+            running = (found for found in around if isinstance(found, DistributedModel))
+            backend = next((b for b in running if path_in(b, self._model) is not None), None)
         if backend is None:
             backend = next((b for b in parts.owners_of(self._model) if path_in(b, self._model) is not None), None)
         if backend is not self._backend or not self._names:

@@ -138,8 +138,6 @@ class _Histograms(_TensorHandler):
 class WeightsScalarHandler(_Scalars, _OfWeights):
     """Logs `weights_norm/<name>` for every weight, frozen ones too, and `weights_norm_total`.
 
-        logger.attach(trainer, WeightsScalarHandler(model, norm_type="inf"), Events.ITERATION_COMPLETED(every=10))
-
     Args:
         model: The trainer's model, or one of its modules.
         reduction: torch's `norm`, `mean`, `sum`, `min`, `max`, `std` and `var` are computed on the shards. Any
@@ -148,35 +146,46 @@ class WeightsScalarHandler(_Scalars, _OfWeights):
         whitelist: Substrings of the names to log, or `(name, parameter) -> bool`.
         norm_type: Any p above 0, or "inf".
         depth: Log one value per module this many levels down, not one per parameter.
+
+    Example:
+        logger.attach(trainer, WeightsScalarHandler(model, norm_type="inf"), Events.ITERATION_COMPLETED(every=10))
     """
 
 
 class GradsScalarHandler(_Scalars, _OfGradients):
     """Logs `grads_norm/<name>` and `grads_norm_total` of the update's gradient: reduced, unscaled, unclipped.
 
-        logger.attach(trainer, GradsScalarHandler(model), Events.ITERATION_COMPLETED(every=10))
+    Args:
+        model, reduction, tag, whitelist, norm_type, depth: As for `WeightsScalarHandler`.
 
-    The arguments are those of `WeightsScalarHandler`.
+    Example:
+        logger.attach(trainer, GradsScalarHandler(model), Events.ITERATION_COMPLETED(every=10))
     """
 
 
 class WeightsHistHandler(_Histograms, _OfWeights):
     """Logs the histogram `weights/<name>` of every weight, frozen ones too.
 
-        logger.attach(trainer, WeightsHistHandler(model, whitelist=["attn"]), Events.EPOCH_COMPLETED)
+    NaN and inf are counted apart, under `weights_nonfinite/<name>`.
 
-    NaN and inf are counted apart, under `weights_nonfinite/<name>`. `tag`, `whitelist` and `depth` are as for
-    `WeightsScalarHandler`.
+    Args:
+        model, tag, whitelist, depth: As for `WeightsScalarHandler`.
+
+    Example:
+        logger.attach(trainer, WeightsHistHandler(model, whitelist=["attn"]), Events.EPOCH_COMPLETED)
     """
 
 
 class GradsHistHandler(_Histograms, _OfGradients):
     """Logs the histogram `grads/<name>` of the update's gradient: reduced, unscaled, unclipped.
 
-        logger.attach(trainer, GradsHistHandler(model), Events.ITERATION_COMPLETED(every=100))
+    NaN and inf are counted apart, under `grads_nonfinite/<name>`.
 
-    NaN and inf are counted apart, under `grads_nonfinite/<name>`. `tag`, `whitelist` and `depth` are as for
-    `WeightsScalarHandler`.
+    Args:
+        model, tag, whitelist, depth: As for `WeightsScalarHandler`.
+
+    Example:
+        logger.attach(trainer, GradsHistHandler(model), Events.ITERATION_COMPLETED(every=100))
     """
 
 

@@ -22,11 +22,16 @@ from disttrain.supervised import Trainer
 class UpdateRatioHandler(Probe):
     """Logs `update_ratio/<name>`: the norm of an update's change to a weight, over the weight's norm before it.
 
-        logger.attach(trainer, UpdateRatioHandler(model), Events.ITERATION_COMPLETED(every=25))
-
     It needs a copy of the weights across the step. Beyond `max_elements` in all (40 MB by default), the
     largest tensors are sampled at a regular stride, the same on any layout. Skipped updates, frozen weights
-    and weights of zero log nothing. The other arguments are as for `WeightsScalarHandler`.
+    and weights of zero log nothing.
+
+    Args:
+        model, tag, whitelist, depth: As for `WeightsScalarHandler`.
+        max_elements: The size of that copy.
+
+    Example:
+        logger.attach(trainer, UpdateRatioHandler(model), Events.ITERATION_COMPLETED(every=25))
     """
 
     begins_at, ends_at = Events.GRADIENTS_CLIPPED, Events.STEP_COMPLETED
