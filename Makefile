@@ -3,11 +3,18 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all test-gpu lint bench
+.PHONY: demo test-quick test test-all test-gpu lint bench
 
 # On the CPU, so that it also runs on a machine with one GPU.
 demo: .venv/demo-installed
 	CUDA_VISIBLE_DEVICES= $(BIN)/accelerate launch --config_file configs/fsdp.yaml examples/digits.py
+
+# One path through each layer, on one process and on two ranks of FSDP.
+QUICK := test_imports.py released engine/test_dispatch.py engine/test_events.py engine/test_priorities.py shards \
+	supervised/test_exact_updates.py supervised/test_guards.py metrics/test_metrics.py logs/test_logged_tensors.py \
+	checkpoint/test_resume.py checkpoint/test_checkpoint_format.py
+test-quick: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow" --layout cpu-1 --layout fsdp-2 $(QUICK:%=tests/%)
 
 # The cases of one layout share a launch, so they stay on one worker.
 test: .venv/dev-installed

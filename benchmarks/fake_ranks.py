@@ -14,7 +14,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-# Private: importing it registers the backend "fake". Pinned by tests/test_scale.py.
+# Private: importing it registers the backend "fake". Pinned by tests/runtime/test_scale.py.
 import torch.testing._internal.distributed.fake_pg  # noqa: F401
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook

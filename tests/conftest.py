@@ -16,7 +16,15 @@ def _case_of(item):
     return case if isinstance(case, Case) else None
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--layout", action="append", help="run cases on ranks only on this layout, such as fsdp-2")
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("layout"):
+        others = {item for item in items if (case := _case_of(item)) and case.layout.id not in wanted}
+        config.hook.pytest_deselected(items=list(others))
+        items[:] = [item for item in items if item not in others]
     for item in items:
         case = _case_of(item)
         needed = case.layout.ranks if case else 1

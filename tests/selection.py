@@ -7,21 +7,21 @@ from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, OFFLOAD2, ONE_SIM, SHIPPE
 QUICK = [*SHIPPED, Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16"), Layout("deepspeed_zero2", 2, "fp16")]
 # These test code that few backends differ in, or cost much per backend. `make test` runs them on these layouts only.
 _QUICK_ONLY_ON = {
-    "tests.test_batches": [CPU, FSDP],
-    "tests.test_changing_data": [CPU, FSDP],
-    "tests.test_schedules": [CPU, ZERO2],
-    "tests.test_loss_checks": [CPU, DDP, ZERO3],
-    "tests.test_own_terms": [CPU, FSDP],
-    "tests.test_real_models": [CPU, FSDP, ZERO2],
-    "tests.test_resumed_state": [CPU, FSDP, ZERO2],
-    "tests.test_fsdp_passes": [FSDP, FSDP1, ZERO3],
-    "tests.test_fsdp_weights": [FSDP, FSDP1],
-    "tests.test_unusual_models": [CPU, DDP, FSDP, ZERO2, ZERO3],
-    "tests.test_verify_batches": [DDP],
-    "tests.test_verify_faults": [DDP, FSDP],
-    "tests.test_causal_lm": [CPU, FSDP, ZERO2],
-    "tests.test_verify": [layout for layout in QUICK if layout not in (ZERO3, HSDP)],
-    "tests.test_device": [CPU, FSDP, FSDP1, ZERO2],
+    "test_batches": [CPU, FSDP],
+    "test_changing_data": [CPU, FSDP],
+    "test_schedules": [CPU, ZERO2],
+    "test_loss_checks": [CPU, DDP, ZERO3],
+    "test_own_terms": [CPU, FSDP],
+    "test_real_models": [CPU, FSDP, ZERO2],
+    "test_resumed_state": [CPU, FSDP, ZERO2],
+    "test_fsdp_passes": [FSDP, FSDP1, ZERO3],
+    "test_fsdp_weights": [FSDP, FSDP1],
+    "test_unusual_models": [CPU, DDP, FSDP, ZERO2, ZERO3],
+    "test_verify_batches": [DDP],
+    "test_verify_faults": [DDP, FSDP],
+    "test_causal_lm": [CPU, FSDP, ZERO2],
+    "test_verify": [layout for layout in QUICK if layout not in (ZERO3, HSDP)],
+    "test_device": [CPU, FSDP, FSDP1, ZERO2],
 }
 
 # Exactness, logging, guards, checkpoints and evaluation: what a device is asked first, also by `make test-gpu`.
@@ -43,12 +43,13 @@ _ON_QUICK_SIM = [
     "test_device_waits.test_what_the_backend_adds",
     "test_device_saves.test_a_save_pins_nothing_and_its_thread_leaves_the_device_alone",
 ]
-_WHOLE_ON_ONE_SIM = ["tests.test_device", "tests.test_device_waits", "tests.test_simdevice"]
+_WHOLE_ON_ONE_SIM = ["test_device", "test_device_waits", "test_simdevice"]
 
 
 def is_quick(layout, module, name):
+    module = module.rpartition(".")[2]
     if layout == ONE_SIM and module in _WHOLE_ON_ONE_SIM:
         return True
     if layout.sim:
-        return layout in [ONE_SIM, *_QUICK_SIM] and f"{module.removeprefix('tests.')}.{name}" in _ON_QUICK_SIM
+        return layout in [ONE_SIM, *_QUICK_SIM] and f"{module}.{name}" in _ON_QUICK_SIM
     return layout in _QUICK_ONLY_ON.get(module, QUICK)

@@ -1,8 +1,10 @@
 """Reading the `.metadata` file of `torch.distributed.checkpoint` without running code from it.
 
-torch's own reader hands the file to `pickle.load`. Three of the names below are private to torch, but they
-stand in every such file, so torch cannot drop them. Pinned by tests/test_checkpoint_format.py.
+torch's own reader hands the file to `pickle.load`.
 """
+
+# Private: three of the names below. They stand in every such file, so torch cannot drop them.
+# tests/checkpoint/test_checkpoint_format.py pins them.
 
 import pickle
 from pathlib import Path

@@ -101,9 +101,17 @@ def write_shards(folder: Path, rank: int, shards: Mapping[str, Shard]) -> Writte
     written = []
     for result in writer.write_data(plan, _BlockSource(blocks)).wait():
         key, block = result.index.fqn, blocks[result.index]
-        position = tuple(result.index.offset or ()), tuple(block.shape)
-        stored = result.size_in_bytes, result.storage_data
-        written.append(_WrittenBlock(key, shards[key].place.shape, block.dtype, *position, *stored))
+        written.append(
+            _WrittenBlock(
+                key=key,
+                shape=shards[key].place.shape,
+                dtype=block.dtype,
+                offsets=tuple(result.index.offset or ()),
+                sizes=tuple(block.shape),
+                size_in_bytes=result.size_in_bytes,
+                storage=result.storage_data,
+            )
+        )
     return written
 
 

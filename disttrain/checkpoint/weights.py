@@ -3,7 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors.torch import save_file
@@ -58,7 +58,18 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
     comm.announce(f"loaded the {_kind_of_weights(ema)} of {stored.path}")
 
 
-def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str = False) -> None:
+class _Trained(Protocol):
+    """What an export needs of a trainer."""
+
+    state: Any
+    stateful: dict[str, Any]
+
+    def full_state_dict(self) -> dict[str, Tensor]: ...
+
+
+def export_weights(
+    source: _Trained | str | os.PathLike[str], file: str | os.PathLike[str], *, ema: bool | str = False
+) -> None:
     """Write a safetensors file that the plain model loads strictly. All ranks call this, and rank 0 writes.
 
     Args:
@@ -77,18 +88,22 @@ def export_weights(source: Any, file: str | os.PathLike[str], *, ema: bool | str
     stored, state = None, {}
     if isinstance(source, (str, os.PathLike)):
         stored = open_checkpoint(find(local_path("source", source)), _HOST)
-    elif (name := _average_named(ema)) is None:
-        state = source.full_state_dict()
-    elif hasattr(source.stateful.get(name), "applied"):
-        with source.stateful[name].applied():
-            state = source.full_state_dict()
+        origin = str(stored.path)
     else:
-        raise ConfigurationError(f"The trainer has no average named {name!r}. Attach an EMAHandler.")
+        state, origin = _state_of(source, _average_named(ema)), f"update {source.state.iteration}"
     with comm.failing_together(f"write {file}", CheckpointError):
         if comm.world.rank == 0:
             _write(state if stored is None else model_state.state_dict_of(stored, _average_named(ema)), path)
-    origin = f"update {source.state.iteration}" if stored is None else stored.path
     comm.announce(f"wrote the {_kind_of_weights(ema)} of {origin} to {file}")
+
+
+def _state_of(trainer: _Trained, average: str | None) -> dict[str, Tensor]:
+    if average is None:
+        return trainer.full_state_dict()
+    if not hasattr(trainer.stateful.get(average), "applied"):
+        raise ConfigurationError(f"The trainer has no average named {average!r}. Attach an EMAHandler.")
+    with trainer.stateful[average].applied():
+        return trainer.full_state_dict()
 
 
 def _kind_of_weights(ema: bool | str) -> str:

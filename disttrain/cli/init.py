@@ -5,10 +5,10 @@ import shlex
 from pathlib import Path
 
 from disttrain.cli.fitting import fit_config, fit_starter
-from disttrain.doctor.findings import counted
 from disttrain.doctor.machine import devices, gpu_count
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.paths import typed_path
+from disttrain.wording import counted
 
 _PACKAGE = Path(__file__).parent.parent
 

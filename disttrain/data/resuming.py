@@ -85,7 +85,15 @@ def read_position(state: dict[str, Any], source: Source, length: int | None, pas
         if streams[rank] is not None:
             bookmark = Bookmark(streams[rank], checksum)
     stated = state.get("stated_length", state["length"])
-    stored = StoredPosition(state["pass"], position, bookmark, marks, within, stated, state["length"])
+    stored = StoredPosition(
+        data_pass=state["pass"],
+        position=position,
+        bookmark=bookmark,
+        marks=marks,
+        is_within_a_pass=within,
+        stated_length=stated,
+        length=state["length"],
+    )
     if within and _differ(state["batch_size"], source.batch_size):
         stored.position = _in_batches_of_today(state, source, length)
         # All of these go by batches of the old size.

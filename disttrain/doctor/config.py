@@ -9,8 +9,9 @@ from typing import Any
 
 import yaml
 
-from disttrain.doctor.findings import Finding, counted, failures
+from disttrain.doctor.findings import Finding, failures
 from disttrain.doctor.keys import check_keys
+from disttrain.wording import counted
 
 _DEFAULT_PORT = 29500
 _FIT = "`disttrain init` writes configs that fit this machine."

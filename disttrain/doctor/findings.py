@@ -33,7 +33,3 @@ def conclusion(findings: Iterable[Finding]) -> str:
     if topics := dict.fromkeys(finding.topic for finding in failures(findings)):
         return f"FAILED: {', '.join(topics)}."
     return "PASSED: this layout trains, saves and resumes."
-
-
-def counted(number: int, thing: str) -> str:
-    return f"{number} {thing}{'' if number == 1 else 's'}"

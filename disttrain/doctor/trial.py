@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from disttrain import backends
 from disttrain.doctor import machine
-from disttrain.doctor.findings import Finding, counted
+from disttrain.doctor.findings import Finding
 from disttrain.doctor.fixes import REPORT_IT, fix_for
 from disttrain.doctor.problem import UPDATES, Block, Model, Outcome, Problem
 from disttrain.errors import DisttrainError, DisttrainWarning
@@ -26,6 +26,7 @@ from disttrain.handlers import Checkpoint
 from disttrain.runtime import comm, process_group
 from disttrain.runtime.reproducible import make_reproducible
 from disttrain.supervised import Trainer, create_supervised_trainer
+from disttrain.wording import counted
 
 # Those of docs/promise.md: on the weights, and on each loss and gradient norm.
 _BOUNDS = {"fp32": (1e-5, 1e-4), "bf16": (2e-2, 2e-2), "fp16": (3e-3, 3e-3)}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from disttrain import nested
 
-# Private: autograd's names for its operations, and their `_saved_reduction`. tests/test_own_terms.py pins them.
+# Private: autograd's names for its operations, and their `_saved_reduction`. tests/losses/test_own_terms.py pins them.
 _REDUCTIONS = ("MeanBackward", "SumBackward")
 _CLASS_LOSSES = ("NllLossBackward", "NllLoss2DBackward")
 _ELEMENT_LOSSES = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropy", "SoftMarginLoss")

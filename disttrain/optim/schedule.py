@@ -21,7 +21,7 @@ from disttrain.runtime import comm, dry_run
 from disttrain.runtime.checks import Checks
 
 _ABSENT = object()
-# Private: where torch's schedulers keep their latest rates. tests/test_schedules.py pins it.
+# Private: where torch's schedulers keep their latest rates. tests/optim/test_schedules.py pins it.
 _LAST_RATES = "_last_lr"
 _AS_A_FUNCTION = "lr_scheduler=lambda optimizer, total_updates: ..."
 

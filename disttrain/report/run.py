@@ -90,7 +90,15 @@ def read_run(folder: Path, tag: str | None = None) -> Run:
     layers = [layer for layer in everything if layer.grad_norm or layer.update_ratio]
     frozen = [layer for layer in everything if not layer.grad_norm and not layer.update_ratio]
     steps = [max(series) for series in log.scalars.values()] + [incident["iteration"] for incident in incidents]
-    return Run(folder, max(steps), layers, frozen, curves, incidents, notes)
+    return Run(
+        folder=folder,
+        last_update=max(steps),
+        layers=layers,
+        frozen=frozen,
+        curves=curves,
+        incidents=incidents,
+        notes=notes,
+    )
 
 
 def _layers_of(parameters: list[Parameter]) -> list[Layer]:

@@ -56,8 +56,17 @@ def summarize(run: Run) -> Summary:
     for layer in run.layers:
         norms = list(finite(layer.grad_norm).values()) or [math.nan]
         kinds = [kind for kind, names in named if layer.name in names]
-        medians = [typical(series) for series in (layer.grad_norm, layer.weight_norm, layer.update_ratio)]
-        rows.append(Row(layer.name, medians[0], norms[0], max(norms), medians[1], medians[2], kinds))
+        rows.append(
+            Row(
+                name=layer.name,
+                grad_norm=typical(layer.grad_norm),
+                first_grad_norm=norms[0],
+                max_grad_norm=max(norms),
+                weight_norm=typical(layer.weight_norm),
+                update_ratio=typical(layer.update_ratio),
+                findings=kinds,
+            )
+        )
     return Summary(run, rows, findings, run.notes + unchecked(run))
 
 

@@ -1,6 +1,6 @@
 """The logger "disttrain", through which a run tells its user what it does.
 
-It writes to standard output with no set-up. To silence it, raise its level above INFO. To send it to your own
+It writes to the terminal with no set-up. To silence it, raise its level above INFO. To send it to your own
 handlers, clear its `handlers` and set its `propagate`.
 """
 
@@ -8,13 +8,12 @@ import logging
 import sys
 
 
-class _ToStandardOutput(logging.Handler):
+class _ToTheTerminal(logging.Handler):
     """A StreamHandler would keep the stream of the import, which a notebook or `redirect_stdout` replaces later."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        if sys.stdout is not None:
-            sys.stdout.write(f"disttrain: {record.getMessage()}\n")
-            sys.stdout.flush()
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        print(f"disttrain: {record.getMessage()}", file=stream, flush=True)
 
 
 logger = logging.getLogger("disttrain")
@@ -22,5 +21,5 @@ logger = logging.getLogger("disttrain")
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
 if not logger.handlers:
-    logger.addHandler(_ToStandardOutput())
+    logger.addHandler(_ToTheTerminal())
     logger.propagate = False

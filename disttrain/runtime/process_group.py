@@ -26,7 +26,7 @@ def is_started() -> bool:
 
 
 def default_store() -> Any:
-    # Private: torch has no public way to the store of the default group. Pinned by tests/test_stopping.py.
+    # Private: torch has no public way to the store of the default group. Pinned by tests/engine/test_stopping.py.
     return distributed_c10d._get_default_store()
 
 
@@ -70,7 +70,7 @@ def chosen_timeout(starter_has_short_default: bool) -> timedelta | None:
     """
     if not is_started() or dist.get_backend() == "fake":
         return None
-    # Private: torch has no public way to read a group's time-out. Pinned by tests/test_timeouts.py.
+    # Private: torch has no public way to read a group's time-out. Pinned by tests/runtime/test_timeouts.py.
     group: Any = dist.group.WORLD
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     timeout: timedelta | None = getattr(options, "_timeout", None)

@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from disttrain.runtime import comm, watchdog
 
-# Private: torch offers no way to wait for these threads. Pinned by tests/test_exit_status.py.
+# Private: torch offers no way to wait for these threads. Pinned by tests/runtime/test_exit_status.py.
 _WORKER_NAME = "pt_gloo_runloop"
 # Longer than the 5 ms after which a thread that waits for the GIL wakes to ask again.
 _PAUSE_SECONDS = 0.02

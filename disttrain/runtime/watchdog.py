@@ -9,7 +9,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from disttrain.runtime import comm, process_group
+from disttrain.runtime import comm, messages, process_group
 
 _KEY = "disttrain/failed-rank"
 _POLL_SECONDS = 1.0
@@ -56,5 +56,5 @@ def _watch(store: Any) -> None:
                 return
         failed = store.get(_KEY).decode()
         if not _stopping.wait(_GRACE_SECONDS):
-            print(f"disttrain: rank {comm.world.rank} ends because rank {failed} failed.", file=sys.stderr, flush=True)
+            messages.logger.error("rank %d ends because rank %s failed.", comm.world.rank, failed)
             os._exit(1)

@@ -1,7 +1,9 @@
-"""torch's multi-tensor kernels, which launch once for a whole list. They have no public names."""
+"""torch's multi-tensor kernels, which launch once for a whole list."""
 
 import torch
 from torch import Tensor
+
+# Private: these kernels have no public names. tests/backends/test_private_apis.py pins them.
 
 
 def fused_norms(tensors: list[Tensor], p: float, dtype: torch.dtype | None) -> list[Tensor]:

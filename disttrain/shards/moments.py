@@ -170,6 +170,6 @@ def merge_moments(local: list[Moments]) -> list[Moments]:
     comm.reduce_(torch.from_numpy(ranges), "MAX")
     comm.reduce_(torch.from_numpy(sums))
     return [
-        Moments(int(count), int(nonfinite), -negated_low, high, total, squares)
+        Moments(int(count), int(nonfinite), minimum=-negated_low, maximum=high, total=total, squares=squares)
         for (negated_low, high), (count, nonfinite, total, squares) in zip(ranges.tolist(), sums.tolist(), strict=True)
     ]

@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
+from disttrain.wording import counted
+
 # By parameter name.
 Sketches = dict[str, Tensor]
 
@@ -161,5 +163,5 @@ class Record:
 
     def describe(self) -> str:
         size = self.global_batches * self.batch_size if self.batch_size else f"of {self.global_batches} batches"
-        ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
+        ranks = counted(self.ranks, "rank")
         return f"{self.backend}, {ranks}, {self.device}, {self.precision}, global batch {size}"

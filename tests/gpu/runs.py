@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tests.launching import Job, environment, launch_command
+from tests.launching import ROOT, Job, environment, launch_command
 from tests.layouts import Layout
 from tests.ranks import Case, Launches
 
@@ -49,7 +49,9 @@ class Tests:
 
     def cases(self):
         cases = []
-        for module, name in (f"tests.{test}".rsplit(".", 1) for test in self.tests):
+        for file, name in (test.rsplit(".", 1) for test in self.tests):
+            (path,) = ROOT.glob(f"tests/**/{file.replace('.', '/')}.py")
+            module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
             combinations = getattr(importlib.import_module(module), name).combinations
             cases += [Case(module, name, self.layout, *numbered) for numbered in enumerate(combinations)]
         return cases

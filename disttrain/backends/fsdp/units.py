@@ -1,7 +1,7 @@
 """A unit: parameters that FSDP gathers and reduces together.
 
 Private: FSDP drives a unit from the inputs and outputs of its `forward`, and offers no public way to drive it
-from elsewhere. All of that is in this file, and tests/test_fsdp_passes.py pins it.
+from elsewhere. All of that is in this file, and tests/backends/test_fsdp_passes.py pins it.
 """
 
 from collections.abc import Callable, Iterator

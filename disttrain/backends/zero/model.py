@@ -2,7 +2,7 @@
 
 `accelerator.backward` would also step and clear, and `accelerator.clip_grad_norm_` ignores its arguments,
 so this backend drives the engine itself. DeepSpeed's public getters gather or copy, one collective per
-parameter; the local pieces are reached through its private attributes, pinned by tests/test_private_apis.py.
+parameter; the local pieces are reached through its private attributes, pinned by tests/backends/test_private_apis.py.
 """
 
 from collections.abc import Callable, Iterable, Sequence

@@ -1,4 +1,4 @@
-"""torch's `SummaryWriter`, with its events sent to a function. Pinned by tests/test_tensorboard_logger.py.
+"""torch's `SummaryWriter`, with its events sent to a function. Pinned by tests/logs/test_tensorboard_logger.py.
 
 Left alone it opens a second event file, and TensorBoard follows only the newest file of a run.
 """
