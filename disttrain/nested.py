@@ -76,7 +76,7 @@ def _rebuild(convert: Callable[[Any], Any], value: Any, depth: int, objects: dic
         return _rebuild_container(convert, value, depth, objects)
     is_container = isinstance(value, CONTAINERS)
     if id(value) not in objects and (is_container or depth < DEEPEST_OBJECT):
-        objects[id(value)] = value  # In case it refers to itself.
+        objects[id(value)] = value  # It is noted first, since it may refer to itself.
         objects[id(value)] = (_rebuild_container if is_container else _rebuild_object)(convert, value, depth, objects)
     return objects.get(id(value), value)
 
@@ -95,7 +95,7 @@ def _rebuild_container(convert: Callable[[Any], Any], value: Any, depth: int, ob
     before = members(value) or []
     items = [_rebuild(convert, item, depth, objects) for item in before]
     if depth and all(map(operator.is_, items, before)):
-        return value  # So that an object without tensors is never copied.
+        return value  # An object without tensors is never copied.
     if not isinstance(value, Mapping):
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}

@@ -53,7 +53,7 @@ class DataParallel(Replicated):
         handler = self.accelerator.ddp_handler or DistributedDataParallelKwargs()
         settings = {key: value for key, value in handler.to_kwargs().items() if key not in _DECIDED_HERE}
         self._shell = _Shell(self.model)
-        # Built here, as accelerator.prepare would also compile the shell and put it under a second autocast.
+        # DDP is built here, since accelerator.prepare would also compile the shell and put it under a second autocast.
         # Buffers are copied once per update, after the step.
         self.module = nn.parallel.DistributedDataParallel(
             self._shell, forward_sync_buffers=False, init_sync=False, **settings

@@ -22,7 +22,7 @@ class Link:
 
     def __init__(self, backend: DistributedModel, updater: Updater | None = None) -> None:
         self.backend = backend
-        # That of the model's newest trainer.
+        # This is the updater of the model's newest trainer.
         self.updater = updater
 
     def updater_for(self, optimizer: Optimizer) -> Updater | None:

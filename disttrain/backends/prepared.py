@@ -126,7 +126,7 @@ class _ZeroPart:
 
     def _masters(self) -> list[Tensor]:
         if not hasattr(self._zero, "fp32_partitioned_groups_flat" if self._is_stage_3 else "update_lp_params"):
-            return []  # An engine without an optimizer.
+            return []  # This engine has no optimizer.
         zero = self._zero
         return list(zero.fp32_partitioned_groups_flat if self._is_stage_3 else zero.single_partition_of_fp32_groups)
 

@@ -145,10 +145,11 @@ def _take_roll_call(
 
 def _start_cpu_ranks(kwargs: dict[str, Any], timeout: timedelta, restart: dict[str, Any]) -> None:
     """Without this, Accelerate runs the ranks as unrelated processes or swaps the backend for DDP."""
-    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # Not "cpu:0", which FSDP1 refuses.
-    kwargs.pop("cpu", None)  # With it, Accelerate would leave DeepSpeed out.
+    os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"  # FSDP1 refuses "cpu:0".
+    kwargs.pop("cpu", None)  # With this argument, Accelerate would leave DeepSpeed out.
     if _asks_for_deepspeed(kwargs):
-        os.environ["DS_ACCELERATOR"] = "cpu"  # Read on import. DeepSpeed would take any accelerator that it finds.
+        # DeepSpeed reads this on import, and would otherwise take any accelerator that it finds.
+        os.environ["DS_ACCELERATOR"] = "cpu"
         import deepspeed.ops
 
         # Private: spares 40 s of compiling a shared-memory op that only inference uses.
@@ -174,7 +175,7 @@ def _connect(accelerator: Accelerator) -> None:
     if process_group.is_started() and comm.world.group is None:
         deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
         timeout = _asked_timeout(accelerator.init_handler, deepspeed) or process_group.chosen_timeout(deepspeed)
-        # Still to be taken if the script built the Accelerator itself.
+        # The roll call has not been taken yet if the script built the Accelerator itself.
         _take_roll_call(accelerator.device, lambda: None, None, timeout)
         comm.connect(timeout)
     watchdog.start()

@@ -119,7 +119,7 @@ class Folder:
                 self._reported.add(path)
                 comm.announce(f"keeping {path}, since it is a link or holds files that disttrain did not write")
             else:
-                # Renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
+                # It is renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
                 _delete(path.rename(path.with_suffix(_DISCARDED)))
 
 
@@ -130,7 +130,7 @@ def _our_files(folder: Path) -> list[Path]:
 def _delete(folder: Path) -> None:
     for path in _our_files(folder):
         path.unlink()
-    with suppress(OSError):  # Someone else's files stay.
+    with suppress(OSError):  # A folder that holds someone else's files stays.
         folder.rmdir()
 
 

@@ -131,7 +131,7 @@ def capture_by_rank(prefix: str, state: Any, layout: str) -> tuple[Any, dict[str
     """Store every rank's `state`, for a run with the same `layout`. Rank 0's result counts."""
     arrays: dict[str, Tensor] = {}
     with comm.failing_together(f"collect {prefix}", CheckpointError):
-        # As text, so that opening the checkpoint does not read every rank's tensors.
+        # The state is kept as text, so that opening the checkpoint does not read every rank's tensors.
         text = json.dumps(plain.encode(state, prefix, arrays))
     shards = {f"{prefix}/rank {comm.world.rank}/{key}": whole_shard(array, key) for key, array in arrays.items()}
     return {_BY_RANK: comm.gather_on_first(f"gather {prefix}", text), "prefix": prefix, "layout": layout}, shards

@@ -81,7 +81,7 @@ class _BlockSink(dcp.DefaultLoadPlanner):
 
 class _Writer(dcp.FileSystemWriter):
     def storage_meta(self) -> StorageMeta:
-        # By default it holds the folder's path, as a pickled object.
+        # torch's own would hold the folder's path, as a pickled object.
         return StorageMeta()
 
 

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     texts = {folder / "configs" / path.name: fit_config(path.read_text(), gpus) for path in _shipped_configs()}
     texts[folder / "train.py"] = fit_starter((_PACKAGE / "cli" / "starter.py.txt").read_text(), gpus)
     files = {path: text.encode() for path, text in texts.items()}
-    # Checked first, so that a refusal leaves the folder as it was.
+    # All are checked before any is written, so that a refusal leaves the folder as it was.
     for path in files:
         if blocker := next((parent for parent in path.parents if parent.exists() and not parent.is_dir()), None):
             raise ConfigurationError(f"{blocker} is a file, but must be a folder. Name another folder.")

@@ -228,7 +228,8 @@ class Feed:
 
     def _read(self) -> list[MicroBatch]:
         if self._waiting is None:
-            # Kept only if the reading succeeds: a generator that raised would look like the end of the data.
+            # The iterator is kept only if the reading succeeds, since a generator that raised would look like the end
+            # of the data.
             batches, self._batches = self._batches or self.source.open(self.data_pass, self.position), None
             local = list(islice(batches, self.batches_per_rank))
             for micro in local:

@@ -116,7 +116,7 @@ def _runs(batches: Iterator[Any], seed: int, data_pass: int) -> Iterator[list[An
     for run in count():
         if run:
             rng.seed_all(rng.derive(seed, "order", data_pass, run))
-        # Copied, since a sampler may refill one list.
+        # Each batch is copied, since a sampler may refill one list.
         taken = [list(batch) if type(batch) is list else batch for batch in islice(batches, _RUN_LENGTH)]
         yield taken
         if len(taken) < _RUN_LENGTH:

@@ -162,13 +162,13 @@ def _confirm(origin: Origin, arrays: _Reading, lists: _Reading) -> int:
     first = arrays.shapes[0] if arrays.shapes else ()
     if rows is not None and first[1:] == sample:
         return rows
-    # One list item per sample. A longer list of equally long arrays is the parts of a finished batch.
+    # The list has one item per sample. A longer list of equally long arrays is the parts of a finished batch.
     if items is not None and lists.shapes != arrays.shapes and (rows is None or items <= expected):
         gained_an_axis = sample is not None and len(first) > len(sample)
         if not gained_an_axis:
             return items
     if len(first) > 1 and first[:1] + first[2:] == sample and first[1:] != sample:
-        return first[1]  # Time comes first.
+        return first[1]  # The first dimension is time.
     if arrays.agreed(axis=1) == expected and (sample is None or len(first) > len(sample)):
         return expected
     if rows is not None:

@@ -56,7 +56,7 @@ class ListSource(Source):
     def start(self, data_pass: int) -> None:
         some = [batch for batch in (*self.batches[:_LOOKED_AT], *self.batches[-1:]) if not is_empty(batch)]
         self._sizer.learn(some)
-        # Now, since a model may write to its input.
+        # The checksum is taken now, since a model may write to its input.
         self._first_checksum = nested.fingerprint(self.batches[:1])
         if some:
             self.batch_size = self._sizer.of_batch(some[0]).samples or None

@@ -108,7 +108,7 @@ def _check_port(config: dict[str, Any], several_machines: bool) -> Iterator[Find
 
 def _why_not_bound(port: int) -> str | None:
     with socket.socket() as probe:
-        # As torch's store does, so that the closed connections of an earlier run do not count.
+        # torch's store sets this too, so that the closed connections of an earlier run do not count.
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind(("127.0.0.1", port))

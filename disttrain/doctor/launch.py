@@ -31,7 +31,7 @@ def run_trial(
     config: dict[str, Any], flags: Sequence[Any], asked: Asked, folder: Path, timeout: float
 ) -> list[Finding]:
     try:
-        # Made here, so that it is also removed after ranks that had to be killed.
+        # The folder is made here, so that it is also removed after ranks that had to be killed.
         scratch = scratch_folder(folder)
     except OSError as error:
         return [Finding("FAIL", "folder", f"Cannot write to {folder}: {error.strerror}.", UNWRITABLE)]

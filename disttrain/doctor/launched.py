@@ -23,7 +23,7 @@ def run_as_a_rank(folder: Path, timeout: float) -> int:
     own = [machine.versions(), machine.devices(cpu_is_meant=os.environ.get("ACCELERATE_USE_CPU") == "True")]
 
     def show(findings: list[Finding]) -> None:
-        # In one write, so that the ranks' lines do not mix.
+        # It is written at once, so that the ranks' lines do not mix.
         stdout.write("\n".join([f"Rank {rank}:", *map(str, findings), conclusion(findings), ""]))
         stdout.flush()
 

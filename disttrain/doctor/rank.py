@@ -23,7 +23,7 @@ def main() -> None:
     trial = Trial(folder, asked, write)
     trial.run()
     if trial.raised:
-        os._exit(1)  # Makes the launcher end the others, which may be waiting for this rank.
+        os._exit(1)  # This makes the launcher end the others, which may be waiting for this rank.
 
 
 if __name__ == "__main__":

@@ -243,7 +243,7 @@ def _failure(topic: str, error: Exception) -> Finding:
     text = f"{type(error).__name__}: {str(error).strip()}"
     fix = fix_for(text)
     if isinstance(error, DisttrainError):
-        # Ours end with their fix.
+        # Our own errors already end with their fix.
         return Finding("FAIL", topic, str(error), "" if fix == REPORT_IT else fix)
     if fix == REPORT_IT:
         text += "\n" + "".join(traceback.format_tb(error.__traceback__, limit=-4)).rstrip()

@@ -199,7 +199,7 @@ def _unequal(everyone: list[Counter[T]]) -> list[T]:
 def _takes_engine(handler: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     try:
         signature = inspect.signature(handler)
-    except ValueError:  # A built-in that does not say.
+    except ValueError:  # Some built-ins have no signature.
         return True
     for engine in ((None,), ()):
         try:

@@ -206,7 +206,7 @@ class Engine(Dispatcher):
         earlier = self.feed
         if fresh and self.step.continues and earlier is not None:
             self.seeds.first_pass = earlier.data_pass + (1 if earlier.position else 0)
-        # Keeping the feed keeps its workers.
+        # The feed is kept if it can be, so that its workers live on.
         is_same = earlier is not None and is_same_data(earlier.data, data)
         if all(comm.gather_objects("compare the data with the last run's", is_same)) and earlier is not None:
             feed = earlier

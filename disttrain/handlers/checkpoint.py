@@ -168,7 +168,7 @@ class Checkpoint:
             self._save(self._score(), self._background)
 
     def _save_before_exit(self) -> None:
-        # No score: the latest evaluation saw other weights.
+        # It gets no score, since the latest evaluation saw other weights.
         self._save(None, background=False)
         assert self._saved is not None
         comm.announce(f"saved {self._folder.path / self._saved.name}; run the same command to go on")

@@ -100,7 +100,7 @@ class EMAHandler:
         backend = self._attached()
         comm.meet("apply the averaged weights")
         backend.reshard()
-        # On the host, so that evaluating the average needs no further device memory.
+        # The originals wait on the host, so that evaluating the average needs no further device memory.
         originals = [weight.to("cpu", copy=True) for _, weight in self._pairs()]
         self._set_shards([average for average, _ in self._pairs()])
         self._publish()
@@ -110,7 +110,8 @@ class EMAHandler:
         finally:
             self._is_applied = False
             self._set_shards(originals)
-            # Not after an error on shards: publishing may communicate, and other ranks may be waiting elsewhere.
+            # Shards are not published after an error, since that may communicate while other ranks are waiting
+            # elsewhere.
             if comm.world.size == 1 or not backend.sharded:
                 self._publish()
         self._publish()

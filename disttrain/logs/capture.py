@@ -70,7 +70,7 @@ class Capture:
     def _may_fire(self, when: FilteredEvent) -> bool:
         trainer, state = self._trainer, self._trainer.state
         if when.event is self._probe.ends_at and self._probe.begins_at is None:
-            return False  # Measured if it does fire.
+            return False  # No forecast is needed, since the probe measures when the event fires.
         if when.event is Events.EPOCH_COMPLETED:
             return when.may_pass(state.epoch) and trainer.epoch_may_end()
         if when.event in _ENDS_OF_A_RUN:

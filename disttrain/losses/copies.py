@@ -63,7 +63,7 @@ def _survey(root: Any, memo: dict[int, Any]) -> tuple[list[FunctionType], list[M
         elif _can_be_copied(value):
             waiting += gc.get_referents(value)
         else:
-            # Such as a file or a generator. A loss that uses this stand-in raises, and so is not probed.
+            # A file or a generator cannot be copied. A loss that uses this stand-in raises, and so is not probed.
             memo[id(value)] = object()
         if elements > _MOST_ELEMENTS or len(seen) > _MOST_OBJECTS:
             raise MemoryError("The loss holds too much to be copied.")

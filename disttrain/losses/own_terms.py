@@ -61,7 +61,7 @@ def _watch(node: Any, term: Term, watched: set[Any]) -> None:
             if gradient is None or source is None or not source.next_functions:
                 continue
             if not gradient.ndim or source.name().startswith("Stack"):
-                _watch(source, term, watched)  # Still arithmetic on single numbers.
+                _watch(source, term, watched)  # This is still arithmetic on single numbers.
             elif not upstream.ndim:
                 term.weights.append(_weight_of_an_item(name, reduction, gradient, upstream))
                 return

@@ -77,7 +77,7 @@ def layouts_of(outputs: Outputs) -> Iterator[Layout]:
     yield Layout(outputs.samples, (0, 1), lists_are_rows=True)
     if isinstance(outputs.y, Tensor) and outputs.y.ndim > 2 and outputs.y.shape[-1] == outputs.samples:
         yield Layout(outputs.samples, (0, 1, outputs.y.ndim - 1), lists_are_rows=False)
-    # One row per token or node. Only a plain target is sure to hold no index into the other rows.
+    # There is one row per token or node. Only a plain target is sure to hold no index into the other rows.
     if isinstance(outputs.y, Tensor) and outputs.y.ndim and outputs.samples not in outputs.y.shape[:2]:
         yield Layout(len(outputs.y), (0,), lists_are_rows=False)
 

@@ -203,7 +203,7 @@ class LossProbe:
         if not self._count(outputs):
             return _Result(0.0, gradient)
         loss_fn = copy_of(self._loss_fn, self._model) if loss_fn is None else loss_fn
-        # Copies, since a loss may write to its arguments.
+        # The loss gets copies, since it may write to its arguments.
         given = outputs.mapped(Tensor.clone)
         with rng.preserved(device), nullcontext() if device.type == "cpu" else MovingOperands():
             rng.seed_all(seed, device)

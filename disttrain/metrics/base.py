@@ -96,9 +96,9 @@ class Metric:
     def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
         shown = [] if micro.is_filler else [(self._select(engine, micro, output), micro.count)]
         if not self.summed and comm.world.size > 1:
-            # Cloned, since pickle would send a view's whole storage.
+            # The tensors are cloned, since pickle would send a view's whole storage.
             local = nested.map_tensors(torch.clone, nested.to_device(shown, torch.device("cpu")))
-            # With the rank, so that equal batches stay separate objects: `update` may change them in place.
+            # The rank goes along, so that equal batches stay separate objects: `update` may change them in place.
             everyone = comm.gather_objects(f"update the metric {self.name}", (comm.world.rank, local))
             shown = nested.to_device([item for _, items in everyone for item in items], engine.accelerator.device)
         for value, self.batch_count in shown:
@@ -123,7 +123,7 @@ class Metric:
     def _publish(self, engine: Engine, result: Any) -> None:
         result = nested.map_tensors(lambda tensor: tensor.item() if tensor.ndim == 0 else tensor, result)
         engine.state.metrics[self.name] = result
-        if isinstance(result, Mapping):  # As Ignite does.
+        if isinstance(result, Mapping):  # Ignite also stores each entry under its own key.
             engine.state.metrics.update({key: value for key, value in result.items() if key != self.name})
 
     @contextmanager

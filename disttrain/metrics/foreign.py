@@ -88,7 +88,7 @@ class _TorchMetric(MergingMetric):
                 part.distributed_available_fn = _warn_of_a_part if is_split else _never
 
     def _move_to(self, device: torch.device) -> None:
-        # Not for each batch, since it copies every entry of a list.
+        # The metric is not moved for each batch, since that copies every entry of a list.
         if device != self._moved_to:
             self._metric.to(device)
             self._moved_to: torch.device | None = device

@@ -148,7 +148,7 @@ class MergingMetric(Metric):
             state.split(keeps_the_past=False)
         parts = [self._own_part(self._states)]
         for _ in range(2):
-            # Cloned, since an update may change the batch in place.
+            # The batch is cloned, since an update may change it in place.
             batch = nested.map_tensors(torch.clone, output)
             with refusing_collectives():
                 self._update_own_part(batch)

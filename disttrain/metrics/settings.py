@@ -38,6 +38,6 @@ def _describe(value: Any, depth: int) -> Any:
         if key not in (*_NO_SETTINGS, *getattr(type(value), "summed", ())) and (is_ours or not key.startswith("_"))
     }
     if isinstance(value, nn.Module):
-        # As one value, since a collection of metrics with a further member is another metric.
+        # The members count as one value, since a collection of metrics with a further member is another metric.
         members |= dict(value.named_children()) | {"members": " ".join(name for name, _ in value.named_children())}
     return {"class": type(value).__name__} | {key: _describe(item, depth + 1) for key, item in members.items()}

@@ -154,7 +154,7 @@ def _copy_to_host(value: Any) -> Any:
     for tensors in kinds.values():
         joined = torch.cat([tensor.reshape(-1) for tensor in tensors.values()]).cpu()
         copies |= dict(zip(tensors, joined.split([tensor.numel() for tensor in tensors.values()]), strict=True))
-    # Cloned, since pickle would send a view's whole storage.
+    # The tensors are cloned, since pickle would send a view's whole storage.
     return nested.map_tensors(lambda tensor: copies.get(id(tensor), tensor).reshape(tensor.shape).clone(), value)
 
 

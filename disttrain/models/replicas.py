@@ -36,7 +36,7 @@ def fingerprint(tensor: Tensor) -> Tensor:
     for chunk in tensor.detach().resolve_conj().reshape(-1).split(_CHUNK):
         chunk = chunk.clone(memory_format=torch.contiguous_format)
         words = chunk.view(torch.int16 if chunk.element_size() > 1 else torch.int8).long()
-        # Weighted by position, so that the same change in another row counts as different.
+        # Each word is weighted by its position, so that the same change in another row counts as different.
         total = total * 31 + words.mul_(torch.arange(1, len(words) + 1, device=tensor.device)).sum()
     return total
 
@@ -44,7 +44,7 @@ def fingerprint(tensor: Tensor) -> Tensor:
 def first_difference(purpose: str, tensors: Mapping[str, Tensor]) -> str | None:
     """The name of a tensor that differs between ranks. All ranks call this, and get the same answer."""
     mine = dict(zip(tensors, read_together([fingerprint(tensor) for tensor in tensors.values()]), strict=True))
-    # One number per rank settles the usual case.
+    # In the usual case, one number per rank is enough.
     if len({row[0] for row in comm.exchange(purpose, [hash(tuple(mine.values())) % 2**52])}) == 1:
         return None
     everyone = comm.gather_objects(purpose, mine)

@@ -86,7 +86,7 @@ def _read_file(path: Path) -> Log:
 def _records(path: Path) -> Iterator[bytes]:
     """Each record is a length, its checksum, the data and the data's checksum."""
     with path.open("rb") as file:
-        # Fixed now, so that a run that is still writing cannot keep the reader here.
+        # The size is fixed now, so that a run that is still writing cannot keep the reader here.
         left = os.fstat(file.fileno()).st_size
         while left:
             if left < _HEADER.size:

@@ -214,7 +214,7 @@ def announce(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    # On every rank, so that a filter that turns warnings into errors stops them all.
+    # Every rank warns, so that a filter that turns warnings into errors stops them all.
     warnings.warn(message, DisttrainWarning, stacklevel=2)
 
 

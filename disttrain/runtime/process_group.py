@@ -40,7 +40,7 @@ def meeting_place(timeout: timedelta | None) -> Meeting | None:
     return None
 
 
-@functools.cache  # Also keeps the store alive where rank 0 is its server.
+@functools.cache  # The cache also keeps the store alive where rank 0 is its server.
 def _launcher_store(timeout: timedelta) -> Meeting:
     store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
     return Meeting(dist.PrefixStore(f"attempt-{_attempt()}", store), rank, size)

@@ -45,7 +45,7 @@ def _gather(answer: list[object], timeout: timedelta | None) -> list[list[object
     store = dist.PrefixStore("disttrain/roll-call", meeting.store)
     store.set(str(meeting.rank), json.dumps(answer))
     if meeting.rank == 0:
-        # Joined here, so that the store serves two reads per rank and not one per pair of ranks.
+        # The answers are joined here, so that the store serves two reads per rank and not one per pair of ranks.
         answers = store.multi_get([str(rank) for rank in range(meeting.size)])
         store.set("all", json.dumps([json.loads(text) for text in answers]))
     return list(json.loads(store.get("all")))

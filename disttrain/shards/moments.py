@@ -79,7 +79,8 @@ class Scanner:
     """Reads the elements that this rank answers for, each once."""
 
     def __init__(self) -> None:
-        # Reused, since fresh memory for each piece would cost more than the arithmetic. Visitors may overwrite it.
+        # It is reused, since fresh memory for each piece would cost more than the arithmetic. Visitors may overwrite
+        # it.
         self.scratch = torch.empty(HOST_PIECE, dtype=torch.float64, device="cpu").numpy()
         # For each piece on a device: the moments that it belongs to, its length, and its own moments.
         self._unread: list[tuple[Moments, int, Tensor]] = []

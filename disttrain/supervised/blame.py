@@ -110,7 +110,7 @@ class _Tracer(PassObserver):
         if not _is_finite(output):
             self._origin = name if self._origin is None else self._origin
         elif not began_finite:
-            self._origin = None  # Absorbed, as attention absorbs the -inf of a mask.
+            self._origin = None  # The module absorbed them, as attention absorbs the -inf of a mask.
 
     def _claim(self, values: Any, module: str | None) -> None:
         """Put the operations that no inner module ran down to `module`; None is the loss function."""

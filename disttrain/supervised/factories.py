@@ -122,7 +122,7 @@ def create_supervised_trainer(
     accelerator = backends.join(accelerator)
     options.merge(backends.settings_of(accelerator))
     if isinstance(loss_fn, nn.Module) and isinstance(model, nn.Module):
-        # First, since FSDP replaces the model's parameters, and the loss may hold some.
+        # The loss is moved first, since FSDP replaces the model's parameters, and the loss may hold some.
         move_loss(loss_fn, model, accelerator.device)
     step = TrainingStep(
         updater=backends.prepare(accelerator, model, optimizer),

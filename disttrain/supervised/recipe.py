@@ -51,7 +51,7 @@ class Recipe:
         if is_empty(pair) and (self.sizer.data_has_samples or micro.origin is not None or self.prepare_batch is None):
             micro.is_filler = True
             return
-        # Before `prepare_batch`, which may take the batch apart.
+        # The size is taken before `prepare_batch`, which may take the batch apart.
         size = self.sizer.of_batch(micro.batch, micro.origin)
         if self.prepare_batch is not None:
             origin = origin_of(micro.batch, size.samples) if size.is_known else None
@@ -76,7 +76,7 @@ class Recipe:
         y_pred = backend.forward(self.model_fn or _call_model, x)
         if self.model_transform is not None:
             y_pred = self.model_transform(y_pred)
-        # Spelt out, since dataclasses.replace costs a small model 2% of its update.
+        # The fields are spelt out, since dataclasses.replace costs a small model 2% of its update.
         return MicroBatch(
             batch=micro.batch,
             position=micro.position,

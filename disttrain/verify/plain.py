@@ -109,7 +109,7 @@ class _Plain:
         """The model's output, and the loss."""
         trainer = self._trainer
         recipe, device, dtype = trainer.step.objective.recipe, trainer.backend.device, trainer.backend.low_dtype
-        # Copies, since a model may write to its input.
+        # The model gets copies, since it may write to its input.
         x, y = nested.to_device(copied(pair), device)
         rng.seed_all(seed, device)
         with _memory_limit(device):
@@ -228,7 +228,7 @@ def _holds(whole: list[Tensor], parts: tuple[list[Tensor], ...], tolerance: floa
     if not whole:
         return not any(parts)
     if len(whole) == sum(map(len, parts)):
-        # One tensor per sample.
+        # There is one tensor per sample.
         return all(close(a, b, tolerance) for a, b in zip(whole, [t for part in parts for t in part], strict=True))
     if any(len(part) != len(whole) for part in parts):
         return False

@@ -52,7 +52,7 @@ def main() -> None:
         # An exception would run the script's `finally` blocks, which may save over a real model.
         os._exit(0 if record.failure is None else 1)
 
-    # As `python SCRIPT` would set them.
+    # These are what `python SCRIPT` would set.
     sys.argv, sys.path[0] = sys.argv[2:], str(Path(script).resolve().parent)
     with recording(pickle.loads((folder / "request").read_bytes()), int(os.environ.get("RANK", 0)), finish, keep):
         try:

@@ -173,7 +173,7 @@ class Gathering:
     @contextmanager
     def _pass(self) -> Iterator[None]:
         outer, self.in_pass = self.in_pass, True
-        for unit in self._held:  # Compiled code is to see plain gathered weights.
+        for unit in self._held:  # Compiled code must see plain, gathered weights.
             self._unwatch(unit)
             self._watch(unit)
         try:

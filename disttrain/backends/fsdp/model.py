@@ -207,7 +207,7 @@ class Fsdp(DistributedModel):
         self.usage.used |= {f"\0{check}\0{text}" for check, text in self.gathering.findings if self.checks.wants(check)}
 
     def usage_checksum(self) -> int:
-        self._share_findings()  # Also those of the handlers that have seen the gradients.
+        self._share_findings()  # The handlers that have seen the gradients may have added findings.
         return super().usage_checksum()
 
     def _run_accumulation_hooks(self, weight: Weight) -> None:

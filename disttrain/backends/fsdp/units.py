@@ -73,7 +73,7 @@ class Unit2(Unit):
         super().__init__(state)
         self._groups = state._fsdp_param_groups
         self._members = [member for group in self._groups for member in group.fsdp_params]
-        # Else ranks that take different branches reduce different parameters into each other.
+        # Otherwise ranks that take different branches would reduce different parameters into each other.
         state._modules[0].set_reduce_scatter_unused_params(True, recurse=False)
 
     @classmethod
@@ -169,7 +169,7 @@ class Unit1(Unit):
                 # A compiled block would go on calling the bare block, past the unit now around it.
                 module._initialize()
         wrappers = {plain_name(n): m for n, m in found.items() if isinstance(m, FullyShardedDataParallel)}
-        # Else the first unit to be used, as by load_state_dict, would take itself for the root.
+        # Otherwise the first unit that is used, for example by load_state_dict, would take itself for the root.
         runtime._lazy_init(wrappers[""], wrappers[""])
         units = {wrapper.module: cls(wrapper) for wrapper in wrappers.values()}
         return {name: units[wrapper.module] for name, wrapper in wrappers.items()}

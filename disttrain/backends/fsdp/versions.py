@@ -65,7 +65,7 @@ class Fsdp1(Fsdp):
     name = "FSDP1"
 
     def _configure(self, plugin: Any) -> None:
-        # Without it, parameters lose their names and optimizer groups.
+        # Without this, parameters lose their names and optimizer groups.
         plugin.use_orig_params = True
         for name, module in self.inventory.modules.items():
             if has_max_norm(module) and any(p.requires_grad for p in module.parameters()):

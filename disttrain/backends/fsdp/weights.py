@@ -235,7 +235,7 @@ def _dispatch(function: Any, args: Any, kwargs: Any) -> Any:
         return _call(function, *nested.map_tensors(_constant, (args, kwargs)))
     targets = kwargs.get("out")
     if operations.is_in_place(name) or name == "data=":
-        targets = args[0] if args else kwargs.get("tensor")  # As nn.init passes it.
+        targets = args[0] if args else kwargs.get("tensor")  # nn.init passes the tensor by keyword.
     edited: list[Any] = [tensor for tensor in nested.tensors(targets) if isinstance(tensor, Marked)]
     if name == "data=" and (isinstance(weight.shard, DTensor) or marked[0].disttrain_role is Role.WHOLE):
         # FSDP2 would go on using the old memory.

@@ -93,7 +93,7 @@ class Edits:
             return
         names, differences = sorted(backend.stepped), []
         for name in names:
-            # On the model's side: a copy to the host would wait for the device, once per parameter.
+            # The two are compared on the model's device, since a copy to the host would wait for it once per parameter.
             model, master = backend.model_part(name), backend.master_part(name).data
             model = model.float() if model.dtype == torch.float64 else model
             master = master.to(model.device, non_blocking=not model.is_cpu)

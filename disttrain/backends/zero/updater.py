@@ -68,7 +68,7 @@ class ZeroUpdater(Updater):
         padded_size = sum(math.prod(shape) + 2 * comm.world.size for shape in inventory.shapes.values())
         config = zero_config.for_engine(shared, inventory.model, padded_size)
         plugin.deepspeed_config = plugin.hf_ds_config.config = config
-        # Else Accelerate tells the user that it replaced their accumulation, which the trainer decides alone.
+        # Otherwise Accelerate tells the user that it replaced their accumulation, which the trainer decides alone.
         accelerator.gradient_accumulation_steps = config["gradient_accumulation_steps"]
         try:
             with self._only_live_groups():

@@ -72,7 +72,8 @@ class Selection:
         if self._backend is not None:
             self._select()
             return
-        # Checked now, for an early error. But flat or empty parameters may be shards, whose shapes mislead.
+        # The whitelist is checked now, for an early error. But flat or empty parameters may be shards, whose shapes
+        # mislead.
         found = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
         look_whole = any(p.ndim > 1 for p in found.values()) and all(p.numel() for p in found.values())
         if look_whole or not callable(whitelist):

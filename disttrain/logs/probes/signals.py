@@ -73,7 +73,8 @@ class TrainingSignals:
         self._samples += state.samples
         self._targets += state.targets
         self._waited += state.data_seconds
-        # From the request for data to the step, so that evaluations and checkpoints do not dent the curve.
+        # The time runs from the request for data to the step, so that evaluations and checkpoints do not dent the
+        # curve.
         self._seconds += state.data_seconds + time.perf_counter() - self._began
         if state.skip_reason is None:
             self._applied += 1

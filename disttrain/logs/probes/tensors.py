@@ -108,7 +108,7 @@ class _Scalars(_TensorHandler):
             for name, members in groups.items():
                 parts = [norms[index] for index in members]
                 values[name] = parts[0] if len(parts) == 1 else combine(parts, self._norm_type)
-            if complete:  # Of a part, a total under the same tag would mislead.
+            if complete:  # For a part of the model, a total under the same tag would mislead.
                 record.scalars[tag_for(self.tag, tags.total_of(self._label))] = combine(norms, self._norm_type)
         elif self._reduction in _FROM_MOMENTS:
             local = [[shards[i] for i in members] for members in groups.values()]
