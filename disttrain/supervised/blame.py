@@ -5,18 +5,17 @@ needs no hooks at all.
 """
 
 import functools
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from disttrain import graphs, nested
 from disttrain.data import MicroBatch, Window
 from disttrain.engine import Loop
+from disttrain.runtime import eager
 from disttrain.supervised.passes import Passes, PassObserver
 
 # When ranks report different stages, the earliest is the cause.
@@ -36,8 +35,7 @@ def replay(passes: Passes, loop: Loop, window: Window) -> Finding | None:
     backend = passes.backend
     tracer = _Tracer(backend.inventory.modules)
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip new hooks.
+        stack.enter_context(eager.forced())
         stack.callback(setattr, backend.usage, "observer", backend.usage.observer)
         backend.usage.observer = None
         backend.clear_gradients()
@@ -96,7 +94,7 @@ class _Tracer(PassObserver):
             stage, module = "forward", self._origin or ""
         self.findings.append(Finding(stage, module, index))
 
-    def _enter(self, name: str, module: Any, args: Any, kwargs: Any) -> None:
+    def _enter(self, name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         enclosing = self._open[-1][0] if self._open else ""
         self._claim((args, kwargs), enclosing)
         finite = _is_finite((args, kwargs))
@@ -104,7 +102,7 @@ class _Tracer(PassObserver):
             self._origin = enclosing
         self._open.append((name, finite))
 
-    def _leave(self, name: str, module: Any, args: Any, output: Any) -> None:
+    def _leave(self, name: str, module: nn.Module, args: Any, output: Any) -> None:
         _, began_finite = self._open.pop()
         self._claim(output, name)
         if not _is_finite(output):

@@ -117,8 +117,6 @@ class Passes:
             self._checked_backward(loss, micro.weight, len(window.local_batches))
         else:
             self.backend.backward(loss, micro.weight)
-        # The graph must not outlive the backward pass, since the observer may need its memory.
-        del loss
         if self._power_iteration.slots:
             self._power_iteration.after_backward()
         observer.after_backward(index, micro, terms)

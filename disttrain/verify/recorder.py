@@ -4,13 +4,14 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import NoReturn
 from unittest.mock import patch
 
 import torch
 from torch import nn
 
 from disttrain import backends
+from disttrain.data import MicroBatch
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events, Priority
 from disttrain.runtime import comm, dry_run, rng
@@ -176,16 +177,21 @@ class _Recorder:
             for batch, sizes_by_axis in zip(self._batches.values(), zip(*self._plain.sizes, strict=True), strict=True):
                 batch.sizes = batch.sizes or list(sizes_by_axis)
 
+    def _micro_batch(self) -> MicroBatch:
+        micro = self._trainer.state.micro_batch
+        assert micro is not None
+        return micro
+
     def _note_prediction(self) -> None:
-        micro: Any = self._trainer.state.micro_batch
+        micro = self._micro_batch()
         self._pair = micro.y_pred, micro.y
 
     def _note_loss(self) -> None:
-        micro: Any = self._trainer.state.micro_batch
+        micro = self._micro_batch()
         self._loss = micro.loss.item()
 
     def _note_edited_loss(self) -> None:
-        micro: Any = self._trainer.state.micro_batch
+        micro = self._micro_batch()
         y_pred, y = self._pair
         del self._pair
         self._batches[micro.position].loss = final = micro.loss.item()

@@ -288,3 +288,16 @@ def test_the_noise_scale_is_refused_with_one_batch_per_update(ranks):
         with pytest.raises(ConfigurationError, match="only one"):
             trainer.run(toy_batches([1], [2]))
     assert trainer.state.iteration == 0
+
+
+@on_ranks([CPU])
+def test_two_activation_handlers_leave_the_compiler_switched_on(ranks):
+    def attach(logger, trainer, model):
+        for tag in ("a", "b"):
+            logger.attach(trainer, ActivationStatsHandler(model, tag), Events.ITERATION_COMPLETED)
+
+    torch.compiler.reset()
+    logged_run(ranks, attach)
+    graphs = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(1))
+    assert graphs

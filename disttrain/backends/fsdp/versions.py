@@ -2,7 +2,7 @@
 
 import functools
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -39,14 +39,17 @@ class Fsdp2(Fsdp):
                 raise self._mixed_types(trainable)
 
     def _backward(self, loss: Tensor, factor: float) -> None:
-        units: list[Any] = list(self.gathering.weights) if self.low_dtype else []
+        if self.low_dtype is None:
+            super()._backward(loss, factor)
+            return
+        units = cast(list[Unit2], list(self.gathering.weights))
         for unit in units:
             # In low precision, FSDP's backward pass fails on a unit that it has never gathered.
             if not unit.has_run():
                 unit.open()
                 unit.free()
         super()._backward(loss, factor)
-        if units and not self.accelerator.sync_gradients and self.usage.used != set(self.trainable_names()):
+        if not self.accelerator.sync_gradients and self.usage.used != set(self.trainable_names()):
             for unit in units:
                 unit.start_sums_of_unused()
 
@@ -103,7 +106,7 @@ class Fsdp1(Fsdp):
                 module.register_load_state_dict_pre_hook(functools.partial(_load_own_part, weight, attribute))
 
     def _backward(self, loss: Tensor, factor: float) -> None:
-        units: list[Any] = list(self.gathering.weights)
+        units = cast(list[Unit1], list(self.gathering.weights))
         with ExitStack() as stack:
             for unit in units:
                 stack.enter_context(unit.adding_to_offloaded_gradient())
@@ -111,7 +114,7 @@ class Fsdp1(Fsdp):
 
     def begin_window(self, length: int, sync_each_batch: bool) -> None:
         super().begin_window(length, sync_each_batch)
-        units: list[Any] = list(self.gathering.weights)
+        units = cast(list[Unit1], list(self.gathering.weights))
         for unit in units:
             unit.has_offloaded_gradient = False
 

@@ -46,6 +46,8 @@ class ZeroLossScale(LossScale):
     """DeepSpeed scales the loss, unscales the gradients and counts good steps by itself."""
 
     def __init__(self, zero: Any, is_fp16: bool) -> None:
+        # Private: the counters of DeepSpeed's scaler, which has no state dict.
+        # tests/checkpoint/test_resume.py pins them.
         self._zero, self._is_fp16 = zero, is_fp16
 
     def state(self) -> tuple[float, int] | None:

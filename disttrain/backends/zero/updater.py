@@ -2,6 +2,7 @@
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -72,14 +73,15 @@ class ZeroUpdater(Updater):
         accelerator.gradient_accumulation_steps = config["gradient_accumulation_steps"]
         try:
             with self._only_live_groups():
-                self._engine, _ = accelerator.prepare(module, self.optimizer)
+                engine, _ = accelerator.prepare(module, self.optimizer)
         finally:
             # The next trainer in this process starts from the user's config again.
             plugin.deepspeed_config = plugin.hf_ds_config.config = shared
             accelerator.gradient_accumulation_steps = steps
-        self._zero = self._engine.optimizer
-        replicas.trainers_optimizers.add(self._zero.optimizer)
-        return self._engine
+        replicas.trainers_optimizers.add(engine.optimizer.optimizer)
+        # The reference is weak, so that an older trainer does not keep the memory of an engine that was replaced.
+        self._engine = weakref.ref(engine)
+        return engine
 
     @contextmanager
     def _only_live_groups(self) -> Iterator[None]:
@@ -104,7 +106,7 @@ class ZeroUpdater(Updater):
         return call
 
     def _was_replaced(self) -> bool:
-        return self.backend.module is not self._engine
+        return self.backend.module is not self._engine()
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -126,7 +128,7 @@ class ZeroUpdater(Updater):
     @property
     def states(self) -> Any:
         # DeepSpeed builds an Adagrad anew, so the optimizer that steps may not be the user's.
-        return self._zero.optimizer.state
+        return self.backend.zero.optimizer.state
 
     def _step(self, usage_agrees: bool) -> None:
         if not usage_agrees:
@@ -147,7 +149,7 @@ class ZeroUpdater(Updater):
         with self._only_live_groups():
             self._step_engine()
         backend.edits.forget()
-        if self._zero.overflow:
+        if self.backend.zero.overflow:
             raise NonFiniteError(
                 "DeepSpeed found an overflow in gradients that a handler had repaired, and refused them."
             )
@@ -180,7 +182,7 @@ class ZeroUpdater(Updater):
                 )
 
     def _step_engine(self) -> None:
-        self._engine.step()
+        self.backend.module.step()
 
     def _tensors_of(self, name: str) -> dict[str, Tensor]:
         state = self.state_of(name) | {"": self.backend.weights([name])[0]}
@@ -203,7 +205,7 @@ class Zero3Updater(ZeroUpdater):
         for group in groups:
             group["params"] = []
         for index, master in enumerate(self.backend.masters()):
-            groups[self._zero.sub_group_to_group_id[index]]["params"].append(master)
+            groups[self.backend.zero.sub_group_to_group_id[index]]["params"].append(master)
 
     def _step(self, usage_agrees: bool) -> None:
         super()._step(usage_agrees)
@@ -214,7 +216,7 @@ class Zero3Updater(ZeroUpdater):
         for group in self.optimizer.param_groups:
             group["params"] = []
         with self._counting_steps_once():
-            self._engine.step()
+            self.backend.module.step()
 
     @contextmanager
     def _counting_steps_once(self) -> Iterator[None]:

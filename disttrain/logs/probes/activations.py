@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,7 +17,7 @@ from disttrain.logs.probes.base import Probe
 from disttrain.logs.probes.selection import Whitelist, choose, path_in, require_module
 from disttrain.logs.record import Record
 from disttrain.logs.tags import tag_for, told_apart
-from disttrain.runtime import comm
+from disttrain.runtime import comm, eager
 from disttrain.runtime.devices import read_together
 from disttrain.shards import whole_shard
 from disttrain.shards.moments import Moments, Scanner, merge_moments
@@ -66,8 +65,7 @@ class ActivationStatsHandler(Probe):
     def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
         self._moments = {name: Moments() for name in self._modules}
         self._zeros = dict.fromkeys(self._modules, torch.tensor(0, device="cpu"))
-        if "torch._dynamo" in sys.modules:
-            cleanup.enter_context(torch.compiler.set_stance("force_eager"))  # Compiled code would skip new hooks.
+        cleanup.enter_context(eager.forced())
         for name, module in self._modules.items():
             cleanup.enter_context(module.register_forward_hook(functools.partial(self._observe, trainer, name)))
 
