@@ -2,13 +2,16 @@
 
 from dataclasses import replace
 
-from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, OFFLOAD2, ONE_SIM, SHIPPED, ZERO2, ZERO3, Layout
+from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, MAIN, OFFLOAD2, ONE_SIM, SHIPPED, ZERO2, ZERO3, Layout
 
 QUICK = [*SHIPPED, Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16"), Layout("deepspeed_zero2", 2, "fp16")]
 # These test code that few backends differ in, or cost much per backend. `make test` runs them on these layouts only.
 _QUICK_ONLY_ON = {
     "test_batches": [CPU, FSDP],
     "test_changing_data": [CPU, FSDP],
+    "test_data": MAIN,
+    "test_events": MAIN,
+    "test_tensorboard_logger": [*MAIN, ZERO3],
     "test_schedules": [CPU, ZERO2],
     "test_loss_checks": [CPU, DDP, ZERO3],
     "test_own_terms": [CPU, FSDP],
