@@ -70,6 +70,8 @@ class Ranks:
 
 
 def on_ranks(layouts, **grid):
+    """Run the test on every rank of each layout, once for each combination of the lists in `grid`."""
+
     def decorate(body):
         combinations = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
         cases = [Case(body.__module__, body.__name__, x, n, a) for x in layouts for n, a in enumerate(combinations)]

@@ -14,6 +14,8 @@ from disttrain.shards.moments import Moments
 
 @dataclass(slots=True)
 class Record:
+    """Values by tag."""
+
     scalars: dict[str, float] = field(default_factory=dict)
     histograms: dict[str, Histogram] = field(default_factory=dict)
 

@@ -214,6 +214,7 @@ def announce(message: str) -> None:
 
 
 def warn(message: str) -> None:
+    """Give a `DisttrainWarning` that names the cause and the fix. All ranks call this."""
     # Every rank warns, so that a filter that turns warnings into errors stops them all.
     warnings.warn(message, DisttrainWarning, stacklevel=2)
 

@@ -91,6 +91,8 @@ def create_supervised_trainer(
         unknown: Refused. For Ignite's arguments, such as `device`, the error names what to use instead.
 
     Example:
+        from disttrain import Events, create_supervised_trainer
+
         optimizer = torch.optim.AdamW(model.parameters())
         trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), global_batch_size=64)
 

@@ -18,6 +18,7 @@ class Reading:
         logger.write(self.read(engine, event_name), step)
 
     def read(self, engine: Engine, event_name: Any) -> Record:
+        """Return the values to log. All ranks call this, and rank 0's result is written."""
         raise NotImplementedError
 
     def step(self, engine: Engine, event_name: Any) -> int:
@@ -25,12 +26,15 @@ class Reading:
 
 
 class Probe:
-    """A logging handler that measures an update between two of its events."""
+    """A logging handler that measures an update between two of its events, on all ranks.
+
+    `measure` runs at `ends_at`. `begin` runs at `begins_at`, and so only if a subclass sets that. Both run after the
+    event's other handlers, unless `measures_first` puts `measure` before them.
+    """
 
     needs_all_ranks = True
     begins_at: ClassVar[Events | None] = None
     ends_at: ClassVar[Events] = Events.GRADIENTS_COMPUTED
-    # By default a probe measures after the other handlers of `ends_at`, and sees what they edited.
     measures_first: ClassVar[bool] = False
 
     def __call__(self, *_: Any) -> None:
@@ -49,6 +53,7 @@ class Probe:
         """`cleanup` is closed after `measure`, or when the update ends without it."""
 
     def measure(self, trainer: Trainer) -> Record:
+        """Return the values to log. Rank 0's result is written when the attached event fires."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:

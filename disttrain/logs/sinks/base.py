@@ -22,6 +22,7 @@ class Sink:
         """Called at the start of a watched run, for a sink that can group the curves."""
 
     def write(self, record: Record, step: int) -> None:
+        """Store the values of `step`. One step may bring several records."""
         raise NotImplementedError
 
     def close(self) -> None:
