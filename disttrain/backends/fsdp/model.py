@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
 
 from disttrain.backends.fsdp.gathering import Gathering
 from disttrain.backends.fsdp.units import Unit
 from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
+from disttrain.backends.fsdp.wrapping import Wrapping
 from disttrain.backends.inventory import Inventory
 from disttrain.backends.model import DistributedModel, LossFn, ModelFn, Progress
 from disttrain.errors import ConfigurationError, DisttrainError
@@ -22,7 +24,6 @@ from disttrain.runtime.checks import Checks
 
 # The windows in which a pass is checked for edits of the weights. The check reads from the device.
 _CHECKED_WINDOWS = (1, 2, *(10**power for power in range(2, 9)))
-_TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 
 
 class Fsdp(DistributedModel):
@@ -40,7 +41,12 @@ class Fsdp(DistributedModel):
         self.clear_gradients()
         with self._own_plugin() as plugin:
             self._configure(plugin)
-            self.module = self._prepare()
+            wrapping = Wrapping(inventory)
+            if plugin.transformer_cls_names_to_wrap is None:
+                plugin.transformer_cls_names_to_wrap = wrapping.block_classes()
+            by_size = plugin.auto_wrap_policy is size_based_auto_wrap_policy
+            with wrapping.embeddings_hidden_if_unfit(None if by_size else plugin.transformer_cls_names_to_wrap):
+                self.module = self._prepare()
         self._units = self._find_units()
         if untied := self._untied():
             raise ConfigurationError(
@@ -129,10 +135,6 @@ class Fsdp(DistributedModel):
             self._start_from_first_rank()
         elif not plugin.cpu_ram_efficient_loading:
             raise ConfigurationError("The model is on the meta device. Load its weights before creating the trainer.")
-        # Private: the list in which Hugging Face models name their blocks.
-        if plugin.transformer_cls_names_to_wrap is None and not getattr(self.model, "_no_split_modules", None):
-            blocks = {type(module).__name__ for module in self.model.modules() if isinstance(module, _TORCH_BLOCKS)}
-            plugin.transformer_cls_names_to_wrap = sorted(blocks)
         policy = plugin.mixed_precision_policy
         if self.low_dtype is not None and policy.param_dtype == policy.reduce_dtype == self.low_dtype:
             # Sum gradients in fp32, as DDP does. BatchNorm cannot mix cast weights with its fp32 statistics.

@@ -1,0 +1,74 @@
+"""Chooses FSDP's units, so that no weight belongs to two of them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from disttrain.backends.inventory import Inventory, plain_name, uncompiled
+
+_TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+_GETTERS = ("get_input_embeddings", "get_output_embeddings")
+
+
+class Wrapping:
+    def __init__(self, inventory: Inventory) -> None:
+        self._model = inventory.model
+        # A shared module has several paths.
+        self._paths: dict[nn.Module, set[str]] = defaultdict(set)
+        for path, module in self._model.named_modules(remove_duplicate=False):
+            self._paths[module].add(plain_name(path))
+        # The names of each tied parameter.
+        self._ties: dict[str, set[str]] = {name: {name} for name in inventory.aliases.values()}
+        for alias, name in inventory.aliases.items():
+            self._ties[name].add(alias)
+
+    def block_classes(self) -> list[str]:
+        """The classes that become units, if the config names none. A tied weight stays with the root."""
+        # Private: the list in which Hugging Face models name their blocks.
+        named = getattr(self._model, "_no_split_modules", None)
+        if named:
+            blocks = [module for module in self._paths if _class_names(module) & set(named)]
+        else:
+            blocks = [module for module in self._paths if isinstance(module, _TORCH_BLOCKS)]
+        tied = {name for block in blocks if self._splits_a_tie([block]) for name in _class_names(block)}
+        return sorted({type(block).__name__ for block in blocks if not named or type(block).__name__ in named} - tied)
+
+    @contextmanager
+    def embeddings_hidden_if_unfit(self, block_classes: Collection[str] | None) -> Iterator[None]:
+        """Accelerate makes FSDP2 units of whatever a model calls its embeddings, whatever the policy says.
+
+        `block_classes` is None under a policy that goes by size, where any module around them may be a unit.
+        """
+        attributes = vars(uncompiled(self._model))
+        hidden = [] if self._embeddings_fit(block_classes) else [name for name in _GETTERS if name not in attributes]
+        attributes.update(dict.fromkeys(hidden, lambda: None))
+        try:
+            yield
+        finally:
+            for name in hidden:
+                del attributes[name]
+
+    def _embeddings_fit(self, block_classes: Collection[str] | None) -> bool:
+        try:
+            found = [getattr(self._model, name)() for name in _GETTERS if hasattr(self._model, name)]
+        except (NotImplementedError, AttributeError):  # Models of sound and images may have none.
+            return False
+        embeddings = [module for module in found if module is not None]
+        if not all(isinstance(module, nn.Module) and module in self._paths for module in embeddings):
+            return False
+        if block_classes is None:
+            return not embeddings
+        blocks = [module for module in self._paths if _class_names(module) & set(block_classes)]
+        in_blocks = {module for block in blocks for module in block.modules()}
+        return in_blocks.isdisjoint(embeddings) and not self._splits_a_tie(embeddings)
+
+    def _splits_a_tie(self, unit: list[nn.Module]) -> bool:
+        prefixes = tuple(f"{path}.".lstrip(".") for module in unit for path in self._paths[module])
+        return any(len({name.startswith(prefixes) for name in names}) > 1 for names in self._ties.values())
+
+
+def _class_names(module: nn.Module) -> set[str]:
+    """Accelerate also wraps the instances of a named class's subclasses."""
+    return {kind.__name__ for kind in type(module).__mro__}
