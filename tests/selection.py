@@ -14,6 +14,9 @@ _QUICK_ONLY_ON = {
     "test_tensorboard_logger": [*MAIN, ZERO3],
     "test_schedules": [CPU, ZERO2],
     "test_loss_checks": [CPU, DDP, ZERO3],
+    "test_own_loss": [CPU],
+    "test_verify_own_loss": [],
+    "test_architectures": [],
     "test_own_terms": [CPU, FSDP],
     "test_real_models": [CPU, FSDP, ZERO2],
     "test_resumed_state": [CPU, FSDP, ZERO2],
@@ -47,10 +50,17 @@ _ON_QUICK_SIM = [
     "test_device_saves.test_a_save_pins_nothing_and_its_thread_leaves_the_device_alone",
 ]
 _WHOLE_ON_ONE_SIM = ["test_device", "test_device_waits", "test_simdevice"]
+# These cases also run on further layouts than the rest of their module.
+_ALSO_ON = {
+    "test_architectures.test_tied_weights_and_embeddings": [CPU, FSDP],
+    "test_own_loss.test_a_rule_that_a_later_batch_refutes": [DDP, ZERO3],
+}
 
 
 def is_quick(layout, module, name):
     module = module.rpartition(".")[2]
+    if layout in _ALSO_ON.get(f"{module}.{name}", ()):
+        return True
     if layout == ONE_SIM and module in _WHOLE_ON_ONE_SIM:
         return True
     if layout.sim:

@@ -66,8 +66,8 @@ class Borrowed:
     """Evaluates such a module through the backend that owns its parameters."""
 
     def __init__(self, model: nn.Module, owners: list[DistributedModel]) -> None:
-        self._model, self._owners = model, owners
-        self.device = owners[0].device
+        self.model, self._owners = model, owners
+        self.device, self.low_dtype = owners[0].device, owners[0].low_dtype
         owned = {id(module) for owner in owners for module in owner.model.modules()}
         for module in model.modules():
             if id(module) not in owned:
@@ -80,7 +80,7 @@ class Borrowed:
         return self._owners[0].computing_metrics()
 
     def forward(self, model_fn: ModelFn, x: Any) -> Any:
-        call: Callable[[Any], Any] = functools.partial(model_fn, self._model)
+        call: Callable[[Any], Any] = functools.partial(model_fn, self.model)
         for owner in self._owners:
             call = functools.partial(owner.forward, _as_model_fn(call))
         return call(x)

@@ -10,9 +10,11 @@ from disttrain.checkpoint.model_state import NoModelPart
 from disttrain.checkpoint.part import Part
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.collating import origin_of
+from disttrain.data.counting import TargetCounter
 from disttrain.data.sizes import Sizer
 from disttrain.engine.seeds import Seeds
 from disttrain.engine.state import State
+from disttrain.errors import ConfigurationError
 from disttrain.events import EventEnum, Events
 from disttrain.runtime.checks import Checks
 
@@ -56,6 +58,10 @@ class Step:
     def settings(self) -> dict[str, Any]:
         """What must be equal on all ranks."""
         return {"skip_checks": self.checks.skipped}
+
+    def count_own_loss(self, count_fn: Callable[[Any], Any] | None) -> TargetCounter:
+        """For a metric: make each batch's `count` that of the loss which the model computes itself."""
+        raise ConfigurationError("Loss() without a loss_fn needs a supervised trainer or evaluator. Pass a loss_fn.")
 
     def size_windows(self, feed: Feed) -> None:
         """Tell the feed how many batches make a window. By default, each rank gets one."""

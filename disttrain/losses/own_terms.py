@@ -21,8 +21,9 @@ _MEAN = 1
 
 ITEMS_DIFFER = (
     "The model computes a part of the loss itself, and its items weigh {ratio:.3g} times as much in one batch as in "
-    "another, so it does not average over what is counted ({counted}). Pass count_fn=lambda y: ..., which returns "
-    "that term's denominator; if terms have different ones, divide them all by the same."
+    "another, so it does not average over what is counted ({counted}). If that is the whole loss, leave loss_fn "
+    "out. Else pass count_fn=lambda y: ..., which returns that term's denominator; if terms have different ones, "
+    "divide them all by the same."
 )
 
 

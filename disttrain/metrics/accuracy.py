@@ -1,8 +1,10 @@
 """The share of right predictions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch import Tensor
 
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.base import Metric, predictions_and_targets
@@ -10,6 +12,8 @@ from disttrain.metrics.base import Metric, predictions_and_targets
 
 class Accuracy(Metric):
     """The share of right predictions, from scores with the classes on dimension 1 or labels shaped like the targets.
+
+    Of an output such as Transformers', it takes the `logits` if they have one row per sample.
 
     Args:
         output_transform: `engine.state.output ->` what the metric sees. Default: `(y_pred, y)` as it comes.
@@ -32,6 +36,8 @@ class Accuracy(Metric):
 
     def update(self, output: Any) -> None:
         y_pred, y = predictions_and_targets(self, output)
+        if isinstance(y_pred, Mapping):
+            y_pred = _scores_of_a_classifier(y_pred, y)
         if y_pred.ndim == y.ndim + 1 and y_pred.shape[:1] + y_pred.shape[2:] == y.shape:
             y_pred = y_pred.argmax(1) if y_pred.shape[1] > 1 else y_pred.squeeze(1)
         if y_pred.shape != y.shape:
@@ -57,3 +63,14 @@ class Accuracy(Metric):
     def compute(self) -> float:
         self._refuse_scores()
         return int(self.correct) / int(self.counted) if self.counted else math.nan
+
+
+def _scores_of_a_classifier(output: Mapping[str, Any], y: Any) -> Tensor:
+    """Logits per token are left to the user, since only some models shift them against their labels."""
+    logits = output.get("logits")
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or not isinstance(y, Tensor):
+        raise ConfigurationError(
+            f"Accuracy got an output with the keys {list(output)}, and no logits with one row and one label per "
+            "sample. For a tagger, pass output_transform=lambda output: (output[0].logits.argmax(-1), output[1])."
+        )
+    return logits

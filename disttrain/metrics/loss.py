@@ -15,6 +15,7 @@ from disttrain.data.sizes import Sizer
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.losses import LossProbe
+from disttrain.losses.own_loss import own_loss
 from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
 from disttrain.models.loss_parameters import move_loss
 from disttrain.runtime import comm
@@ -28,9 +29,9 @@ class Loss(Metric):
     """What a loss would give on all the data as one batch.
 
     Args:
-        loss_fn: `(y_pred, y) ->` a mean.
+        loss_fn: `(y_pred, y) ->` a mean. Default: the `loss` that the model returns.
         output_transform: `engine.state.output ->` what the metric sees.
-        count_fn: `y ->` the number of items that `loss_fn` averaged over.
+        count_fn: `y ->` the number of items that the loss averaged over.
 
     Example:
         Loss(loss_fn).attach(evaluator, "loss")
@@ -40,14 +41,20 @@ class Loss(Metric):
 
     def __init__(
         self,
-        loss_fn: Callable[[Any, Any], Any],
+        loss_fn: Callable[[Any, Any], Any] | None = None,
         output_transform: Callable[[Any], Any] | None = None,
         count_fn: Callable[[Any], Any] | None = None,
     ) -> None:
-        self._loss_fn = loss_fn
-        self._counter = TargetCounter(loss_fn, count_fn)
+        if loss_fn is None and output_transform is not None:
+            raise ConfigurationError(
+                "Loss() reads the model's output itself. Drop output_transform, or pass a loss_fn."
+            )
+        self._loss_fn = own_loss if loss_fn is None else loss_fn
+        self._count_fn = count_fn
+        self._counter = TargetCounter(self._loss_fn, count_fn)
         self._sizer = Sizer()
-        self._probe = None if self._counter.knows_the_loss else LossProbe(loss_fn, self._counter)
+        needs_probe = loss_fn is not None and not self._counter.knows_the_loss
+        self._probe = LossProbe(self._loss_fn, self._counter) if needs_probe else None
         self._probed = 0
         self._for_the_loss, self._for_the_count = HostOperands(), HostOperands()
         # The engine and the batch that `update` is called for, unless the user calls it.
@@ -60,11 +67,31 @@ class Loss(Metric):
         self.count: Any = 0.0
         self._batches = 0
 
+    def attach(self, engine: Engine, name: str) -> None:
+        """Store the result under `engine.state.metrics[name]` at the end of each epoch."""
+        if self._loss_fn is own_loss:
+            self._counter = engine.step.count_own_loss(self._count_fn)
+        super().attach(engine, name)
+
     def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
         self._engine, self._origin = engine, Origin(micro.samples) if micro.size_is_known else None
-        return super()._select(engine, micro, output)
+        return own_loss(micro.y_pred) if self._loss_fn is own_loss else super()._select(engine, micro, output)
 
     def update(self, output: Any) -> None:
+        if self._loss_fn is own_loss:
+            self._add_own_loss(output)
+        else:
+            self._add(output)
+
+    def _add_own_loss(self, loss: Tensor) -> None:
+        engine, self._engine = self._engine, None
+        if engine is None:
+            raise ConfigurationError("Loss() without a loss_fn cannot count a batch by itself. Attach it to an engine.")
+        count = 1.0 if self._counter.adds_up else self.batch_count
+        if count:
+            self.total, self.count = self.total + in_float64(loss).reshape(()) * count, self.count + count
+
+    def _add(self, output: Any) -> None:
         y_pred, y = predictions_and_targets(self, output)
         origin, self._origin = self._origin, None
         samples = self._sizer.of_parts((y_pred, y), origin).samples

@@ -1,5 +1,7 @@
 """The evaluation step, and the engine that runs it."""
 
+import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +10,12 @@ from torch import nn
 
 from disttrain import backends
 from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data.counting import TargetCounter
 from disttrain.engine import Engine, Loop, Step
 from disttrain.events import Events
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.placement import packing_by_device_lengths
+from disttrain.supervised.own_objective import OwnObjective
 from disttrain.supervised.recipe import Recipe
 
 
@@ -23,6 +27,13 @@ class EvaluationStep(Step):
     ) -> None:
         super().__init__(recipe.sizer, checks)
         self.model, self._recipe, self._output_transform = model, recipe, output_transform
+        # Set once a metric asks for the model's own loss.
+        self._objective: OwnObjective | None = None
+
+    def count_own_loss(self, count_fn: Callable[[Any], Any] | None) -> TargetCounter:
+        if self._objective is None or self._objective.counter.count_fn is not count_fn:
+            self._objective = OwnObjective(self._recipe, count_fn, self.checks)
+        return self._objective.counter
 
     def start(self, loop: Loop, feed: Feed) -> None:
         # The backend is looked up now, since the trainer may have been created after this evaluator.
@@ -40,12 +51,21 @@ class EvaluationStep(Step):
         self.model.eval()
 
     def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
-        self._recipe.split(micro, seed, data_pass)
+        if self._objective is None:
+            self._recipe.split(micro, seed, data_pass)
+        else:
+            self._objective.measure(micro, seed, data_pass)
 
     @torch.no_grad()
     def run(self, loop: Loop, window: Window) -> None:
-        state = loop.state
-        micro = state.micro_batch = self._recipe.predict(self.backend, self.enter_only_batch(loop, window))
+        state, waiting = loop.state, self.enter_only_batch(loop, window)
+        if self._objective is not None:
+            if waiting is not window.local_batches[0]:
+                # A handler has replaced the batch, so the ranks have not compared their counts.
+                window = dataclasses.replace(window, local_batches=[waiting], global_count=math.nan)
+            joined = window.global_batches > 1 or state.iteration > 1
+            self._objective.confirm_counts(loop, self.backend, window, joined)
+        micro = state.micro_batch = self._recipe.predict(self.backend, waiting)
         if micro.is_filler:
             state.output = None
         else:

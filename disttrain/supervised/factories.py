@@ -19,6 +19,7 @@ from disttrain.shards.norms import parse_norm_type
 from disttrain.supervised.evaluator import EvaluationStep, Evaluator
 from disttrain.supervised.objective import Objective
 from disttrain.supervised.options import Options
+from disttrain.supervised.own_objective import OwnObjective
 from disttrain.supervised.recipe import Recipe
 from disttrain.supervised.trainer import Trainer
 from disttrain.supervised.update import TrainingStep
@@ -35,7 +36,7 @@ _IGNITE_ARGUMENTS = {
 def create_supervised_trainer(
     model: nn.Module,
     optimizer: Optimizer,
-    loss_fn: Callable[[Any, Any], Any],
+    loss_fn: Callable[[Any, Any], Any] | None = None,
     *,
     gradient_accumulation_steps: int | None = None,
     global_batch_size: int | None = None,
@@ -61,26 +62,28 @@ def create_supervised_trainer(
     """Distribute a plain model and optimizer as the launcher's config says, and return their trainer.
 
     Start the script with `python` for one process, or with `accelerate launch --config_file ...` for DDP, FSDP or
-    DeepSpeed; `disttrain init` writes such files. Give `trainer.run` a plain DataLoader of `(x, y)` batches, the same
-    on every rank: the trainer deals them out and moves them to the device. One iteration is one update, and equals
-    that of one process on one large batch.
+    DeepSpeed; `disttrain init` writes such files. Give `trainer.run` a plain DataLoader, the same on every rank: the
+    trainer deals its batches out and moves them to the device. A batch is a pair `(x, y)`, or a dict for
+    `model(**batch)`, whose "labels" are `y`. One iteration is one update, and equals that of one process on one large
+    batch.
 
     Args:
         model: Any `nn.Module`, not wrapped or prepared. Build the same one on every rank.
         optimizer: A plain torch optimizer over the model's parameters.
-        loss_fn: `(y_pred, y) ->` a mean, or a dict of named terms with the total under "loss".
+        loss_fn: `(y_pred, y) ->` a mean, or a dict of named terms with the total under "loss". Default: the
+            `loss` that the model returns, as Transformers' do.
         gradient_accumulation_steps: Batches per rank and update. Default: the launcher's value, else 1.
         global_batch_size: Samples per update, instead of the above; the same on any layout.
         max_grad_norm: Clip the total gradient norm to this.
         norm_type: The order of that norm, and of `state.grad_norm`: any p above 0, or "inf".
         max_grad_value: Clip each gradient element to this size, after any clipping by norm.
         lr_scheduler: A scheduler, or `(optimizer, total_updates) -> scheduler`. Steps per applied update.
-        count_fn: `y ->` the number of items that `loss_fn` averaged over.
+        count_fn: `y ->` the number of items that the loss averaged over.
         on_nonfinite: Whether a NaN or infinite loss or gradient skips the update or raises.
         max_consecutive_skips: This many skipped updates in a row raise.
         sync_each_batch: Reduce gradients after every micro-batch; under FSDP that saves memory.
         seed: Decides the data order, augmentation and dropout. Default: rank 0's `torch.initial_seed()`.
-        prepare_batch: `(batch, device, non_blocking) -> (x, y)`. Runs on the host.
+        prepare_batch: `(batch, device, non_blocking) -> (x, y)` or a dict. Runs on the host.
         model_fn: `(model, x) -> output`.
         model_transform: `output -> y_pred`.
         output_transform: `(x, y, y_pred, loss) ->` what metrics see and `state.output` holds.
@@ -115,11 +118,14 @@ def create_supervised_trainer(
         sync_each_batch=sync_each_batch,
         drop_last_window=drop_last_window,
     )
-    counter = TargetCounter(loss_fn, count_fn)
-    recipe = Recipe(prepare_batch, model_fn, model_transform, size_fn)
+    recipe = Recipe(prepare_batch, model_fn, model_transform, size_fn, needs_target=loss_fn is not None)
     if seed is not None:
         require_count("seed", seed, 0)
     checks = Checks(skip_checks)
+    if loss_fn is None:
+        objective: Objective = OwnObjective(recipe, count_fn, checks)
+    else:
+        objective = Objective(recipe, loss_fn, TargetCounter(loss_fn, count_fn))
     schedule = Schedule(lr_scheduler, optimizer, checks)
     accelerator = backends.join(accelerator)
     options.merge(backends.settings_of(accelerator))
@@ -128,7 +134,7 @@ def create_supervised_trainer(
         move_loss(loss_fn, model, accelerator.device)
     step = TrainingStep(
         updater=backends.prepare(accelerator, model, optimizer),
-        objective=Objective(recipe, loss_fn, counter),
+        objective=objective,
         schedule=schedule,
         options=options,
         checks=checks,

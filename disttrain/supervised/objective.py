@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from disttrain.backends.model import DistributedModel, LossFn
+from disttrain.backends.parts import Borrowed
 from disttrain.data import MicroBatch, Window
 from disttrain.data.counting import TargetCounter
+from disttrain.engine import Loop
 from disttrain.errors import ConfigurationError
 from disttrain.runtime.placement import HostOperands
 from disttrain.supervised.recipe import Recipe
@@ -26,6 +28,9 @@ class Objective:
         self.recipe.split(micro, seed, data_pass)
         if not micro.is_filler:
             micro.count = self.counter(micro.y, micro.samples)
+
+    def confirm_counts(self, loop: Loop, backend: DistributedModel | Borrowed, window: Window, joined: bool) -> None:
+        """All ranks call this before a window runs. `joined` says whether its losses are added to other batches'."""
 
     def weigh(self, window: Window) -> None:
         """Give each batch its share of the update, once all ranks have counted."""

@@ -9,18 +9,16 @@ import torch
 
 from disttrain import nested
 from disttrain.backends import DistributedModel
+from disttrain.backends.inventory import uncompiled
 from disttrain.backends.parts import Borrowed
 from disttrain.data import MicroBatch
 from disttrain.data.collating import Origin, origin_of
+from disttrain.data.keywords import Keywords, call_model, input_and_target, require_accepted
 from disttrain.data.sizes import Sizer, is_empty
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import rng
 
 _HOST = torch.device("cpu")
-
-
-def _call_model(model: Any, x: Any) -> Any:
-    return model(x)
 
 
 @dataclass
@@ -29,10 +27,13 @@ class Recipe:
     model_fn: Callable[[Any, Any], Any] | None
     model_transform: Callable[[Any], Any] | None
     size_fn: Callable[[Any], int] | None = None
+    # Whether a loss_fn reads the target, so that a dict must have one.
+    needs_target: bool = False
 
     def __post_init__(self) -> None:
         self.sizer = Sizer(self.size_fn, pairs=self.prepare_batch is None)
         self._keywords: dict[str, Any] = {}
+        self._accepted_keys: frozenset[str] | None = None
         if self.prepare_batch is not None:
             # The window waits in host memory; the trainer moves each batch when its turn comes.
             offered = {"device": _HOST, "non_blocking": False}
@@ -58,22 +59,36 @@ class Recipe:
             micro.origin = micro.origin or Origin(size.samples)
             rng.seed_all(rng.derive(seed, "prepare", data_pass, micro.position))
             pair = self.prepare_batch(micro.batch, **self._keywords)
-        if not isinstance(pair, (tuple, list)) or len(pair) != 2:
-            found = f"a dict of {list(pair)}" if isinstance(pair, Mapping) else f"a {type(pair).__name__}"
-            found += f" of {len(pair)} parts" if isinstance(pair, (tuple, list)) else ""
-            raise ConfigurationError(
-                f"A batch must be a pair (x, y), but is {found}. Pass a prepare_batch that returns the pair."
-            )
-        micro.x, micro.y = pair
+        micro.x, micro.y = self._input_and_target(pair)
         if self.prepare_batch is not None and self.size_fn is None:
-            size = self.sizer.of_parts(pair, origin)
+            size = self.sizer.of_parts([pair] if isinstance(pair, Mapping) else pair, origin)
         micro.samples, micro.size_is_known = size
         micro.count = micro.samples
 
+    def _input_and_target(self, batch: Any) -> tuple[Any, Any]:
+        if isinstance(batch, (tuple, list)) and len(batch) == 2:
+            return batch[0], batch[1]
+        if not isinstance(batch, Mapping):
+            parts = f" of {len(batch)} parts" if isinstance(batch, (tuple, list)) else ""
+            raise ConfigurationError(
+                f"A batch must be a pair (x, y) or a dict, but is a {type(batch).__name__}{parts}. Pass a "
+                "prepare_batch that returns the pair."
+            )
+        if self.needs_target and "labels" not in batch:
+            raise ConfigurationError(
+                f'A batch is a dict of {list(batch)}, without "labels" for loss_fn. Pass a prepare_batch that returns '
+                "the pair (x, y), or leave loss_fn out if the model computes its own loss."
+            )
+        return input_and_target(batch)
+
     def predict(self, backend: DistributedModel | Borrowed, micro: MicroBatch) -> MicroBatch:
         """Return a copy of `micro` on the device, with `y_pred`. The window keeps only the host's."""
-        x, y = nested.to_device(micro.x, backend.device), nested.to_device(micro.y, backend.device)
-        y_pred = backend.forward(self.model_fn or _call_model, x)
+        x = nested.to_device(micro.x, backend.device)
+        y = x if micro.y is micro.x and isinstance(x, Keywords) else nested.to_device(micro.y, backend.device)
+        if isinstance(x, Keywords) and self.model_fn is None and x.keys() != self._accepted_keys:
+            require_accepted(uncompiled(backend.model), x)
+            self._accepted_keys = frozenset(x)
+        y_pred = backend.forward(self.model_fn or call_model, x)
         if self.model_transform is not None:
             y_pred = self.model_transform(y_pred)
         # The fields are spelt out, since dataclasses.replace costs a small model 2% of its update.

@@ -11,7 +11,9 @@ from disttrain.checkpoint.model_state import ModelPart
 from disttrain.checkpoint.optimizer_state import OptimizerPart
 from disttrain.checkpoint.part import Part
 from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data.counting import TargetCounter
 from disttrain.engine import Loop, State, Step
+from disttrain.errors import ConfigurationError
 from disttrain.events import PER_MICRO_BATCH, Events
 from disttrain.optim.schedule import Schedule
 from disttrain.optim.schedule_part import SchedulePart
@@ -24,6 +26,7 @@ from disttrain.supervised.batch_events import BatchEvents
 from disttrain.supervised.guard import Guard
 from disttrain.supervised.objective import Objective
 from disttrain.supervised.options import Options
+from disttrain.supervised.own_objective import OwnCounter
 from disttrain.supervised.passes import Passes
 from disttrain.supervised.totals import LossAccumulator, Totals
 from disttrain.supervised.views import Gradients
@@ -121,6 +124,15 @@ class TrainingStep(Step):
     def settings(self) -> dict[str, Any]:
         return super().settings() | vars(self.options)
 
+    def count_own_loss(self, count_fn: Callable[[Any], Any] | None) -> TargetCounter:
+        counter = self.objective.counter
+        if not isinstance(counter, OwnCounter) or count_fn not in (None, counter.count_fn):
+            raise ConfigurationError(
+                "On a trainer, Loss() without a loss_fn needs the trainer to use the model's own loss, and takes its "
+                "count_fn. Give Loss the trainer's loss_fn, or use Average."
+            )
+        return counter
+
     def size_windows(self, feed: Feed) -> None:
         batch_size = feed.source.batch_size
         forced = dry_run.observer.accumulation_steps(batch_size) if dry_run.observer else None
@@ -164,6 +176,7 @@ class TrainingStep(Step):
         self.backend.iteration = loop.state.iteration
         # Gradients are cleared now and not after the step, so that the last update's handlers could still read them.
         self.backend.clear_gradients()
+        self.objective.confirm_counts(loop, self.backend, window, joined=window.global_batches > 1)
         self._assumptions.begin_window()
         self._losses.clear(self.objective.counter.adds_up)
         self.objective.weigh(window)

@@ -2,7 +2,7 @@
 
 import inspect
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from disttrain import nested
 from disttrain.data import MicroBatch
 from disttrain.data.collating import Collate
 from disttrain.data.indexed import IndexedSource
+from disttrain.data.keywords import input_and_target
 from disttrain.runtime import rng
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify.structure import frozen, lengths
@@ -69,7 +70,7 @@ def pair_of(trainer: Trainer, batch: Any) -> tuple[Any, Any]:
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in taken.values()):
             offered = {name: value for name, value in offered.items() if name in taken}
         batch = prepare(batch, **offered)
-    x, y = batch
+    x, y = input_and_target(batch) if isinstance(batch, Mapping) else batch
     return x, y
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from disttrain import nested
 from disttrain.data import MicroBatch
+from disttrain.data.keywords import call_model
 from disttrain.runtime import rng
 from disttrain.runtime.placement import MovingOperands
 from disttrain.supervised.trainer import Trainer
@@ -114,7 +115,7 @@ class _Plain:
         rng.seed_all(seed, device)
         with _memory_limit(device):
             with torch.autocast(device.type, dtype) if dtype else nullcontext():
-                output = recipe.model_fn(trainer.model, x) if recipe.model_fn else trainer.model(x)
+                output = (recipe.model_fn or call_model)(trainer.model, x)
             if dtype:
                 output = nested.map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
             y_pred = recipe.model_transform(output) if recipe.model_transform else output

@@ -1,4 +1,4 @@
-"""What is released stays. Add to public_surface.txt; never remove or change a line of it."""
+"""What is released stays. Add to public_surface.txt; a line may only gain arguments or defaults."""
 
 import enum
 import importlib

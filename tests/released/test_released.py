@@ -39,7 +39,11 @@ def test_names_arguments_defaults_and_import_paths():
     today = {name: rest for name, *rest in map(split, surface())}
     for name, positional, keywords in map(split, (HERE / "names.txt").read_text().splitlines()):
         now_positional, now_keywords = today[name]
-        assert now_positional[: len(positional)] == positional and now_keywords >= keywords, name
+        # An argument that was required may have gained a default.
+        kept = [
+            now if "=" in then else now.partition("=")[0] for then, now in zip(positional, now_positional, strict=False)
+        ]
+        assert kept == positional and now_keywords >= keywords, name
         added = {*now_positional[len(positional) :], *(now_keywords - keywords)}
         assert all("=" in parameter or parameter.startswith("*") for parameter in added), name
 

@@ -1,0 +1,31 @@
+"""The loss that a model computes itself."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from disttrain.errors import ConfigurationError
+
+
+def own_loss(y_pred: Any, y: Any = None) -> Tensor:
+    """Stands in for `loss_fn`."""
+    if isinstance(y_pred, Mapping):
+        loss = y_pred.get("loss")
+    elif hasattr(y_pred, "loss"):
+        loss = y_pred.loss
+    else:
+        # Transformers puts it first with return_dict=False. An output with a dimension is a prediction.
+        first = y_pred[0] if isinstance(y_pred, (tuple, list)) and y_pred else y_pred
+        loss = first if isinstance(first, Tensor) and not first.ndim else None
+    if not isinstance(loss, Tensor):
+        found = f"the keys {list(y_pred)}" if isinstance(y_pred, Mapping) else f"a {type(y_pred).__name__}"
+        raise ConfigurationError(
+            f"There is no loss_fn, and the model returned {found}, without a `loss`. Put its targets in the batch, "
+            'which Transformers calls "labels", or pass a loss_fn.'
+        )
+    if loss.numel() != 1:
+        raise ConfigurationError(
+            f"The model's `loss` has the shape {list(loss.shape)}, but must be one number. Return the mean."
+        )
+    return loss

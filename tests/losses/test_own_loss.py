@@ -1,0 +1,446 @@
+"""Without a loss_fn the model's own loss is used: exactly, or with a warning."""
+
+import copy
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, default_collate
+
+from disttrain import ConfigurationError, Engine, Events, create_supervised_evaluator, create_supervised_trainer
+from disttrain.data import MicroBatch
+from disttrain.data.keywords import input_and_target
+from disttrain.handlers import Checkpoint
+from disttrain.losses.rules import Rules, candidates
+from disttrain.metrics import Accuracy, Loss
+from tests.architectures import ARCHITECTURES, WINDOW, check_exact, collator, tokenizer
+from tests.layouts import CPU, DDP, FSDP, FSDP1, MAIN, ZERO3
+from tests.ranks import on_ranks
+from tests.support import CLASSES, Net, distance, ragged_data, record, sgd, told, weights_of
+
+LAYOUTS = [*MAIN, FSDP1, ZERO3]
+
+
+class Scoring(Net):
+    """Returns `loss(scores, labels)`, where the scores are (batch, classes, tokens)."""
+
+    def __init__(self, loss):
+        super().__init__()
+        self.loss, self.passes = loss, []
+
+    def forward(self, x, labels):
+        self.passes.append(torch.is_grad_enabled())
+        return SimpleNamespace(loss=self.loss(super().forward(x), labels))
+
+
+def samples(count=31):
+    return [{"x": x, "labels": y} for x, y in zip(*ragged_data(count), strict=True)]
+
+
+def train(model, data=None, batch_size=3, **options):
+    options = {"global_batch_size": WINDOW} | options
+    trainer = create_supervised_trainer(model, sgd(model, 0.05), **options)
+    trainer.run(DataLoader(data or samples(), batch_size))
+    return trainer
+
+
+def per_token(scores, labels):
+    return F.cross_entropy(scores, labels, reduction="none")
+
+
+def over_tokens(scores, labels):
+    return F.cross_entropy(scores, labels)
+
+
+def over_a_mask(scores, labels):
+    return per_token(scores, labels).sum() / (labels >= 0).sum()
+
+
+def over_a_number(scores, labels):
+    return per_token(scores, labels).sum() / max(1, (labels >= 0).sum().item())
+
+
+def over_a_selection(scores, labels):
+    return per_token(scores, labels)[labels >= 0].mean()
+
+
+def over_some_classes(scores, labels):
+    return per_token(scores, labels)[labels > 1].sum() / (labels > 1).sum()
+
+
+def over_samples(scores, labels):
+    return (per_token(scores, labels).sum(1) / (labels >= 0).sum(1)).mean()
+
+
+def over_the_batch_size(scores, labels):
+    return F.cross_entropy(scores, labels, reduction="sum") / len(labels)
+
+
+def over_class_weights(scores, labels):
+    return F.cross_entropy(scores, labels, torch.arange(1, CLASSES + 1).to(scores))
+
+
+def over_another_ignored_label(scores, labels):
+    return F.cross_entropy(scores, labels.clamp(min=0), ignore_index=3)
+
+
+def summed(scores, labels):
+    return 0.1 * per_token(scores, labels).sum()
+
+
+def two_like_terms(scores, labels):
+    loss = over_tokens(scores, labels)
+    loss += 0.3 * F.cross_entropy(scores * 2, labels, label_smoothing=0.1)
+    return torch.stack([loss, over_a_mask(-scores, labels)]).mean()
+
+
+def squeezed(scores, labels):
+    return (scores[:, 0, :1].squeeze() - labels[:, :1].squeeze()).square().mean()
+
+
+EXACT = [
+    *(over_tokens, over_a_mask, over_a_number, over_a_selection, over_samples, over_the_batch_size),
+    *(over_class_weights, over_another_ignored_label, summed, two_like_terms, squeezed),
+]
+
+
+@on_ranks(LAYOUTS, loss=EXACT, batch_size=[3, 1])
+def test_any_mean_or_sum_is_exact(ranks, loss, batch_size):
+    check_exact(Scoring(loss), samples(), default_collate, batch_size)
+
+
+@on_ranks(LAYOUTS)
+def test_a_count_that_no_rule_gives_is_measured(ranks):
+    check_exact(Scoring(over_some_classes), samples(43), default_collate)
+    assert ("runs forward twice" in ranks.stdout.getvalue()) == (ranks.rank == 0)
+
+
+@on_ranks(LAYOUTS)
+def test_a_rule_that_a_later_batch_refutes(ranks):
+    """Up to the 4th update, the samples and the labels give the same weights. One rank then sees padding."""
+    data = samples(72)
+    for index, sample in enumerate(data):
+        sample["labels"] = sample["labels"].clamp(min=1)
+        if index in (40, 61):
+            sample["labels"][1:] = -100
+    model = Scoring(over_tokens)
+    trainer = check_exact(model, data, default_collate)
+    model.passes.clear()
+    trainer.run(DataLoader(data, 3))
+    assert model.passes == [True] * (24 // ranks.size)
+
+
+def test_a_rare_class_has_its_weight():
+    data = samples(20 * WINDOW)
+    for index, sample in enumerate(data):
+        sample["labels"] = torch.where(sample["labels"] < 0, -100, 4 if index == 100 else 1)
+    check_exact(Scoring(over_class_weights), data, default_collate, rate=0.01)
+
+
+class Penalised(Scoring):
+    def forward(self, x, labels):
+        return SimpleNamespace(loss=super().forward(x, labels).loss + 0.01 * self.head.weight.square().sum())
+
+
+@on_ranks(LAYOUTS)
+def test_a_penalty_on_the_weights_is_no_second_denominator(ranks):
+    check_exact(Penalised(over_tokens), samples(), default_collate)
+
+
+def mixed(scores, labels):
+    return over_tokens(scores, labels) + scores.square().mean()
+
+
+def contrastive(scores, labels):
+    return F.cross_entropy(scores.flatten(1) @ scores.flatten(1).T, torch.arange(len(scores)))
+
+
+def divided_out_of_sight(scores, labels):
+    return (per_token(scores, labels) / (labels >= 0).sum()).sum()
+
+
+def rooted(scores, labels):
+    return over_tokens(scores, labels).sqrt()
+
+
+def in_a_loop(scores, labels):
+    return sum(over_tokens(one[None], its[None]) for one, its in zip(scores, labels, strict=True)) / len(labels)
+
+
+_TOLD = {
+    mixed: "different denominators",
+    contrastive: "compares the samples",
+    divided_out_of_sight: "Pass count_fn",
+    rooted: "Pass count_fn",
+    in_a_loop: "Pass count_fn",
+}
+
+
+@on_ranks(LAYOUTS, loss=list(_TOLD), batch_size=[3, 1])
+def test_any_other_loss_is_told(ranks, loss, batch_size):
+    model = Scoring(loss)
+    with told(_TOLD[loss]):
+        train(model, batch_size=batch_size)
+    with told(_TOLD[loss]):
+        create_supervised_evaluator(model, {"loss": Loss()}).run(DataLoader(samples(), batch_size))
+
+
+def test_one_batch_per_update_is_plain_pytorch():
+    with told():
+        train(Scoring(contrastive), batch_size=WINDOW)
+        train(Scoring(mixed), skip_checks="loss")
+
+
+def test_a_count_fn_stands_in_and_is_checked():
+    exact = weights_of(train(Scoring(over_samples)))
+    with told():
+        assert distance(weights_of(train(Scoring(in_a_loop), count_fn=len)), exact) < 1e-6
+        train(Scoring(over_tokens), count_fn=lambda y: (y >= 0).sum())
+    with told("count_fn does not return what the model's loss divides by: 3, 3, 3, 3 for"):
+        train(Scoring(over_tokens), count_fn=len)
+
+
+def test_a_rule_that_was_wrong_for_a_while_is_told():
+    data = samples(16 * WINDOW)
+    for index, sample in enumerate(data):
+        sample["labels"] = sample["labels"].clamp(1, 3) if index < 3 * WINDOW or index % 5 else torch.tensor([4, 1] * 2)
+    with told("earlier batches suggested"):
+        train(Scoring(lambda scores, labels: over_tokens(scores, labels.masked_fill(labels == 4, -100))), data)
+
+
+@on_ranks([CPU, FSDP])
+def test_a_router_s_auxiliary_loss_is_told(ranks):
+    architecture = ARCHITECTURES["mixtral"]
+    model = architecture.build(output_router_logits=True)
+    with told("different denominators"):
+        create_supervised_trainer(model, sgd(model, 0.01), global_batch_size=WINDOW).run(architecture.loader())
+
+
+def test_spans_that_are_half_cut_off_are_told():
+    architecture = ARCHITECTURES["bert_answers"]
+    model, data = architecture.build(), architecture.samples(60)
+    data[50] |= {"start_positions": 1, "end_positions": 99}
+    with told("different denominators"):
+        trainer = create_supervised_trainer(model, sgd(model, 0.01), global_batch_size=WINDOW)
+        trainer.run(DataLoader(data, 3, collate_fn=collator(architecture.sample)))
+
+
+def test_clip_is_told():
+    from transformers import CLIPConfig, CLIPModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text, vision = sizes | {"vocab_size": 31, "eos_token_id": 2}, sizes | {"image_size": 8, "patch_size": 4}
+    model = CLIPModel(CLIPConfig(text_config=text, vision_config=vision))
+    data = [{"input_ids": torch.randint(31, (5,)), "pixel_values": torch.randn(3, 8, 8)} for _ in range(WINDOW)]
+    with told("compares the samples"):
+        train(model, data, model_fn=lambda model, x: model(**x, return_loss=True))
+
+
+def test_a_model_that_draws_its_own_mask_is_not_told():
+    from transformers import ViTMAEConfig, ViTMAEForPreTraining
+
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    sizes |= {f"decoder_{name}": value for name, value in sizes.items()}
+    model = ViTMAEForPreTraining(ViTMAEConfig(image_size=16, patch_size=4, **sizes))
+    with told():
+        trainer = train(model, [{"pixel_values": torch.randn(3, 16, 16)} for _ in range(17)])
+    assert [micro.weight for micro in trainer.window.local_batches] == pytest.approx([3 / 5, 2 / 5])
+
+
+def test_packed_sequences():
+    from transformers import DataCollatorWithFlattening
+
+    architecture = ARCHITECTURES["llama"]
+    check_exact(architecture.build(use_cache=False), architecture.samples(), DataCollatorWithFlattening())
+
+
+@on_ranks(LAYOUTS)
+def test_measuring_changes_no_number(ranks):
+    """Dropout, BatchNorm's statistics and a model that writes to its input end as under an explicit loss_fn."""
+
+    class Noisy(Net):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(4)
+
+        def forward(self, x, labels=None):
+            scores = super().forward(F.dropout(self.norm(x.add_(1)), 0.3 + random.random() / 10, self.training))
+            return scores if labels is None else {"loss": over_tokens(scores, labels)}
+
+    own = train(Noisy(), skip_checks="batchnorm", seed=3)
+    pairs = [(sample["x"], sample["labels"]) for sample in samples()]
+    explicit = train(Noisy(), pairs, loss_fn=nn.CrossEntropyLoss(), skip_checks="batchnorm", seed=3)
+    assert distance(weights_of(own), weights_of(explicit)) == 0
+    assert distance(dict(own.model.named_buffers()), dict(explicit.model.named_buffers())) == 0
+
+
+@on_ranks(LAYOUTS)
+def test_a_resumed_run_ends_on_the_same_bits(ranks):
+    architecture = ARCHITECTURES["gpt2"]
+
+    def run(folder, updates):
+        model = architecture.build()
+        model.transformer.drop.p = 0.2
+        trainer = create_supervised_trainer(model, torch.optim.AdamW(model.parameters()), global_batch_size=WINDOW)
+        loss = Loss()
+        loss.attach(trainer, "loss")
+        Checkpoint(ranks.tmp / folder).attach(trainer, Events.ITERATION_COMPLETED)
+        state = trainer.run(architecture.loader(count=60), max_iters=updates)
+        return weights_of(trainer), state.metrics["loss"]
+
+    run("broken", 3)
+    (resumed, resumed_loss), (unbroken, loss) = run("broken", 5), run("unbroken", 5)
+    assert distance(resumed, unbroken) == 0
+    assert resumed_loss == pytest.approx(loss, rel=1e-12)
+
+
+@on_ranks([CPU, DDP, ZERO3])
+def test_a_bad_batch_is_blamed(ranks):
+    data = samples()
+    data[4]["x"][0, 0] = math.nan
+    with told():
+        trainer = train(Scoring(over_tokens), data)
+    assert trainer.state.skipped_updates == 1
+    assert ("input holds NaN" in ranks.stdout.getvalue()) == (ranks.rank == 0)
+
+
+def test_a_compiled_model():
+    model, expected = Scoring(over_tokens), weights_of(train(Scoring(over_tokens)))
+    with told():
+        assert distance(weights_of(train(torch.compile(model, backend="aot_eager"))), expected) < 1e-6
+
+
+@pytest.mark.parametrize("wrap", [lambda loss: (loss, None), lambda loss: loss, lambda loss: {"loss": loss[None]}])
+def test_the_forms_of_an_output(wrap):
+    with told():
+        wrapped = train(Scoring(over_tokens), model_fn=lambda model, x: wrap(model(**x).loss))
+    assert distance(weights_of(wrapped), weights_of(train(Scoring(over_tokens)))) == 0
+
+
+def test_prepare_batch_may_return_a_dict_or_a_pair():
+    expected, pairs = weights_of(train(Scoring(over_tokens))), [tuple(sample.values()) for sample in samples()]
+    as_dict = train(Scoring(over_tokens), pairs, prepare_batch=lambda batch: {"x": batch[0], "labels": batch[1]})
+    as_pair = train(Scoring(over_tokens), pairs, prepare_batch=lambda b: (b, None), model_fn=lambda m, x: m(*x))
+    assert distance(weights_of(as_dict), expected) == distance(weights_of(as_pair), expected) == 0
+
+
+def test_a_loss_fn_gets_the_output_and_the_labels():
+    architecture = ARCHITECTURES["distilbert"]
+    model, loader, given = architecture.build(), architecture.loader(), architecture.build()
+    own = create_supervised_trainer(model, sgd(model, 0.1), global_batch_size=WINDOW)
+    explicit = create_supervised_trainer(
+        given, sgd(given, 0.1), lambda output, y: F.cross_entropy(output.logits, y), global_batch_size=WINDOW
+    )
+    with told():
+        own.run(loader), explicit.run(loader)
+    assert distance(weights_of(own), weights_of(explicit)) == 0
+
+
+def test_accuracy_reads_a_classifier_s_logits_and_refuses_a_language_model_s():
+    architecture = ARCHITECTURES["distilbert"]
+    model, (batch,) = architecture.build(), architecture.loader(batch_size=100)
+    found = create_supervised_evaluator(model, {"accuracy": Accuracy()}).run(architecture.loader()).metrics
+    assert found["accuracy"] == (model(**batch).logits.argmax(1) == batch["labels"]).double().mean().item()
+    with pytest.raises(ConfigurationError, match="pass output_transform"):
+        architecture = ARCHITECTURES["gpt2"]
+        create_supervised_evaluator(architecture.build(), {"accuracy": Accuracy()}).run(architecture.loader())
+
+
+def test_a_handler_may_replace_an_evaluator_s_batch():
+    model, (batch,) = Scoring(over_tokens), DataLoader(samples(), 100)
+    evaluator = create_supervised_evaluator(model, {"loss": Loss()})
+
+    @evaluator.on(Events.ITERATION_STARTED)
+    def hide_a_class(engine):
+        labels = engine.state.batch["labels"]
+        engine.state.batch = engine.state.batch | {"labels": labels.masked_fill(labels == 1, -100)}
+
+    expected = model(batch["x"], batch["labels"].masked_fill(batch["labels"] == 1, -100)).loss.item()
+    assert evaluator.run(DataLoader(samples(), 3)).metrics["loss"] == pytest.approx(expected, rel=1e-6)
+
+
+@on_ranks([CPU, FSDP, ZERO3])
+def test_bad_batches_and_outputs_are_named(ranks):
+    architecture = ARCHITECTURES["gpt2"]
+    unlabelled = [{"input_ids": torch.arange(4)}] * WINDOW
+    with pytest.raises(ConfigurationError, match=r"the keys \['logits'.*without a `loss`.*\"labels\""):
+        train(architecture.build(), unlabelled)
+    with pytest.raises(ConfigurationError, match=r"Scoring does not take the keys \['input_ids'\]"):
+        train(Scoring(over_tokens), unlabelled)
+    with pytest.raises(ConfigurationError, match='without "labels" for loss_fn'):
+        train(architecture.build(), unlabelled, loss_fn=nn.CrossEntropyLoss())
+    with pytest.raises(ConfigurationError, match=r"has the shape \[3, 4\]"):
+        train(Scoring(per_token))
+
+
+def test_a_loss_metric_without_a_model_is_refused():
+    model = Net()
+    with pytest.raises(ConfigurationError, match="needs a supervised trainer or evaluator"):
+        Loss().attach(Engine(lambda engine, batch: batch), "loss")
+    with pytest.raises(ConfigurationError, match="Give Loss the trainer's loss_fn"):
+        Loss().attach(create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss()), "loss")
+    with pytest.raises(ConfigurationError, match="Drop output_transform"):
+        Loss(output_transform=tuple)
+    with pytest.raises(ConfigurationError, match="Attach it to an engine"):
+        Loss().update(torch.ones(()))
+
+
+_LABELS = st.lists(st.lists(st.sampled_from([-100, 0, 1]), min_size=3, max_size=3), min_size=1, max_size=3)
+
+
+@given(st.lists(_LABELS, min_size=1, max_size=8), st.booleans(), st.sampled_from([1, 2, 0.3]))
+def test_a_count_that_the_rules_give_is_the_true_one(batches, shifted, factor):
+    rules = None
+    for rows in batches:
+        labels = torch.tensor(rows)
+        x, y = input_and_target({"labels": labels})
+        micro, true = MicroBatch(x, 0, samples=len(rows), x=x, y=y), factor * int((labels[:, shifted:] != -100).sum())
+        rules = Rules(candidates(micro, [])) if rules is None else rules
+        if math.isnan(predicted := rules.predict(micro)):
+            rules.learn([(true, rules.counts(micro))], follows_values=False)
+        else:
+            assert predicted == pytest.approx(true)
+        assert rules
+
+
+def test_the_curve_is_that_of_transformers_trainer(tmp_path):
+    from transformers import Trainer, TrainingArguments, get_linear_schedule_with_warmup
+
+    architecture, draw = ARCHITECTURES["llama"], random.Random(0)
+    data = [{"input_ids": [draw.randrange(4, 31) for _ in range(8)]} for _ in range(6 * WINDOW)]
+    model, collate = architecture.build(), collator(ARCHITECTURES["gpt2"].sample)
+    arguments = TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=3,
+        gradient_accumulation_steps=4,
+        train_sampling_strategy="sequential",
+        num_train_epochs=2,
+        learning_rate=1e-2,
+        warmup_steps=2,
+        max_grad_norm=1.0,
+        logging_steps=1,
+        save_strategy="no",
+        report_to=[],
+        use_cpu=True,
+    )
+    theirs = Trainer(copy.deepcopy(model), arguments, collate, data, processing_class=tokenizer())
+    theirs.train()
+    trainer = create_supervised_trainer(
+        model,
+        torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0),
+        global_batch_size=WINDOW,
+        max_grad_norm=1.0,
+        lr_scheduler=lambda optimizer, total: get_linear_schedule_with_warmup(optimizer, 2, total),
+    )
+    curve = record(trainer, "loss", "grad_norm")
+    trainer.run(DataLoader(data, 3, collate_fn=collate), max_epochs=2)
+    logged = [entry for entry in theirs.state.log_history if "loss" in entry]
+    assert len(curve) == 12
+    assert [loss for loss, _ in curve] == pytest.approx([entry["loss"] for entry in logged], rel=1e-5)
+    assert [norm for _, norm in curve] == pytest.approx([entry["grad_norm"] for entry in logged], rel=1e-4)
