@@ -5,7 +5,7 @@
         ...  # Runs on every rank of each layout; ranks.tmp is a folder that they share.
 
 pytest reports each combination as its own result. All the selected ones of a layout share one
-`accelerate launch`; if one fails on a rank or hangs, the rest get a new launch.
+`accelerate launch`; if one fails on a rank or hangs, or they take long, the rest get a new launch.
 """
 
 import contextlib
@@ -32,6 +32,8 @@ from tests.selection import is_quick
 from tests.simdevice.build import library
 from tests.simdevice.runtime import used_devices
 
+# After this many seconds a launch begins no further case, so that its time limit ends only one that hangs.
+LAUNCH_SECONDS = 500
 CASE_TIMEOUT = 120
 
 
@@ -109,6 +111,7 @@ class Launches:
     def _launch(self, cases):
         layout, folder = cases[0].layout, self._new_folder(cases[0].layout.id)
         plan = {"layout": vars(layout), "cases": [[case.module, case.name, case.number] for case in cases]}
+        plan["seconds"] = LAUNCH_SECONDS
         if layout.sim:
             library()  # Built here, so that no rank's time limit covers the compiler.
         (folder / "plan.json").write_text(json.dumps(plan))
@@ -120,8 +123,8 @@ class Launches:
         for case in cases:
             files = [folder / f"{case.key}.{rank}.result" for rank in range(layout.ranks)]
             texts = [file.read_text() if file.exists() else None for file in files]
-            if reports and None in texts:
-                return  # The failure before it ended the launch.
+            if None in texts and (reports or (folder / "paused").exists()):
+                return  # The launch ended before this case.
             reports = [f"Rank {rank}:\n{text}" for rank, text in enumerate(texts) if text]
             self._failures[layout, case.key] = "\n".join(reports)
             if None in texts:
@@ -154,6 +157,7 @@ def _run_cases(folder):
     accelerator = create_accelerator()
     assert_no_fallback(layout, accelerator)
     (folder / "started").touch()
+    deadline = time.monotonic() + plan["seconds"]
     for module, name, number in plan["cases"]:
         test, key = getattr(importlib.import_module(module), name), f"{module}.{name}.{number}"
         ranks = Ranks(layout, accelerator.process_index, accelerator.num_processes, folder / key, io.StringIO())
@@ -173,7 +177,9 @@ def _run_cases(folder):
                 os._exit(1)  # The others may be waiting for this rank.
         else:
             result.write_text("")
-        ranks.barrier()
+        if any(ranks.gather(time.monotonic() > deadline)):
+            (folder / "paused").touch()
+            break
     sys.stderr.flush()
     os._exit(0)
 

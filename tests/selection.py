@@ -22,10 +22,11 @@ _QUICK_ONLY_ON = {
     "test_resumed_state": [CPU, FSDP, ZERO2],
     "test_fsdp_passes": [FSDP, FSDP1, ZERO3],
     "test_fsdp_weights": [FSDP, FSDP1],
-    "test_unusual_models": [CPU, DDP, FSDP, ZERO2, ZERO3],
+    "test_unusual_models": [CPU, DDP, FSDP, ZERO3],
+    "test_generated": [*MAIN, ZERO3],
     "test_verify_batches": [DDP],
     "test_verify_faults": [DDP, FSDP],
-    "test_causal_lm": [CPU, FSDP, ZERO2],
+    "test_causal_lm": [CPU, FSDP],
     "test_verify": [layout for layout in QUICK if layout not in (ZERO3, HSDP)],
     "test_device": [CPU, FSDP, FSDP1, ZERO2],
 }
