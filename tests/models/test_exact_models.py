@@ -1,5 +1,7 @@
 """Unusual models: each update equals plain float64 PyTorch, or the backend refuses at the start."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from disttrain import (
     DisttrainWarning,
     Events,
     RankMismatchError,
+    create_accelerator,
     create_supervised_trainer,
     sharded,
 )
@@ -61,12 +64,25 @@ def test_tied_weights_count_once_and_stay_tied(ranks):
         assert whole == {}
 
 
-@on_ranks([FSDP, FSDP1])
-def test_weights_tied_across_fsdp_units_are_refused(ranks):
+def tied_blocks():
     model = Net()
     model.blocks[1].fc.weight = model.blocks[0].fc.weight
-    with pytest.raises(ConfigurationError, match=r"blocks\.1\.fc\.weight.*different units"):
-        create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
+    return model
+
+
+@on_ranks([FSDP, FSDP1])
+def test_blocks_that_share_a_weight_train_in_one_fsdp_unit(ranks):
+    check_against_reference(tied_blocks(), max_grad_norm=0.3)
+
+
+@on_ranks([FSDP, FSDP1])
+def test_weights_tied_across_fsdp_units_are_refused(ranks):
+    model, state = tied_blocks(), create_accelerator().state
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(state, "fsdp_plugin", copy.copy(state.fsdp_plugin))
+        state.fsdp_plugin.transformer_cls_names_to_wrap = ["Block"]
+        with pytest.raises(ConfigurationError, match=r"blocks\.1\.fc\.weight.*different units"):
+            create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
 
 
 # The simulated device has no sparse tensors, so it only takes the cases that are refused.
