@@ -61,9 +61,10 @@ def test_gpus_that_one_machine_was_given_but_does_not_find():
     launch(be_refused_before_any_group, "is '99', but torch .* finds no GPU", CUDA_VISIBLE_DEVICES=["", "99"])
 
 
-def test_deepspeed_s_fp16_on_cpu_ranks():
+def test_deepspeed_s_fp16_on_a_cpu_without_it():
     message = "fp16, which DeepSpeed does not run on this machine's cpu"
-    launch(be_refused, message, config="deepspeed_zero2", ACCELERATE_MIXED_PRECISION="fp16")
+    # DeepSpeed asks oneDNN, which finds fp16 on some newer CPUs.
+    launch(be_refused, message, config="deepspeed_zero2", ACCELERATE_MIXED_PRECISION="fp16", ONEDNN_MAX_CPU_ISA="AVX2")
 
 
 def test_ranks_that_are_each_shown_only_their_own_gpu_do_not_share_it():
