@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from disttrain import create_supervised_trainer
-from tests.architectures import ARCHITECTURES, WINDOW, check_exact, collator
+from tests.architectures import ARCHITECTURES, BATCH, WINDOW, check_exact, collator
 from tests.layouts import BF16, CPU, DDP, FP16, FSDP, FSDP1, HSDP, ONE_SIM, SIM, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
 from tests.ranks import on_ranks
 from tests.support import record, sgd, told
@@ -13,10 +13,10 @@ MATRIX = [CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3]
 _TIED = ["bert", "t5"]
 
 
-def check(name, prepare=lambda model: model):
+def check(name, prepare=lambda model: model, **options):
     architecture = ARCHITECTURES[name]
     model = prepare(architecture.build())
-    return check_exact(model, architecture.samples(), collator(architecture.sample), rate=architecture.rate)
+    return check_exact(model, architecture.samples(), collator(architecture.sample), rate=architecture.rate, **options)
 
 
 def units_of(trainer):
@@ -26,7 +26,7 @@ def units_of(trainer):
 
 @on_ranks([*MATRIX, HSDP, ZERO1, ZERO3_TIGHT, ONE_SIM, SIM[2]], name=_TIED)
 def test_tied_weights_and_embeddings(ranks, name):
-    trainer = check(name)
+    trainer = check(name, batch_size=2 if ranks.size == 3 else BATCH)
     model = trainer.model
     assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
     if "sdp" in ranks.layout.config:
