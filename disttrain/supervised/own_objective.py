@@ -156,6 +156,7 @@ class OwnObjective(Objective):
         for index, micro in enumerate(real):
             micro.count = self._count(micro) if divisors is None else divisors[index]
         (window.global_count,) = comm.merge("count the targets", [sum(micro.count for micro in real)], [math.fsum])
+        loop.state.targets = window.global_count
 
     def _counts(self, micro: MicroBatch) -> list[float]:
         return [micro.count] if self.counter.has_count_fn else self._rules.counts(micro)

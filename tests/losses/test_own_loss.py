@@ -444,3 +444,12 @@ def test_the_curve_is_that_of_transformers_trainer(tmp_path):
     assert len(curve) == 12
     assert [loss for loss, _ in curve] == pytest.approx([entry["loss"] for entry in logged], rel=1e-5)
     assert [norm for _, norm in curve] == pytest.approx([entry["grad_norm"] for entry in logged], rel=1e-4)
+
+
+@on_ranks([CPU, FSDP])
+def test_the_state_has_the_targets_of_a_window_that_is_measured(ranks):
+    model, data = Scoring(over_tokens), samples(2 * WINDOW)
+    trainer = create_supervised_trainer(model, sgd(model), global_batch_size=WINDOW)
+    targets = record(trainer, "targets")
+    trainer.run(DataLoader(data, 3))
+    assert targets == (default_collate(data)["labels"] >= 0).view(2, -1).sum(1).tolist()
