@@ -44,11 +44,12 @@ def test_untied_embeddings_keep_a_unit_of_their_own(ranks):
     assert trainer.model.get_input_embeddings() in units_of(trainer)
 
 
-def with_lora(model):
+def with_lora(model, **settings):
     from peft import LoraConfig, get_peft_model
 
     # By default one factor starts at zero, and the other gets no gradient at first.
-    model = get_peft_model(model, LoraConfig(r=2, lora_alpha=2, target_modules="all-linear", init_lora_weights=False))
+    settings = {"target_modules": "all-linear", "init_lora_weights": False} | settings
+    model = get_peft_model(model, LoraConfig(r=2, lora_alpha=2, **settings))
     # Full-size random adapters make training chaotic: plain fp32 then misses the bound too.
     for name, parameter in model.named_parameters():
         if "lora_" in name:
@@ -73,6 +74,19 @@ def with_both(model):
 @on_ranks(MATRIX, name=["qwen3", "t5"], change=[with_lora, with_checkpointing, with_reentrant_checkpointing, with_both])
 def test_adapters_and_gradient_checkpointing(ranks, name, change):
     check(name, change)
+
+
+AROUND_A_TIE = {
+    "head": {"modules_to_save": ["lm_head"]},
+    "embeddings": {"modules_to_save": ["embed_tokens"]},
+    "tokens": {"trainable_token_indices": [5, 7]},
+    "adapted": {"target_modules": ["embed_tokens", "q_proj"]},
+}
+
+
+@on_ranks(MATRIX, kind=list(AROUND_A_TIE))
+def test_peft_wraps_one_side_of_a_tie(ranks, kind):
+    check("qwen3", lambda model: with_lora(model, **AROUND_A_TIE[kind]))
 
 
 @on_ranks(BF16 + FP16, name=["gpt2", "bart"])

@@ -62,7 +62,11 @@ class Wrapping:
             return not embeddings
         blocks = [module for module in self._paths if _class_names(module) & set(block_classes)]
         in_blocks = {module for block in blocks for module in block.modules()}
-        return in_blocks.isdisjoint(embeddings) and not self._splits_a_tie(embeddings)
+        # Accelerate joins the two only if their `weight` is one. A wrapper, such as peft's, can hide a tie from that.
+        weights = [getattr(module, "weight", None) for module in embeddings]
+        are_joined = all(weight is not None and weight is weights[0] for weight in weights)
+        units = [embeddings] if are_joined else [[module] for module in embeddings]
+        return in_blocks.isdisjoint(embeddings) and not any(map(self._splits_a_tie, units))
 
     def _splits_a_tie(self, unit: list[nn.Module]) -> bool:
         prefixes = tuple(f"{path}.".lstrip(".") for module in unit for path in self._paths[module])
