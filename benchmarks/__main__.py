@@ -12,6 +12,7 @@ SUITES = {
     "distributed": ["ddp", "fsdp", "deepspeed_zero2"],
     "monitoring": [None],
     "memory": [None],
+    "loading": [None],
     "resuming": [None],
     "peers": [None, "ddp"],
     "scale": [None],

@@ -12,8 +12,9 @@ from disttrain.errors import (
     RankMismatchError,
 )
 from disttrain.events import EventEnum, Events, Priority
+from disttrain.loading import empty_weights, frozen
 from disttrain.runtime.reproducible import make_reproducible
-from disttrain.supervised import create_supervised_evaluator, create_supervised_trainer
+from disttrain.supervised import create_supervised_evaluator, create_supervised_trainer, predict
 
 __version__ = "0.1.0"
 
@@ -32,6 +33,9 @@ __all__ = [
     "create_accelerator",
     "create_supervised_evaluator",
     "create_supervised_trainer",
+    "empty_weights",
+    "frozen",
     "make_reproducible",
+    "predict",
     "sharded",
 ]

@@ -39,3 +39,9 @@ def require_positive(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or math.isnan(value) or float(value) <= 0:
         raise ConfigurationError(f"{name} must be a number above 0, but is {value!r}.")
     return float(value)
+
+
+def require_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise ConfigurationError(f"{name} must be True or False, but is {value!r}.")
+    return bool(value)

@@ -9,11 +9,17 @@ import unicodedata
 from pathlib import Path
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
-from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    DataCollatorForSeq2Seq,
+    get_linear_schedule_with_warmup,
+)
 
-from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
+from disttrain import Events, create_supervised_evaluator, create_supervised_trainer, empty_weights
+from disttrain.checkpoint import export_pretrained
 from disttrain.handlers import Checkpoint, ProgressBar, TensorboardLogger
 from disttrain.metrics import Loss
 
@@ -34,25 +40,11 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in text.splitlines() if line.strip()]
 
 
-def tokenize(lines: list[str], tokenizer, max_length: int) -> list[torch.Tensor]:
+def tokenize(lines: list[str], tokenizer, max_length: int) -> list[dict[str, list[int]]]:
     """A long line becomes several sequences. They overlap by one token, so that each token is a target once."""
     rows = [[*tokenizer.encode(line, verbose=False), tokenizer.eos_token_id] for line in lines]
-    return [torch.tensor(row[i : i + max_length + 1]) for row in rows for i in range(0, len(row) - 1, max_length)]
-
-
-def collate(sequences: list[torch.Tensor]) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-    """Each position predicts the next token. The trainer counts the labels that are not -100."""
-    input_ids = pad_sequence([tokens[:-1] for tokens in sequences], batch_first=True)
-    labels = pad_sequence([tokens[1:] for tokens in sequences], batch_first=True, padding_value=-100)
-    return {"input_ids": input_ids, "attention_mask": (labels != -100).long()}, labels
-
-
-def logits_of(model: torch.nn.Module, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
-    return model(**inputs, use_cache=False).logits
-
-
-def loss_fn(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+    pieces = [row[i : i + max_length] for row in rows for i in range(0, len(row) - 1, max_length - 1)]
+    return [{"input_ids": piece, "labels": piece} for piece in pieces]
 
 
 def parse(argv: list[str] | None) -> argparse.Namespace:
@@ -76,34 +68,35 @@ def main(argv: list[str] | None = None) -> float:
     lines = read_lines(args.text.expanduser())
     if len(lines) < 2:
         raise SystemExit(f"{args.text} needs at least two lines of text: one to train on, and one to hold out.")
-    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    config = AutoConfig.from_pretrained(args.model)
+    if not 2 <= args.max_length <= (longest := getattr(config, "max_position_embeddings", math.inf)):
+        raise SystemExit(f"{args.model} takes a --max-length from 2 to {longest}.")
+    tokenizer = AutoTokenizer.from_pretrained(args.model, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    # This collator pads the labels with -100. The one for language models would also hide each line's end.
+    collator = DataCollatorForSeq2Seq(tokenizer)
     train_set = tokenize([line for i, line in enumerate(lines) if i % 10], tokenizer, args.max_length)
-    train_loader = DataLoader(train_set, args.batch_size, shuffle=True, collate_fn=collate)
-    validation_loader = DataLoader(
-        tokenize(lines[::10], tokenizer, args.max_length), args.batch_size, collate_fn=collate
-    )
+    train_loader = DataLoader(train_set, args.batch_size, shuffle=True, collate_fn=collator)
+    validation_set = tokenize(lines[::10], tokenizer, args.max_length)
+    validation_loader = DataLoader(validation_set, args.batch_size, collate_fn=collator)
 
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    if args.max_length > getattr(model.config, "max_position_embeddings", math.inf):
-        raise SystemExit(f"{args.model} takes a --max-length of at most {model.config.max_position_embeddings}.")
-    if args.lora:
-        from peft import LoraConfig, get_peft_model
+    with empty_weights():
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        if args.lora:
+            from peft import LoraConfig, get_peft_model
 
-        model = get_peft_model(model, LoraConfig(r=args.lora, target_modules="all-linear", task_type="CAUSAL_LM"))
-    # from_pretrained leaves eval mode, and peft's wrapper would hide that from the trainer.
-    model.train()
+            model = get_peft_model(model, LoraConfig(r=args.lora, target_modules="all-linear", task_type="CAUSAL_LM"))
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     trainer = create_supervised_trainer(
         model,
         torch.optim.AdamW(trainable, lr=args.lr or (1e-3 if args.lora else 5e-5)),
-        loss_fn,
-        model_fn=logits_of,
+        weights=args.model,
+        seed=0,
         global_batch_size=args.global_batch_size,
         max_grad_norm=args.max_grad_norm,
         lr_scheduler=lambda optimizer, total: get_linear_schedule_with_warmup(optimizer, total // 10, total),
     )
-    evaluator = create_supervised_evaluator(model, metrics={"loss": Loss(loss_fn)}, model_fn=logits_of)
+    evaluator = create_supervised_evaluator(model, metrics={"loss": Loss()})
 
     def evaluate() -> float:
         perplexity = math.exp(evaluator.run(validation_loader).metrics["loss"])
@@ -113,16 +106,14 @@ def main(argv: list[str] | None = None) -> float:
     trainer.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, evaluate)
     ProgressBar().attach(trainer)
     saves = Events.ITERATION_COMPLETED(every=args.save_every) | Events.COMPLETED
-    Checkpoint(args.out / "checkpoints").attach(trainer, saves)
+    Checkpoint(args.out / "checkpoints", only_trainable=bool(args.lora)).attach(trainer, saves)
     with TensorboardLogger(args.out) as logger:
         logger.watch(trainer)
         logger.attach_output_handler(evaluator, Events.COMPLETED, tag="validation", metric_names="all")
         trainer.run(train_loader, max_epochs=args.epochs)
 
-    # All ranks gather the weights, and one writes them.
-    weights = trainer.full_state_dict()
+    export_pretrained(trainer, logger.log_dir / "model")
     if trainer.accelerator.is_main_process:
-        model.save_pretrained(logger.log_dir / "model", state_dict=weights)
         tokenizer.save_pretrained(logger.log_dir / "model")
     return math.exp(evaluator.state.metrics["loss"])
 

@@ -29,6 +29,12 @@ _QUICK_ONLY_ON = {
     "test_causal_lm": [CPU, FSDP],
     "test_verify": [layout for layout in QUICK if layout not in (ZERO3, HSDP)],
     "test_device": [CPU, FSDP, FSDP1, ZERO2],
+    "test_weights_argument": [CPU, FSDP, ZERO3],
+    "test_derived_weights": [CPU, FSDP],
+    "test_export_pretrained": [CPU, FSDP],
+    "test_frozen": [CPU, FSDP],
+    "test_predict": [CPU, FSDP, ZERO3],
+    "test_throughput": [CPU, FSDP],
 }
 
 # Exactness, logging, guards, checkpoints and evaluation: what a device is asked first, also by `make test-gpu`.

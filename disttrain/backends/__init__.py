@@ -1,21 +1,27 @@
 """All that knows of DDP, FSDP and DeepSpeed. Each backend is a `DistributedModel` and an `Updater`."""
 
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
 from accelerate import Accelerator
 from accelerate.utils import DistributedType
 from torch import nn
 from torch.optim import Optimizer
 
-from disttrain.backends import parts
+from disttrain.backends import inference, parts
 from disttrain.backends.ddp import DataParallel
+from disttrain.backends.frozen import Frozen
 from disttrain.backends.inventory import Inventory, refuse_wrapped, uncompiled
-from disttrain.backends.model import DistributedModel
-from disttrain.backends.optimizers import check_optimizer
+from disttrain.backends.model import ON_META_DEVICE, DistributedModel
+from disttrain.backends.optimizers import check_optimizer, fill_empty_state
 from disttrain.backends.precision import LOW_PRECISION
 from disttrain.backends.replicated import Replicated
 from disttrain.backends.settings import FileSettings
 from disttrain.backends.startup import create_accelerator, join, settings_of
 from disttrain.backends.updater import Updater, WholeState
+from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
+from disttrain.shards.lazy import StandIn
 
 __all__ = [
     "DistributedModel",
@@ -23,6 +29,8 @@ __all__ = [
     "Updater",
     "backend_of",
     "create_accelerator",
+    "for_inference",
+    "freeze",
     "join",
     "prepare",
     "settings_of",
@@ -44,12 +52,18 @@ def _link_of(model: nn.Module) -> parts.Link | None:
     return link if isinstance(link, parts.Link) else None
 
 
-def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) -> Updater:
-    """Distribute a model and its optimizer as the accelerator's config says. The model is the result's `backend`."""
+def prepare(
+    accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, begin: Callable[[], None] = lambda: None
+) -> Updater:
+    """Distribute a model and its optimizer as the accelerator's config says. The model is the result's `backend`.
+
+    `begin` is called once both have been accepted, before the model is changed.
+    """
     link = _link_of(model)
     model_class, updater_class = _classes_for(accelerator)
     if link is None:
         refuse_wrapped(model)
+    _refuse_frozen(model, link)
     if link is None or link.updater_for(optimizer) is None:
         check_optimizer(model, optimizer, sharded=model_class.sharded)
     if link is not None:
@@ -57,13 +71,17 @@ def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) ->
         # A replicated model can be distributed anew, which follows any change of its layers or wrapper.
         if earlier.sharded or (earlier.model is model and earlier.is_unchanged()):
             earlier.require_unchanged()
-            link.updater = link.updater_for(optimizer) or updater_class(earlier, optimizer, None)
+            with inference.noting_hooks(earlier.inventory):
+                link.updater = link.updater_for(optimizer) or updater_class(earlier, optimizer, None)
             return link.updater
         earlier.retire()
+    fill_empty_state(optimizer)
+    begin()
     inventory = Inventory(model)
     before = WholeState.of(optimizer, inventory.parameters())
-    backend = model_class(accelerator, inventory)
-    updater = updater_class(backend, optimizer, before)
+    with inference.noting_hooks(inventory):
+        backend = model_class(accelerator, inventory)
+        updater = updater_class(backend, optimizer, before)
     if backend.sharded:
         parts.mark(backend)
     _warn_of_coarse_weights(backend)
@@ -71,18 +89,62 @@ def prepare(accelerator: Accelerator, model: nn.Module, optimizer: Optimizer) ->
     return updater
 
 
-def unprepared(accelerator: Accelerator, model: nn.Module) -> DistributedModel | parts.Borrowed:
+def _refuse_frozen(model: nn.Module, link: parts.Link | None) -> None:
+    is_frozen = link is not None and isinstance(link.backend, Frozen)
+    if is_frozen or any(isinstance(parameter, StandIn) for parameter in model.parameters()):
+        raise ConfigurationError(
+            "The model is one from disttrain.frozen, or holds a sharded one. Keep that outside the model that trains, "
+            "and call it from model_fn or loss_fn; or freeze a part with requires_grad_(False)."
+        )
+
+
+def freeze(accelerator: Accelerator, model: nn.Module, may_shard: bool, begin: Callable[[], None]) -> DistributedModel:
+    """Place a model that only runs. It is sharded if the config shards weights. `begin` is as for `prepare`."""
+    if isinstance(earlier := backend_of(model), Frozen):
+        return earlier
+    if any(_link_of(module) for module in model.modules()) or parts.owners_of(model):
+        raise ConfigurationError(
+            "A trainer has this model, or a part of it. For a reference model, pass a copy.deepcopy that was made "
+            "before the trainer was created."
+        )
+    refuse_wrapped(model)
+    begin()
+    shards = may_shard and accelerator.num_processes > 1 and not _classes_for(accelerator)[0].whole_weights
+    backend = Frozen(accelerator, Inventory(model), shards)
+    if shards:
+        parts.mark(backend)
+    vars(uncompiled(model))[_LINK] = parts.Link(backend)
+    return backend
+
+
+@contextmanager
+def for_inference(
+    backend: DistributedModel | parts.Borrowed, shards: bool
+) -> Iterator[DistributedModel | parts.Borrowed | inference.Detached]:
+    """Meanwhile, the ranks may call the model's modules in any order and any number of times."""
+    owners = backend.owners if isinstance(backend, parts.Borrowed) else [backend]
+    in_step = [owner for owner in owners if owner.sharded and not owner.whole_weights]
+    with ExitStack() as stack:
+        for owner in in_step:
+            stack.enter_context(inference.detached(owner, shards))
+        yield inference.Detached(backend.model, in_step[0]) if in_step else backend
+
+
+def unprepared(accelerator: Accelerator, model: nn.Module, detaches: bool = False) -> DistributedModel | parts.Borrowed:
     """Distribute a model that no trainer has prepared, to evaluate it: a whole copy on each rank.
 
     A part of a sharded model, or a module that holds one, runs through that model's backend.
+    `detaches` says that it will run inside `for_inference`, where any part can.
     """
     if owners := parts.owners_of(model):
-        if not all(owner.runs_parts for owner in owners):
+        if not detaches and not all(owner.runs_parts for owner in owners):
             parts.refuse_shards(
                 model, "Give the evaluator the trainer's model, and a model_transform or a model_fn for the rest."
             )
         return parts.Borrowed(model, owners)
     refuse_wrapped(model)
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ConfigurationError(ON_META_DEVICE)
     return Replicated(accelerator, Inventory(model))
 
 

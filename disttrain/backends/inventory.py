@@ -56,6 +56,8 @@ class Inventory:
             for path, module in paths.items()
             if type(module).get_extra_state is not nn.Module.get_extra_state
         }
+        # The ids of the forward hooks that a backend has put on the modules.
+        self.backend_hooks: set[int] = set()
         self._keys = [key for path, module in paths.items() for key in _keys_of(path, module)]
         # Such buffers stay in fp32, and cannot be mixed with weights that were cast to 16 bits.
         self.has_running_statistics = any(

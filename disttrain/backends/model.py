@@ -15,6 +15,7 @@ from disttrain.backends.inventory import Inventory
 from disttrain.backends.precision import LOW_PRECISION, LossScale, TorchLossScale, run_in
 from disttrain.errors import ConfigurationError
 from disttrain.models.buffers import copy_from_first_rank
+from disttrain.models.memory import reserve
 from disttrain.models.modes import Modes
 from disttrain.models.usage import Usage
 from disttrain.runtime import comm
@@ -24,6 +25,10 @@ from disttrain.shards.norms import ACCURATE_CPU_NORM_SIZE
 
 ModelFn = Callable[[Any, Any], Any]
 LossFn = Callable[[Any, Any], Any]
+ON_META_DEVICE = (
+    "The model is on the meta device. Load its weights on every rank, or build it under disttrain.empty_weights() on "
+    "every rank and give it to create_supervised_trainer or disttrain.frozen first."
+)
 
 
 class Progress(Enum):
@@ -48,6 +53,8 @@ class DistributedModel:
     whole_weights: ClassVar[bool] = False
     # Whether `forward` can run a model_fn that calls any module of the model, or one around it.
     runs_parts: ClassVar[bool] = False
+    # Whether a model may be on the meta device on all ranks but the first.
+    fills_from_first_rank: ClassVar[bool] = False
     # The norms for which accelerator.clip_grad_norm_ is right. Others over- or underflow in fp32.
     accelerate_clips: ClassVar[tuple[float, ...]] = (1.0, 2.0, math.inf)
     name: str
@@ -71,15 +78,31 @@ class DistributedModel:
         self._retired = False
         self._progress = Progress.BETWEEN_UPDATES
         inventory.require_same_on_all_ranks()
+        self._unfilled = self._find_unfilled()
         if self.sharded:
             for parameter in self.model.parameters():
                 # FSDP2 and ZeRO-3 cannot cut a tensor in another memory format, such as channels_last.
                 if not parameter.is_contiguous():
                     parameter.data = parameter.data.contiguous()
 
+    def _find_unfilled(self) -> set[str]:
+        """The parameters that get their values once they are distributed. Until then, nothing may touch them whole."""
+        everyone = comm.gather_objects("look for empty weights", [n for n, p in self.parameters.items() if p.is_meta])
+        self._only_first_rank_is_filled = not everyone[0] and any(everyone)
+        if self._only_first_rank_is_filled and not self.fills_from_first_rank:
+            raise ConfigurationError(ON_META_DEVICE)
+        return set(everyone[0])
+
+    def _reserve(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
+        """Give the unfilled parameters memory. `dtype` is for those of a floating-point type."""
+        for name, parameter in self.parameters.items():
+            if name in self._unfilled:
+                reserve(parameter, device, dtype if parameter.is_floating_point() else None)
+
     def _start_from_first_rank(self) -> None:
         if comm.world.size > 1:
-            copy_from_first_rank([*self.model.parameters(), *self.model.buffers()], self.device)
+            filled = [parameter for name, parameter in self.parameters.items() if name not in self._unfilled]
+            copy_from_first_rank([*filled, *self.model.buffers()], self.device)
 
     def _locate_shards(self) -> None:
         self.parameters = self.inventory.parameters()
@@ -161,6 +184,10 @@ class DistributedModel:
             num_steps=length, sync_with_dataloader=False, sync_each_batch=sync_each_batch
         )
 
+    def must_reduce_each_batch(self) -> str | None:
+        """Why a rank has no room to accumulate the whole gradient, if so. All ranks call this."""
+        return None
+
     def _forget_unfinished_update(self) -> None:
         """Keep the gradients of an update that an exception ended out of the next one."""
 
@@ -168,6 +195,7 @@ class DistributedModel:
         """Called when parameters were frozen or unfrozen since the last window."""
 
     def forward(self, model_fn: ModelFn, x: Any) -> Any:
+        comm.serve_the_others()
         if self.low_dtype is None:
             return self._call(model_fn, x)
         return run_in(self.low_dtype, self.device, self._call, model_fn, x)
@@ -185,6 +213,7 @@ class DistributedModel:
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add `weight` times this loss's gradient to the global gradient."""
+        comm.serve_the_others()
         self._progress = Progress.ACCUMULATING
         self.usage.visited.clear()
         # The backends average over the ranks, but the weights already add up to 1 over all of them.
@@ -197,6 +226,7 @@ class DistributedModel:
 
     def end_window(self) -> None:
         """Afterwards, `gradients` are reduced and unscaled."""
+        comm.serve_the_others()
         self._progress, self.in_window = Progress.REDUCED, False
         self.loss_scale.unscale(self.gradients)
 

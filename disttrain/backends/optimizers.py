@@ -1,6 +1,7 @@
 """Which optimizers a backend can step."""
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from disttrain.errors import ConfigurationError
@@ -36,3 +37,19 @@ def check_optimizer(model: nn.Module, optimizer: Optimizer, sharded: bool) -> No
             f"{kinds[0]} will see shards, not whole tensors. That gives the one-process update only if it treats "
             "each element alone; `disttrain verify` checks it."
         )
+
+
+def fill_empty_state(optimizer: Optimizer) -> None:
+    """Adagrad makes its state as it is built, which for a parameter without values has none either."""
+    for state in optimizer.state.values():
+        for key, value in state.items():
+            if not isinstance(value, Tensor) or not value.is_meta:
+                continue
+            if key != "sum" or "initial_accumulator_value" not in optimizer.defaults:
+                raise ConfigurationError(
+                    f"{type(optimizer).__name__} made its state {key!r} from a parameter that has no values yet. Build "
+                    "the model without empty_weights(), or use an optimizer that makes its state in the first step."
+                )
+            # One number stands for all, until the state is placed or sharded.
+            start = optimizer.defaults["initial_accumulator_value"]
+            state[key] = torch.full((), start, dtype=value.dtype).expand(value.shape)

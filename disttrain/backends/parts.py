@@ -66,7 +66,7 @@ class Borrowed:
     """Evaluates such a module through the backend that owns its parameters."""
 
     def __init__(self, model: nn.Module, owners: list[DistributedModel]) -> None:
-        self.model, self._owners = model, owners
+        self.model, self.owners = model, owners
         self.device, self.low_dtype = owners[0].device, owners[0].low_dtype
         owned = {id(module) for owner in owners for module in owner.model.modules()}
         for module in model.modules():
@@ -77,16 +77,16 @@ class Borrowed:
             copy_from_first_rank(list(own_parameters(model)), self.device)
 
     def computing_metrics(self) -> AbstractContextManager[Any]:
-        return self._owners[0].computing_metrics()
+        return self.owners[0].computing_metrics()
 
     def forward(self, model_fn: ModelFn, x: Any) -> Any:
         call: Callable[[Any], Any] = functools.partial(model_fn, self.model)
-        for owner in self._owners:
+        for owner in self.owners:
             call = functools.partial(owner.forward, _as_model_fn(call))
         return call(x)
 
     def reshard(self) -> None:
-        for owner in self._owners:
+        for owner in self.owners:
             owner.reshard()
 
 

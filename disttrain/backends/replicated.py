@@ -18,6 +18,7 @@ class Replicated(DistributedModel):
 
     def __init__(self, accelerator: Accelerator, inventory: Inventory) -> None:
         super().__init__(accelerator, inventory)
+        self._reserve(self.device)
         self.module = self.model.to(self.device)
         self._start_from_first_rank()
         self._callable: Any = self.model

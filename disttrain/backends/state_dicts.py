@@ -42,21 +42,23 @@ def _package_of(function: Any) -> str:
 @torch.no_grad()
 def state_dict_from(inventory: Inventory, whole: Mapping[str, Tensor]) -> dict[str, Any]:
     """What the plain model's `state_dict()` gives if it holds `whole`, its parameters and buffers by name."""
-    with _holding(inventory, whole) as model:
+    with holding(inventory, whole) as model:
         return dict(model.state_dict())
 
 
 @torch.no_grad()
 def run_load_hooks(inventory: Inventory, whole: Mapping[str, Tensor], state: dict[str, Any]) -> None:
     """Let the model read the entries of `state` that are its own. Its weights stay as they are."""
-    with _holding(inventory, whole) as model:
+    with holding(inventory, whole) as model:
         model.load_state_dict(state, strict=False)
 
 
 @contextmanager
-def _holding(inventory: Inventory, whole: Mapping[str, Tensor]) -> Iterator[nn.Module]:
+def holding(inventory: Inventory, whole: Mapping[str, Tensor], trainable: bool = True) -> Iterator[nn.Module]:
+    """The plain model, with these tensors in place of its own. With `trainable`, they are wrapped as parameters."""
     stand_ins = {
-        name: nn.Parameter(whole[name], parameter.requires_grad) for name, parameter in inventory.parameters().items()
+        name: nn.Parameter(whole[name], parameter.requires_grad) if trainable else whole[name]
+        for name, parameter in inventory.parameters().items()
     }
     with ExitStack() as undo:
         for path, module in inventory.modules.items():

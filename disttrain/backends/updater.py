@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from disttrain.backends.model import DistributedModel
 from disttrain.nested import to_device
 from disttrain.runtime import comm
-from disttrain.shards import Shard
+from disttrain.shards import Shard, copy_part
 
 # Optimizer state that is one number per parameter, even when the parameter is a single number too.
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
@@ -37,6 +37,10 @@ class WholeState:
         )
 
 
+def _is_expanded(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and 0 in value.stride()
+
+
 class Updater:
     """Steps `optimizer` on a distributed model.
 
@@ -55,6 +59,7 @@ class Updater:
             device = self.backend.device
             for state in self.optimizer.state.values():
                 state.update({key: to_device(value, device) for key, value in state.items() if key != "step"})
+                state.update({key: value.contiguous() for key, value in state.items() if _is_expanded(value)})
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -141,5 +146,4 @@ class Updater:
                     continue
                 # State of the parameter's type follows the master weights, and any other keeps its own.
                 dtype = None if value.dtype == before.dtypes[name] else value.dtype
-                if (local := self.allocate_state(name, key, dtype).data) is not None:
-                    local.copy_(value.reshape(-1)[place.start : place.start + place.length].view(local.shape))
+                copy_part(value, self.allocate_state(name, key, dtype))

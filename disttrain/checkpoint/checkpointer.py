@@ -18,9 +18,11 @@ class Checkpointer:
     def __init__(self, parts: Sequence[Part]) -> None:
         self._parts = parts
 
-    def require_plain(self) -> None:
+    def start(self, only_trainable: bool) -> None:
+        """Call when a run starts, before any resume."""
         for part in self._parts:
             part.require_plain()
+            part.leave_out_frozen(only_trainable)
 
     def capture(self, position: Position, score: float | None) -> Snapshot:
         summary = {"iteration": position.iteration, "epoch": position.epoch, "score": score, "ranks": comm.world.size}

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from disttrain.backends import DistributedModel, state_dicts
@@ -14,16 +13,12 @@ from disttrain.models.buffers import is_sparse
 from disttrain.runtime import comm
 
 
-def capture(backend: DistributedModel) -> dict[str, Any]:
+def capture(backend: DistributedModel, outlines: dict[str, Tensor]) -> dict[str, Any]:
     """All ranks call this, and rank 0's result counts. The weights are gathered only if a hook computes with them."""
-    inventory, described = backend.inventory, {}
-    empty = {
-        name: torch.empty(shape, dtype=backend.master_dtype(name), device="meta")
-        for name, shape in inventory.shapes.items()
-    }
+    described: dict[str, Any] = {}
     # A hook that reads values fails on these. Any other failure comes again below.
     with contextlib.suppress(Exception):
-        described = _describe(backend, empty)
+        described = _describe(backend, outlines)
     from_weights = not described or any(getattr(value, "is_meta", False) for value in described["values"].values())
     if comm.broadcast_object("look at the state dict", from_weights):
         whole = backend.gather_weights()

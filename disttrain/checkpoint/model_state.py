@@ -1,5 +1,6 @@
 """A model's part of a checkpoint: weights, buffers, and what a state dict needs beside them."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from disttrain.backends import DistributedModel, state_dicts
 from disttrain.backends.inventory import Inventory
-from disttrain.checkpoint import custom_keys, plain
+from disttrain.checkpoint import custom_keys, left_out, plain, pretrained
 from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
@@ -22,6 +23,42 @@ class ModelPart(Part):
     def __init__(self, backend: DistributedModel) -> None:
         self._backend = backend
         self._trainable_at_first = self._trainable()
+        # The frozen weights as the script made them, if a checkpoint is to leave those out.
+        self._body: dict[str, left_out.Checksums] | None = None
+
+    def leave_out_frozen(self, wanted: bool) -> None:
+        """All ranks call this when a run starts, before any resume."""
+        if not wanted:
+            self._body = None
+        elif state_dicts.loads_in_its_own_way(self._backend.inventory) and self._adds_entries():
+            raise CheckpointError(
+                "The model's hooks add entries to its state dict and read them back, perhaps with its frozen weights. "
+                "Leave only_trainable out."
+            )
+        elif self._body is None:
+            self._body = self._checksums([name for name, trainable in self._trainable().items() if not trainable])
+
+    def _adds_entries(self) -> bool:
+        described = _capture(self._backend)[0].get("custom", {})
+        return comm.broadcast_object("look at the state dict's entries", bool(described.get("values")))
+
+    def _checksums(self, names: Iterable[str], with_roundings: bool = True) -> dict[str, left_out.Checksums]:
+        self._backend.reshard()
+        return left_out.checksums_of(self._backend.weights(names), with_roundings)
+
+    def _unchanged_body(self) -> dict[str, dict[str, Any]]:
+        """A weight that has been unfrozen or edited since is saved like any other."""
+        body, shapes = self._body or {}, self._backend.inventory.shapes
+        now = self._checksums([name for name in body if not self._backend.parameters[name].requires_grad], False)
+        unchanged = (name for name, checksums in now.items() if checksums.items() <= body[name].items())
+        return {name: {"shape": list(shapes[name]), "checksums": body[name]} for name in unchanged}
+
+    def _describe_folder(self) -> dict[str, Any] | None:
+        """What an export needs, so that it needs no model. A model that cannot be exported must still be saved."""
+        try:
+            return pretrained.describe(self._backend.inventory, outlines_of(self._backend))
+        except Exception as error:
+            return {"problem": f"The model could not be described when it was saved. {error}"}
 
     def _trainable(self) -> dict[str, bool]:
         return {name: parameter.requires_grad for name, parameter in self._backend.parameters.items()}
@@ -32,6 +69,11 @@ class ModelPart(Part):
 
     def capture(self, contents: Contents) -> None:
         contents.state["model"], shards = _capture(self._backend)
+        if self._body:
+            body = contents.state["model"]["left_out"] = self._unchanged_body()
+            shards = {key: shard for key, shard in shards.items() if key.removeprefix("model/") not in body}
+        if (folder := self._describe_folder()) is not None:
+            contents.state["model"]["pretrained"] = folder
         contents.state["loss_scale"] = self._backend.loss_scale.state()
         contents.state["requires_grad"] = dict(sorted(self._trainable().items() - self._trainable_at_first.items()))
         contents.shards |= shards
@@ -39,6 +81,10 @@ class ModelPart(Part):
 
     def check(self, stored: Stored) -> None:
         require_same_model(stored, self._backend.inventory)
+
+    def compare(self, stored: Stored) -> None:
+        if body := left_out.left_out_of(stored):
+            left_out.require_same_body(stored, self._checksums(body))
 
     def restore(self, stored: Stored) -> None:
         backend, state = self._backend, stored.state
@@ -69,6 +115,12 @@ class NoModelPart(Part):
         pass
 
 
+def outlines_of(backend: DistributedModel) -> dict[str, Tensor]:
+    """Each master weight's shape and type, on the meta device."""
+    shapes = backend.inventory.shapes
+    return {name: torch.empty(shape, dtype=backend.master_dtype(name), device="meta") for name, shape in shapes.items()}
+
+
 def _capture(backend: DistributedModel) -> tuple[dict[str, Any], dict[str, Shard]]:
     inventory = backend.inventory
     backend.reshard()
@@ -87,7 +139,7 @@ def _capture(backend: DistributedModel) -> tuple[dict[str, Any], dict[str, Shard
         "modes": backend.modes.changed_in_run(),
     }
     if state_dicts.saves_in_its_own_way(inventory):
-        described["custom"] = custom_keys.capture(backend)
+        described["custom"] = custom_keys.capture(backend, outlines_of(backend))
     return described, shards
 
 
@@ -120,6 +172,7 @@ def require_same_model(stored: Stored, inventory: Inventory) -> None:
     theirs = {name: stored.tensors.shapes[key] for name, key in weight_keys(stored, None).items()}
     described = stored.state["model"]
     theirs |= {name: tuple(parts["shape"]) for name, parts in described.get("sparse", {}).items()}
+    theirs |= {name: tuple(found["shape"]) for name, found in left_out.left_out_of(stored).items()}
     # A module may resize a buffer as it trains, or fill one that was None. Older checkpoints lack those that a hook
     # keeps out of the state dict.
     slots = inventory.buffer_table.slots
@@ -145,7 +198,8 @@ def require_same_model(stored: Stored, inventory: Inventory) -> None:
 
 def restore(stored: Stored, inventory: Inventory, weights: list[Shard], ema: str | None = None) -> None:
     keys = weight_keys(stored, ema)
-    stored.tensors.read_into({keys[shard.place.name]: shard for shard in weights})
+    body = left_out.left_out_of(stored)
+    stored.tensors.read_into({keys[shard.place.name]: shard for shard in weights if shard.place.name not in body})
     slots, described = inventory.buffer_table.slots, stored.state["model"]
     dense = stored.tensors.read_whole([keys[name] for name in slots if name in keys])
     inventory.restore_buffers({name: dense[keys[name]] for name in slots if name in keys} | _sparse_buffers(stored))
@@ -153,6 +207,14 @@ def restore(stored: Stored, inventory: Inventory, weights: list[Shard], ema: str
     if described.get("custom", {}).get("values") and state_dicts.loads_in_its_own_way(inventory):
         tensors = _whole_tensors(stored, None)
         state_dicts.run_load_hooks(inventory, tensors, custom_keys.state_dict(described["custom"], tensors))
+
+
+def restore_what_is_no_tensor(stored: Stored, inventory: Inventory) -> None:
+    """For `weights=`, which may load another model than was saved: sparse buffers and extra state, where they fit."""
+    slots, extra = inventory.buffer_table.slots, stored.state["model"]["extra"]
+    inventory.restore_buffers({name: buffer for name, buffer in _sparse_buffers(stored).items() if name in slots})
+    if extra.keys() >= inventory.extra_state().keys():
+        inventory.load_extra_state(extra)
 
 
 def _whole_tensors(stored: Stored, ema: str | None) -> dict[str, Tensor]:

@@ -29,6 +29,9 @@ class Part:
     def require_plain(self) -> None:
         """At a run's start, raise on all ranks if the user's own state would fail the first save."""
 
+    def leave_out_frozen(self, wanted: bool) -> None:
+        """At a run's start: whether to save only what trains."""
+
     def capture(self, contents: Contents) -> None:
         raise NotImplementedError
 
@@ -36,7 +39,7 @@ class Part:
         """Raise a CheckpointError if this part cannot go on from `stored`. This must not communicate."""
 
     def compare(self, stored: Stored) -> None:
-        """Warn of what differs from the run that was saved, but need not stop this one."""
+        """Warn of what differs from the run that was saved. Raise, on all ranks, what only they together can find."""
 
     def restore(self, stored: Stored) -> None:
         raise NotImplementedError

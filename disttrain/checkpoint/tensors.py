@@ -4,7 +4,6 @@ Its writer and reader are driven directly, so nothing here communicates: a save 
 one process can read what many wrote.
 """
 
-import math
 from collections.abc import Collection, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
@@ -20,7 +19,8 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from disttrain.checkpoint.dcp_metadata import read_metadata
 from disttrain.errors import CheckpointError
-from disttrain.shards import Shard, boxes, whole_shard
+from disttrain.shards import Shard, whole_shard
+from disttrain.shards import blocks as shard_blocks
 
 INDEX = ".metadata"
 
@@ -47,18 +47,7 @@ def file_of_rank(rank: int) -> str:
 
 
 def _blocks(shard: Shard) -> Iterator[tuple[torch.Size, Tensor]]:
-    """Views of a shard as rectangular blocks of its tensor, each with its offsets."""
-    place, data = shard.place, shard.data
-    if data is None:
-        return
-    if place.length == place.numel:
-        # Only a whole tensor may be non-contiguous, and then it has its shape already.
-        yield torch.Size([0] * len(place.shape)), data.view(place.shape)
-        return
-    flat, done = data.view(-1), 0
-    for offsets, sizes in boxes(place.shape, place.start, place.start + place.length):
-        yield torch.Size(offsets), flat.narrow(0, done, math.prod(sizes)).view(sizes)
-        done += math.prod(sizes)
+    return ((torch.Size(offsets), block) for offsets, block in shard_blocks(shard))
 
 
 class _BlockSource(dcp.DefaultSavePlanner):

@@ -1,8 +1,8 @@
-"""`disttrain export CHECKPOINT OUT.safetensors`."""
+"""`disttrain export CHECKPOINT OUT`."""
 
 import argparse
 
-from disttrain.checkpoint import export_weights
+from disttrain.checkpoint.export import DTYPES, PICKLES, export_pretrained, export_weights
 from disttrain.checkpoint.folder import Folder
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.paths import typed_path
@@ -10,7 +10,8 @@ from disttrain.paths import typed_path
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("checkpoint", help="a checkpoint, or a folder of them for its newest")
-    parser.add_argument("out", metavar="OUT.safetensors")
+    parser.add_argument("out", metavar="OUT", help="a .safetensors file, or a folder for from_pretrained")
+    parser.add_argument("--dtype", help=f"one of {', '.join(DTYPES)}; default: as trained")
     parser.add_argument("--best", action="store_true", help="take the folder's checkpoint with the highest score")
     parser.add_argument("--ema", action="store_true", help="take the weights that EMAHandler averaged")
     parser.add_argument("--ema-name", metavar="NAME", help="the same, for an EMAHandler attached under this name")
@@ -18,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     source, out = typed_path("The checkpoint", arguments.checkpoint), typed_path("The output", arguments.out)
-    if out.suffix != ".safetensors":
-        raise ConfigurationError(f"The output's name must end in .safetensors, but is {out}.")
+    if out.suffix != ".safetensors" and (out.is_file() or out.suffix in PICKLES):
+        raise ConfigurationError(f"The output must be a folder, or its name must end in .safetensors, but is {out}.")
     if arguments.best:
         if not (scored := Folder(source).best()):
             raise CheckpointError(f"{source} holds no checkpoint with a score. Give Checkpoint a score_function.")
         source = scored[0]
-    export_weights(source, out, ema=arguments.ema_name or arguments.ema)
+    export = export_weights if out.suffix == ".safetensors" else export_pretrained
+    export(source, out, ema=arguments.ema_name or arguments.ema, dtype=arguments.dtype)
     return 0

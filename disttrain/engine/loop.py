@@ -180,6 +180,7 @@ class Engine(Dispatcher):
             if limit is not None:
                 require_count(name, limit)
         state = self.state
+        comm.look_for_services()
         self._require_same_handlers(
             [f"The metric {meter.name!r}" for meter in self.meters], self.step.events_before_collectives
         )

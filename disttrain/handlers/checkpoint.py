@@ -14,7 +14,7 @@ from disttrain.checkpoint.reading import find, list_checkpoints, newest_sound, o
 from disttrain.checkpoint.saving import Saver
 from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.engine.parts import parts_of, position_of
-from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError, require_count
+from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError, require_count, require_flag
 from disttrain.events import Events, EventSpec, InnerEvents, Priority, expand
 from disttrain.paths import local_path
 from disttrain.runtime import comm, dry_run
@@ -44,6 +44,7 @@ class Checkpoint:
         score_function: `trainer ->` a number, higher being better, or None for no score.
         keep_best: How many checkpoints stay for their score, beside the newest.
         background: Copy to host memory, and write while training goes on.
+        only_trainable: Leave out the frozen weights, which the script loads again. A resume on other ones is refused.
 
     Example:
         Checkpoint("runs/a/checkpoints").attach(trainer, Events.ITERATION_COMPLETED(every=500) | Events.COMPLETED)
@@ -61,6 +62,7 @@ class Checkpoint:
         score_function: Callable[[Any], Any] | None = None,
         keep_best: int = 1,
         background: bool = False,
+        only_trainable: bool = False,
     ) -> None:
         if not isinstance(dirname, (str, os.PathLike)) or "://" in str(dirname):
             raise ConfigurationError(
@@ -82,6 +84,7 @@ class Checkpoint:
         self._saver = Saver(self._folder, keep_last, require_count("keep_best", keep_best, 0))
         self._resume = resume if isinstance(resume, bool) else local_path("resume", resume)
         self._score_function, self._background = score_function, background
+        self._only_trainable = require_flag("only_trainable", only_trainable)
         self._trainer: Engine | None = None
         self._handles: list[RemovableEventHandle] = []
         self._saved: Position | None = None
@@ -211,7 +214,7 @@ class Checkpoint:
             )
         self._is_due = False
         objects.require_plain(self._to_save, trainer.accelerator if trainer.step.script_prepares else None)
-        self._checkpointer.require_plain()
+        self._checkpointer.start(self._only_trainable)
         with comm.failing_together(f"use {folder.path}", CheckpointError):
             if comm.world.rank == 0:
                 trainer.resources.enter_context(folder.locked())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from disttrain.engine import Engine, RemovableEventHandle
-from disttrain.errors import ConfigurationError, require_count
+from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.events import Events, EventSpec, expand
 from disttrain.logs.capture import Capture
 from disttrain.logs.probes.base import Probe
@@ -85,6 +85,7 @@ class Logger:
         histograms_every: int | None = 250,
         depth: int | None = None,
         whitelist: Whitelist = None,
+        peak_flops: float | None = None,
     ) -> RemovableEventHandle:
         """Log the cheap signals, at the first update, the last, and the given intervals. None turns one off.
 
@@ -95,6 +96,7 @@ class Logger:
             histograms_every: Histograms of gradients and weights.
             depth: Log per module this many levels down, not per parameter.
             whitelist: The parameters to log, as for `WeightsScalarHandler`.
+            peak_flops: One device's peak in FLOP/s, for the utilisation. Default: known for common GPUs in 16 bits.
 
         Example:
             logger.watch(trainer, norms_every=10, histograms_every=None)
@@ -103,6 +105,8 @@ class Logger:
             raise ConfigurationError(
                 f"watch needs the result of create_supervised_trainer, but got a {type(trainer).__name__}."
             )
+        if peak_flops is not None and require_positive("peak_flops", peak_flops) < 1e6:
+            raise ConfigurationError(f"peak_flops is in FLOP/s, such as 312e12 for 312 TFLOP/s, but is {peak_flops}.")
         intervals = {"scalars_every": scalars_every, "norms_every": norms_every, "histograms_every": histograms_every}
         scalars_due, norms_due, histograms_due = (
             interval(trainer, None if every is None else require_count(name, every))
@@ -118,7 +122,7 @@ class Logger:
         write, completed = functools.partial(self._write_now, trainer), Events.ITERATION_COMPLETED
         with ExitStack() as undo:
             undo.enter_context(trainer.add_event_handler(Events.STARTED, self._lay_out))
-            TrainingSignals(trainer, write, scalars_due, norms_due, undo)
+            TrainingSignals(trainer, write, scalars_due, norms_due, undo, peak_flops)
             for handler, due in handlers:
                 if isinstance(handler, Probe):
                     Capture(trainer, handler, completed, write, undo, due)

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader, Dataset
 
 from disttrain import nested
+from disttrain.shards.lazy import StandIn
 
 # Past either limit, a large table or a second model in the loss could exhaust the memory.
 _MOST_ELEMENTS = 2**25
@@ -76,7 +77,7 @@ def _is_shared(value: Any) -> bool:
         return str(value.__module__).startswith(("torch.nn.functional", *_SHARED_PACKAGES))
     if isinstance(value, nn.Parameter):
         # A frozen network, such as that of a perceptual loss, is not worth the memory of a copy.
-        return not value.requires_grad and value.numel() > 2**16
+        return isinstance(value, StandIn) or (not value.requires_grad and value.numel() > 2**16)
     return isinstance(value, _SHARED) or type(value).__module__.startswith(_SHARED_PACKAGES)
 
 

@@ -11,15 +11,18 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import math
 import pickle
+import threading
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
@@ -36,6 +39,7 @@ MESSAGE_WIDTH = 32
 _CHILDREN_PER_RANK = 4
 # Long enough for a rank to wait while another writes a large checkpoint.
 TIMEOUT = timedelta(minutes=30)
+PATIENCE_SECONDS = 30.0
 
 
 @dataclass
@@ -86,22 +90,90 @@ def merge(purpose: str, values: Sequence[float], rules: Sequence[Rule], on: Worl
     message, rules = [zlib.crc32(purpose.encode()), *values], [common, *rules]
     padding = [0.0] * (MESSAGE_WIDTH - len(message))
     merged = _merge_numbers(message[:MESSAGE_WIDTH] + padding, rules[:MESSAGE_WIDTH], on)
-    if math.isnan(merged[0]):
-        purposes: list[Any] = [None] * on.size
-        dist.all_gather_object(purposes, purpose, group=on.group)
-        raise RankMismatchError(
-            f"The ranks are out of step: {describe_ranks(purposes)}. Evaluation, checkpoints, "
-            "`gradients`, `weights` and `full_state_dict()` need all ranks: call them, and attach their "
-            "handlers, on every rank."
-        )
+    while math.isnan(merged[0]):
+        _first_request(purpose, on).run()
+        merged = _merge_numbers(message[:MESSAGE_WIDTH] + padding, rules[:MESSAGE_WIDTH], on)
     if len(message) > MESSAGE_WIDTH:
         merged += _merge_numbers([message[0], *message[MESSAGE_WIDTH:]], [common, *rules[MESSAGE_WIDTH:]], on)[1:]
     return merged[1 : len(message)]
 
 
+class Service:
+    """A collective that some ranks may ask for alone. The others run it from whichever collective of ours they are in.
+
+    All ranks create their services in the same order.
+    """
+
+    _by_purpose: ClassVar[weakref.WeakValueDictionary[str, Service]] = weakref.WeakValueDictionary()
+    _numbers = itertools.count()
+    # Equal on all ranks, unlike the moment at which each frees its services.
+    may_exist = False
+
+    def __init__(self, run: Callable[[], Any]) -> None:
+        # The owner holds the service, so a strong reference would keep its memory until the next collection.
+        self._run = weakref.WeakMethod(run)
+        self._number = next(Service._numbers)
+        self._purpose = f"read sharded weights ({self._number})"
+        Service._by_purpose[self._purpose], Service.may_exist = self, True
+
+    def run(self) -> Any:
+        method = self._run()
+        assert method is not None
+        return method()
+
+    def request(self) -> Any:
+        message = [zlib.crc32(self._purpose.encode()), *[0.0] * (MESSAGE_WIDTH - 1)]
+        while math.isnan(_merge_numbers(message, [common], world)[0]):
+            if (first := _first_request(self._purpose, world)) is self:
+                break
+            first.run()
+        return self.run()
+
+
+def _first_request(purpose: str, on: World) -> Service:
+    """For ranks that came with different purposes. The earliest service goes first, so that its ranks catch up."""
+    purposes: list[Any] = [None] * on.size
+    dist.all_gather_object(purposes, purpose, group=on.group)
+    requested = [service for found in set(purposes) if (service := Service._by_purpose.get(found)) is not None]
+    if not requested:
+        raise RankMismatchError(
+            f"The ranks are out of step: {describe_ranks(purposes)}. Evaluation, checkpoints, "
+            "`gradients`, `weights` and `full_state_dict()` need all ranks: call them, and attach their "
+            "handlers, on every rank."
+        )
+    return min(requested, key=lambda service: service._number)
+
+
+def serve_the_others() -> None:
+    """Before a backend's own collectives, in which a rank could not answer a request."""
+    if Service.may_exist:
+        meet("go on with the model")
+
+
+def look_for_services() -> None:
+    """All ranks call this now and then, so that `serve_the_others` costs nothing once the services are gone."""
+    if Service.may_exist:
+        Service.may_exist = bool(merge("look for sharded frozen models", [len(Service._by_purpose)], [max])[0])
+
+
 def meet(purpose: str, on: World = world) -> None:
     """Wait for all ranks, and check that they came for the same purpose."""
     merge(purpose, (), (), on)
+
+
+def expect_all(function: str) -> None:
+    """Meet in a function that scripts tend to call on rank 0 alone, and say so if the others do not come."""
+    if world.size == 1:
+        return
+    message = "rank %d has waited %g s for the other ranks in %s. All ranks must call it, not only the main process"
+    timer = threading.Timer(
+        PATIENCE_SECONDS, messages.logger.warning, (message, world.rank, PATIENCE_SECONDS, function)
+    )
+    timer.start()
+    try:
+        meet(f"call {function}")
+    finally:
+        timer.cancel()
 
 
 def merge_objects(purpose: str, value: T, rule: Callable[[list[T]], T], on: World = world) -> T:

@@ -69,3 +69,28 @@ def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[tuple[tuple[i
             for offsets, sizes in boxes(shape[1:], within, end):
                 yield (index, *offsets), (1, *sizes)
             start = index * row + end
+
+
+def blocks(shard: Shard, limit: int | None = None) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    """Views of a shard as rectangular blocks of its tensor, each with its offsets and of at most `limit` elements."""
+    place, data = shard.place, shard.data
+    if data is None:
+        return
+    is_small = limit is None or place.length <= limit
+    if place.length == place.numel and (is_small or not data.is_contiguous()):
+        # Only a whole tensor may be non-contiguous, and then it has its shape already.
+        yield (0,) * len(place.shape), data.view(place.shape)
+        return
+    flat, done, stop = data.view(-1), 0, place.start + place.length
+    step = limit or max(place.length, 1)
+    for start in range(place.start, stop, step):
+        for offsets, sizes in boxes(place.shape, start, min(start + step, stop)):
+            yield offsets, flat.narrow(0, done, math.prod(sizes)).view(sizes)
+            done += math.prod(sizes)
+
+
+def copy_part(whole: Tensor, shard: Shard) -> None:
+    """Fill a shard with its elements of a whole tensor."""
+    if shard.data is not None:
+        place = shard.place
+        shard.data.copy_(whole.reshape(-1)[place.start : place.start + place.length].view(shard.data.shape))

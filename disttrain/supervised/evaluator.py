@@ -21,6 +21,8 @@ from disttrain.supervised.recipe import Recipe
 
 class EvaluationStep(Step):
     continues = False
+    # Whether the model runs without its backend.
+    detaches = False
 
     def __init__(
         self, model: nn.Module, recipe: Recipe, output_transform: Callable[..., Any] | None, checks: Checks
@@ -37,7 +39,9 @@ class EvaluationStep(Step):
 
     def start(self, loop: Loop, feed: Feed) -> None:
         # The backend is looked up now, since the trainer may have been created after this evaluator.
-        self.backend = backends.backend_of(self.model) or backends.unprepared(loop.accelerator, self.model)
+        self.backend = backends.backend_of(self.model) or backends.unprepared(
+            loop.accelerator, self.model, self.detaches
+        )
         loop.resources.enter_context(packing_by_device_lengths(self.backend.device))
         modes = [(module, module.training) for module in self.model.modules()]
 

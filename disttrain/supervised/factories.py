@@ -1,5 +1,6 @@
 """The two functions that users start from."""
 
+import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 from disttrain import backends
 from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError, require_count
+from disttrain.loading import InitialWeights
 from disttrain.metrics import as_metric
 from disttrain.models.loss_parameters import move_loss
 from disttrain.optim.schedule import Schedule
@@ -47,7 +49,7 @@ def create_supervised_trainer(
     count_fn: Callable[[Any], Any] | None = None,
     on_nonfinite: Literal["skip", "raise"] = "skip",
     max_consecutive_skips: int = 10,
-    sync_each_batch: bool = False,
+    sync_each_batch: bool | Literal["never"] = False,
     seed: int | None = None,
     prepare_batch: Callable[..., Any] | None = None,
     model_fn: Callable[[Any, Any], Any] | None = None,
@@ -57,6 +59,8 @@ def create_supervised_trainer(
     skip_checks: str | Collection[str] = (),
     size_fn: Callable[[Any], int] | None = None,
     drop_last_window: bool = False,
+    weights: str | os.PathLike[str] | None = None,
+    skip_weights: str | Collection[str] = (),
     **unknown: Any,
 ) -> Trainer:
     """Distribute a plain model and optimizer as the launcher's config says, and return their trainer.
@@ -81,8 +85,10 @@ def create_supervised_trainer(
         count_fn: `y ->` the number of items that the loss averaged over.
         on_nonfinite: Whether a NaN or infinite loss or gradient skips the update or raises.
         max_consecutive_skips: This many skipped updates in a row raise.
-        sync_each_batch: Reduce gradients after every micro-batch; under FSDP that saves memory.
-        seed: Decides the data order, augmentation and dropout. Default: rank 0's `torch.initial_seed()`.
+        sync_each_batch: Reduce gradients after every micro-batch; under FSDP that saves memory. False does so
+            only where the whole gradient would not fit, and "never" forbids even that.
+        seed: Decides the data order, augmentation, dropout and the values of empty weights. Default: rank 0's
+            `torch.initial_seed()`.
         prepare_batch: `(batch, device, non_blocking) -> (x, y)` or a dict. Runs on the host.
         model_fn: `(model, x) -> output`.
         model_transform: `output -> y_pred`.
@@ -91,6 +97,9 @@ def create_supervised_trainer(
         skip_checks: The names of checks to switch off, as their warnings give them, or "all".
         size_fn: `batch ->` its number of samples, for batches that do not show it.
         drop_last_window: Leave out an epoch's last update if it has fewer samples than the others.
+        weights: Load these straight into the shards: a safetensors file, a Hugging Face folder or name, or a
+            checkpoint. With a model from `empty_weights`, no rank holds all of them.
+        skip_weights: Modules or tensors, of the model or of `weights`, that are not to be loaded.
         unknown: Refused. For Ignite's arguments, such as `device`, the error names what to use instead.
 
     Example:
@@ -132,8 +141,11 @@ def create_supervised_trainer(
     if isinstance(loss_fn, nn.Module) and isinstance(model, nn.Module):
         # The loss is moved first, since FSDP replaces the model's parameters, and the loss may hold some.
         move_loss(loss_fn, model, accelerator.device)
+    initial = InitialWeights(model, weights, skip_weights, seed)
+    updater = backends.prepare(accelerator, model, optimizer, initial.release)
+    initial.fill(updater.backend)
     step = TrainingStep(
-        updater=backends.prepare(accelerator, model, optimizer),
+        updater=updater,
         objective=objective,
         schedule=schedule,
         options=options,

@@ -1,9 +1,10 @@
 """The trainer's arguments, checked against each other and against the config file."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from disttrain.backends import FileSettings
-from disttrain.errors import ConfigurationError, require_count, require_positive
+from disttrain.errors import ConfigurationError, require_count, require_flag, require_positive
 from disttrain.runtime import comm
 
 
@@ -16,7 +17,7 @@ class Options:
     max_grad_value: float | None
     on_nonfinite: str
     max_consecutive_skips: int
-    sync_each_batch: bool
+    sync_each_batch: bool | Literal["never"]
     drop_last_window: bool = False
     # The loader's batch size, where the config file states one.
     batch_size: int | None = None
@@ -28,10 +29,13 @@ class Options:
         for name in ("max_grad_norm", "max_grad_value"):
             if getattr(self, name) is not None:
                 setattr(self, name, require_positive(name, getattr(self, name)))
-        for name in ("sync_each_batch", "drop_last_window"):
-            if getattr(self, name) not in (True, False):
-                raise ConfigurationError(f"{name} must be True or False, but is {getattr(self, name)!r}.")
-            setattr(self, name, bool(getattr(self, name)))
+        self.drop_last_window = require_flag("drop_last_window", self.drop_last_window)
+        if self.sync_each_batch not in (True, False, "never"):
+            raise ConfigurationError(
+                f'sync_each_batch must be True or False, or "never", but is {self.sync_each_batch!r}.'
+            )
+        if self.sync_each_batch != "never":
+            self.sync_each_batch = bool(self.sync_each_batch)
         if self.gradient_accumulation_steps and self.global_batch_size:
             raise ConfigurationError("Pass gradient_accumulation_steps or global_batch_size, not both.")
         if self.on_nonfinite not in ("skip", "raise"):
@@ -50,7 +54,11 @@ class Options:
                 )
             setattr(self, name, own or value)
         self.batch_size = file.batch_size
-        self.sync_each_batch |= file.sync_each_batch
+        if file.sync_each_batch and self.sync_each_batch == "never":
+            raise ConfigurationError(
+                'sync_each_batch is "never" here, but True in the accelerator. Remove one of them.'
+            )
+        self.sync_each_batch = self.sync_each_batch or file.sync_each_batch
 
     def accumulation_for(self, batch_size: int | None) -> int:
         if None not in (self.batch_size, batch_size) and self.batch_size != batch_size:

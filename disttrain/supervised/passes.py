@@ -1,7 +1,7 @@
 """The forward and backward passes of a window. Training and blame run the same ones."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor, nn
@@ -45,9 +45,11 @@ class Passes:
     It also looks after what a pass changes beside the gradients: buffers, modes, and a loss's own parameters.
     """
 
-    def __init__(self, backend: DistributedModel, objective: Objective, checks: Checks, sync_each_batch: bool) -> None:
+    def __init__(self, backend: DistributedModel, objective: Objective, checks: Checks) -> None:
         self.backend, self._objective, self._checks = backend, objective, checks
-        self._sync_each_batch = sync_each_batch
+        self.sync_each_batch = False
+        # Entered around the model, the loss and the backward pass, but no handler or check. It gets True for the last.
+        self.around_computing: Callable[[bool], AbstractContextManager[object]] = nullcontext
         self._power_iteration = PowerIteration(backend.inventory.modules)
         self._loss_parameters = LossParameters()
         self._buffers_before: dict[str, Tensor | None] = {}
@@ -80,7 +82,7 @@ class Passes:
 
     def begin(self, window: Window) -> None:
         backend, length = self.backend, len(window.local_batches)
-        backend.begin_window(length, self._sync_each_batch)
+        backend.begin_window(length, self.sync_each_batch)
         backend.modes.begin_window(self._checks)
         if length > 1 and self._is_first_update and backend.device.type != "cpu":
             check_cuda_graphs(self._checks, backend.model, backend.accelerator)
@@ -105,18 +107,19 @@ class Passes:
 
     def _run_batch(self, index: int, window: Window, observer: PassObserver) -> None:
         waiting = window.local_batches[index]
-        with observer.around_forward(waiting):
+        with observer.around_forward(waiting), self.around_computing(False):
             micro = self._objective.forward(self.backend, waiting)
         observer.after_forward(index, micro)
-        with observer.around_loss():
+        with observer.around_loss(), self.around_computing(False):
             terms = self._objective.terms(self.backend, micro)
         micro.loss = terms["loss"]
         observer.after_loss(index, micro)
         loss = _loss_to_differentiate(micro)
-        if index == 0 and self._is_first_update:
-            self._checked_backward(loss, micro.weight, len(window.local_batches))
-        else:
-            self.backend.backward(loss, micro.weight)
+        with self.around_computing(True):
+            if index == 0 and self._is_first_update:
+                self._checked_backward(loss, micro.weight, len(window.local_batches))
+            else:
+                self.backend.backward(loss, micro.weight)
         if self._power_iteration.slots:
             self._power_iteration.after_backward()
         observer.after_backward(index, micro, terms)

@@ -9,6 +9,7 @@ import torch
 
 from disttrain import nested
 from disttrain.backends import DistributedModel
+from disttrain.backends.inference import Detached
 from disttrain.backends.inventory import uncompiled
 from disttrain.backends.parts import Borrowed
 from disttrain.data import MicroBatch
@@ -29,6 +30,8 @@ class Recipe:
     size_fn: Callable[[Any], int] | None = None
     # Whether a loss_fn reads the target, so that a dict must have one.
     needs_target: bool = False
+    # Whether a batch may be an input alone.
+    may_lack_target: bool = False
 
     def __post_init__(self) -> None:
         self.sizer = Sizer(self.size_fn, pairs=self.prepare_batch is None)
@@ -68,6 +71,10 @@ class Recipe:
     def _input_and_target(self, batch: Any) -> tuple[Any, Any]:
         if isinstance(batch, (tuple, list)) and len(batch) == 2:
             return batch[0], batch[1]
+        if self.may_lack_target and isinstance(batch, torch.Tensor):
+            return batch, None
+        if self.may_lack_target and isinstance(batch, (tuple, list)) and len(batch) == 1:
+            return batch[0], None
         if not isinstance(batch, Mapping):
             parts = f" of {len(batch)} parts" if isinstance(batch, (tuple, list)) else ""
             raise ConfigurationError(
@@ -81,7 +88,7 @@ class Recipe:
             )
         return input_and_target(batch)
 
-    def predict(self, backend: DistributedModel | Borrowed, micro: MicroBatch) -> MicroBatch:
+    def predict(self, backend: DistributedModel | Borrowed | Detached, micro: MicroBatch) -> MicroBatch:
         """Return a copy of `micro` on the device, with `y_pred`. The window keeps only the host's."""
         x = nested.to_device(micro.x, backend.device)
         y = x if micro.y is micro.x and isinstance(x, Keywords) else nested.to_device(micro.y, backend.device)

@@ -52,14 +52,14 @@ class TrainingStep(Step):
         self.objective, self.schedule, self.options = objective, schedule, options
         self.gradients = Gradients(self.backend)
         self.backend.checks = checks
-        self._passes = Passes(self.backend, objective, checks, options.sync_each_batch)
-        self.guard = Guard(self._passes, options)
+        self.passes = Passes(self.backend, objective, checks)
+        self.guard = Guard(self.passes, options)
         self._assumptions = Assumptions(self.backend, objective, options, checks)
         self._losses = LossAccumulator()
         self._output_transform = output_transform
 
     def run(self, loop: Loop, window: Window) -> None:
-        state, passes = loop.state, self._passes
+        state, passes = loop.state, self.passes
 
         # Accumulate the window's gradient.
         self.updater.begin_update()
@@ -101,7 +101,7 @@ class TrainingStep(Step):
         """Clip the gradient, and put the loss and the norm of all ranks in the state."""
         limit, norm_type, bound = self.options.max_grad_norm, self.options.norm_type, self.options.max_grad_value
         norm = None if limit is None else self.backend.clip_with_accelerate(limit, norm_type)
-        totals = self._losses.finish(self._passes, norm_type, norm)
+        totals = self._losses.finish(self.passes, norm_type, norm)
         state.loss, state.grad_norm = totals.terms.pop("loss"), totals.grad_norm
         state.loss_terms = totals.terms
         if self._output_transform is None:
@@ -144,7 +144,7 @@ class TrainingStep(Step):
         resources.enter_context(self._assumptions.training(feed, self.updater.optimizer))
         resources.enter_context(self.backend.training(self.checks))
         resources.enter_context(self.updater.training())
-        resources.enter_context(self._passes.training())
+        resources.enter_context(self.passes.training())
         resources.enter_context(packing_by_device_lengths(self.backend.device))
         resources.enter_context(torch.enable_grad())
         # Each window writes its length into Accelerate's settings, which the script may use after the run.
@@ -152,6 +152,17 @@ class TrainingStep(Step):
         resources.callback(plugin.update, {"num_steps": 1, "sync_with_dataloader": True} | plugin)
         self.schedule.start_run(loop.state)
         comm.announce(self._describe_layout(feed))
+        self.passes.sync_each_batch = self._syncs_each_batch(feed)
+
+    def _syncs_each_batch(self, feed: Feed) -> bool:
+        if self.options.sync_each_batch is not False or feed.batches_per_rank == 1:
+            return self.options.sync_each_batch is True
+        if reason := self.backend.must_reduce_each_batch():
+            comm.announce(
+                f"{reason}, so gradients are reduced after every batch. The update is the same, with more traffic; "
+                'sync_each_batch="never" forbids this'
+            )
+        return reason is not None
 
     def _describe_layout(self, feed: Feed) -> str:
         backend, ranks, steps, batch_size = self.backend, comm.world.size, feed.batches_per_rank, feed.source.batch_size

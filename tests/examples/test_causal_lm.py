@@ -62,7 +62,7 @@ def perplexity_by_hand(folder):
     losses = []
     for line in lines()[::10]:
         tokens = torch.tensor([*tokenizer.encode(line), 0])
-        for inputs, targets in zip(tokens[:-1].split(10), tokens[1:].split(10), strict=True):
+        for inputs, targets in zip(tokens[:-1].split(9), tokens[1:].split(9), strict=True):
             losses += torch.nn.functional.cross_entropy(
                 model(inputs[None]).logits[0], targets, reduction="none"
             ).tolist()

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -17,9 +18,9 @@ from disttrain.backends.fsdp.units import Unit
 from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
 from disttrain.backends.fsdp.wrapping import Wrapping
 from disttrain.backends.inventory import Inventory
-from disttrain.backends.model import DistributedModel, LossFn, ModelFn, Progress
+from disttrain.backends.model import ON_META_DEVICE, DistributedModel, LossFn, ModelFn, Progress
 from disttrain.errors import ConfigurationError, DisttrainError
-from disttrain.runtime import comm
+from disttrain.runtime import capacity, comm
 from disttrain.runtime.checks import Checks
 
 # The windows in which a pass is checked for edits of the weights. The check reads from the device.
@@ -27,7 +28,7 @@ _CHECKED_WINDOWS = (1, 2, *(10**power for power in range(2, 9)))
 
 
 class Fsdp(DistributedModel):
-    sharded = True
+    sharded = fills_from_first_rank = True
     # Through Accelerate, the inf-norm raises on a rank with an empty shard while the others hang.
     accelerate_clips = (2.0,)
 
@@ -128,13 +129,12 @@ class Fsdp(DistributedModel):
     def _configure(self, plugin: Any) -> None:
         if plugin.ignored_modules:
             raise ConfigurationError("FSDP does not reduce the gradients of fsdp_ignored_modules. Remove that setting.")
-        on_meta = any(comm.gather_objects("look for empty weights", any(p.is_meta for p in self.model.parameters())))
-        if not on_meta:
+        if not self._only_first_rank_is_filled:
             # Accelerate's own way of copying rank 0's weights unties those of models without tie_weights().
             plugin.cpu_ram_efficient_loading = False
             self._start_from_first_rank()
         elif not plugin.cpu_ram_efficient_loading:
-            raise ConfigurationError("The model is on the meta device. Load its weights before creating the trainer.")
+            raise ConfigurationError(ON_META_DEVICE)
         policy = plugin.mixed_precision_policy
         if self.low_dtype is not None and policy.param_dtype == policy.reduce_dtype == self.low_dtype:
             # Sum gradients in fp32, as DDP does. BatchNorm cannot mix cast weights with its fp32 statistics.
@@ -170,6 +170,22 @@ class Fsdp(DistributedModel):
     def _tell(self, check: str, message: str) -> None:
         self.checks.tell(check, message)
 
+    def must_reduce_each_batch(self) -> str | None:
+        trainable = set(self.trainable_names())
+        whole = sum(self.places[name].numel * self.master_dtype(name).itemsize for name in trainable)
+        # Beside a trainable shard lie its gradient and, with Adam, two moments.
+        held = sum(
+            shard.data.nbytes * (4 if shard.place.name in trainable else 1)
+            for shard in self.weights()
+            if shard.data is not None and shard.data.device.type == self.device.type
+        )
+        memory = capacity.memory_of(self.device)
+        (room,) = comm.merge("look at the memory", [math.inf if memory is None else memory - held], [min])
+        # The activations and the gathered weights need the other half.
+        if comm.world.size == 1 or whole <= room / 2:
+            return None
+        return f"the whole gradient takes {whole / 2**30:.3g} GiB, and a rank has {max(room, 0) / 2**30:.3g} GiB left"
+
     def begin_window(self, length: int, sync_each_batch: bool) -> None:
         super().begin_window(length, sync_each_batch)
         self._windows += 1
@@ -181,6 +197,7 @@ class Fsdp(DistributedModel):
         return self.gathering.forward(functools.partial(super()._call, model_fn, x))
 
     def compute_loss(self, loss_fn: LossFn, y_pred: Any, y: Any) -> Any:
+        comm.serve_the_others()
         return self.gathering.loss(functools.partial(super().compute_loss, loss_fn, y_pred, y))
 
     def _backward(self, loss: Tensor, factor: float) -> None:

@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
@@ -17,6 +18,8 @@ from disttrain.errors import ConfigurationError
 from disttrain.models.layers import has_max_norm
 from disttrain.runtime import comm
 
+_HOST = torch.device("cpu")
+
 
 class Fsdp2(Fsdp):
     @property
@@ -26,6 +29,15 @@ class Fsdp2(Fsdp):
 
     def _find_units(self) -> dict[str, Unit]:
         return Unit2.find(self.module)
+
+    def _prepare(self) -> nn.Module:
+        module = super()._prepare()
+        if self._unfilled:
+            offloads = isinstance(self.accelerator.state.fsdp_plugin.cpu_offload, CPUOffloadPolicy)
+            device = _HOST if offloads else self.device
+            # Private: `to_empty` does this to all tensors, and would wipe those that have values.
+            module._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+        return module
 
     def _can_shard(self, parameter: nn.Parameter) -> bool:
         # For mixed precision, Accelerate casts a trainable complex parameter to its real part.
@@ -92,6 +104,8 @@ class Fsdp1(Fsdp):
         return parameter.is_floating_point()
 
     def _prepare(self) -> nn.Module:
+        # On the meta device, FSDP1 would make new parameters. From the host it takes one unit at a time.
+        self._reserve(_HOST)
         try:
             return super()._prepare()
         except ValueError as error:

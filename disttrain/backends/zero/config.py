@@ -150,6 +150,12 @@ def _number(value: Any) -> Any:
         return value
 
 
+def without_auto(config: dict[str, Any]) -> dict[str, Any]:
+    config = copy.deepcopy(config)
+    _drop_auto(config, keep=())
+    return config
+
+
 def _drop_auto(section: dict[str, Any], keep: tuple[str, ...]) -> None:
     """Leave to DeepSpeed's defaults each "auto" that Accelerate cannot fill."""
     for key, value in list(section.items()):

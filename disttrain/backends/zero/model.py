@@ -53,8 +53,10 @@ class Zero(DistributedModel):
             self._start_from_first_rank()
             if self.low_dtype is not None:
                 # DeepSpeed rounds the model first and makes its master weights from the rounded one.
-                exact_weights = {name: self.parameters[name].data for name in stepped}
+                exact_weights = {name: self.parameters[name].data for name in stepped - self._unfilled}
+        self._reserve(torch.device("cpu"), self.low_dtype)
         self._attach(build_engine(self._model_for_engine()))
+        self._unfilled.clear()
         self._locate_shards()
         for shard in self.weights(exact_weights):
             place = shard.place
@@ -80,6 +82,9 @@ class Zero(DistributedModel):
 
     def _model_for_engine(self) -> nn.Module:
         raise NotImplementedError
+
+    def before_engine(self, config: dict[str, Any]) -> None:
+        """Called with the engine's config, just before it is built."""
 
     def _attach(self, engine: Any) -> None:
         self.module, self.zero = engine, engine.optimizer

@@ -20,6 +20,8 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
 class _CastingForward:
     """Stands in for the model's `forward`. An object, so that a copy of the model runs its own weights."""
 
+    casts_inputs = True
+
     def __init__(self, forward: Callable[..., Any], dtype: torch.dtype, device: torch.device) -> None:
         # Sets __wrapped__, from which Transformers and others read the signature.
         functools.update_wrapper(self, forward, updated=())

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import deepspeed
 import torch
 from torch import Tensor, nn
 
 from disttrain.backends.inventory import compile_in_place
 from disttrain.backends.model import LossFn, ModelFn
+from disttrain.backends.zero.config import without_auto
 from disttrain.backends.zero.edits import FIX
 from disttrain.backends.zero.encoders import keep_encoders_plain
 from disttrain.backends.zero.gathering import Gathering, RefusingFreedWeights
@@ -111,6 +113,15 @@ class Zero3(Zero):
                     "with. Pass the plain module, or use ZeRO-2 or DDP."
                 )
 
+    def before_engine(self, config: dict[str, Any]) -> None:
+        """The engine would first put the whole model on the device. Partition it now, a parameter at a time."""
+        if not self._unfilled:
+            return
+        for parameter in self.parameters.values():
+            if self.low_dtype is not None and parameter.is_floating_point():
+                parameter.data = parameter.data.to(self.low_dtype)
+        deepspeed.zero.Init(module=self.model, config_dict_or_path=without_auto(config), dtype=self.low_dtype)
+
     def _engine_started(self) -> None:
         self._runs = self.module.module
         compiled = any(module._compiled_call_impl is not None for module in self._runs.modules())
@@ -142,6 +153,7 @@ class Zero3(Zero):
         return RefusingFreedWeights()
 
     def compute_loss(self, loss_fn: LossFn, y_pred: Any, y: Any) -> Any:
+        comm.serve_the_others()
         with _naming_freed_weights():
             return self._gathering.call_loss(loss_fn, y_pred, y)
 
@@ -215,6 +227,12 @@ class Zero3(Zero):
         # Its overflow check reads the whole buffer, padding included.
         for buffer in self.zero.grad_partitions_flat_buffers.values():
             buffer.zero_()
+
+
+def whole_copy_of(parameter: nn.Parameter) -> Tensor:
+    """Of a parameter that `zero3_init_flag` partitioned as it was built. All ranks call this."""
+    with deepspeed.zero.GatheredParameters([parameter]):
+        return parameter.detach().clone()
 
 
 @contextmanager

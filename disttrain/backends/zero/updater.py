@@ -72,6 +72,7 @@ class ZeroUpdater(Updater):
         # Otherwise Accelerate tells the user that it replaced their accumulation, which the trainer decides alone.
         accelerator.gradient_accumulation_steps = config["gradient_accumulation_steps"]
         try:
+            self.backend.before_engine(config)
             with self._only_live_groups():
                 engine, _ = accelerator.prepare(module, self.optimizer)
         finally:

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import psutil
@@ -12,8 +12,10 @@ import torch
 from disttrain.engine import Collective
 from disttrain.events import Events, Priority
 from disttrain.logs import tags
+from disttrain.logs.probes.throughput import FlopCounter, Throughput
 from disttrain.logs.record import Record
 from disttrain.runtime import comm
+from disttrain.runtime.capacity import peak_flops_of
 from disttrain.shards.norms import clip_factor
 from disttrain.supervised import Trainer
 
@@ -38,7 +40,11 @@ class TrainingSignals:
         scalars_due: Callable[[], bool],
         summary_due: Callable[[], bool],
         undo: ExitStack,
+        peak_flops: float | None = None,
     ) -> None:
+        self._throughput = Throughput(peak_flops or peak_flops_of(trainer.backend.device, trainer.backend.precision))
+        self._counter: FlopCounter | None = None
+        undo.callback(self._stop_counting)
         self._trainer, self._write = trainer, write
         self._scalars_due, self._summary_due = scalars_due, summary_due
         self._began = time.perf_counter()
@@ -59,9 +65,18 @@ class TrainingSignals:
     def _reset_speed(self) -> None:
         self._updates = self._samples = 0
         self._targets = self._seconds = self._waited = 0.0
+        self._throughput.reset()
 
     def _start_clock(self) -> None:
         self._began, self._norm_after_clamping = time.perf_counter(), None
+        self._stop_counting()
+        if self._throughput.peak_flops is not None and self._summary_due():
+            self._counter = FlopCounter()
+            self._trainer.step.passes.around_computing = self._counter.counting
+
+    def _stop_counting(self) -> None:
+        if self._counter is not None:
+            self._counter, self._trainer.step.passes.around_computing = None, nullcontext
 
     def _measure_clamped(self) -> None:
         if self._summary_due():
@@ -76,6 +91,8 @@ class TrainingSignals:
         # The time runs from the request for data to the step, so that evaluations and checkpoints do not dent the
         # curve.
         self._seconds += state.data_seconds + time.perf_counter() - self._began
+        assert self._trainer.window is not None
+        self._throughput.add(self._trainer.window, self._counter)
         if state.skip_reason is None:
             self._applied += 1
             self._clipped += state.clipped
@@ -114,6 +131,7 @@ class TrainingSignals:
             scalars[tags.SAMPLES_PER_SECOND] = self._samples / seconds
             scalars[tags.TARGETS_PER_SECOND] = self._targets / seconds
             scalars[tags.DATA_WAIT_SECONDS] = waited / self._updates
+            scalars |= self._throughput.scalars(seconds)
         if self._applied and self._trainer.options.max_grad_norm is not None:
             scalars[tags.CLIPPED_SHARE] = self._clipped / self._applied
         self._reset_speed()

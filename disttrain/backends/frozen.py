@@ -1,0 +1,115 @@
+"""A model that is only run, such as a teacher. It needs no gradients, so no backend's wrapper either."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from disttrain.backends.inventory import Inventory
+from disttrain.backends.model import DistributedModel
+from disttrain.models.buffers import copy_from_first_rank
+from disttrain.models.layers import has_max_norm
+from disttrain.models.memory import reserve
+from disttrain.shards import Place, Shard, copy_part
+from disttrain.shards.lazy import LazyWeights
+
+
+def worth_sharding(inventory: Inventory, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+    """The outlines of the matrices, but for those that their layer writes to or flattens. Vectors stay whole."""
+
+    def can_be_sharded(name: str) -> bool:
+        owner = inventory.owner(name)[0]
+        return not isinstance(owner, (nn.RNNBase, torch.jit.ScriptModule)) and not has_max_norm(owner)
+
+    outlines = {name: torch.empty(shape, dtype=dtypes[name], device="meta") for name, shape in inventory.shapes.items()}
+    return {
+        name: found for name, found in outlines.items() if found.ndim > 1 and found.numel() and can_be_sharded(name)
+    }
+
+
+class Frozen(DistributedModel):
+    """With `shards`, each rank keeps a part of the matrices, and the modules hold stand-ins for them."""
+
+    name = "disttrain.frozen"
+    runs_parts = True
+
+    def __init__(self, accelerator: Accelerator, inventory: Inventory, shards: bool) -> None:
+        super().__init__(accelerator, inventory)
+        self.module = self.model.requires_grad_(False).eval()
+        # A loss or a model that holds this one would put it back in training mode.
+        self.model.train = functools.partial(_stay_in_eval_mode, self.model)  # type: ignore[method-assign]
+        dtypes = {name: parameter.dtype for name, parameter in self.parameters.items()}
+        self._outlines = worth_sharding(inventory, dtypes) if shards else {}
+        self._lazy = LazyWeights(self._outlines, self.device)
+        for module in self.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self.device))
+        self._copy_from_first_rank(list(self.model.buffers()))
+        self.places = {}
+        for name in list(self.parameters):
+            self._place(name)
+        for alias, name in inventory.aliases.items():
+            setattr(*inventory.owner(alias), self.parameters[name])
+        inventory.buffer_table.adopt()
+        if self._outlines:
+            self.model.register_forward_hook(_Freeing(self._lazy), always_call=True)
+
+    def _place(self, name: str) -> None:
+        """One parameter at a time, so that the device never holds the whole model."""
+        parameter, shape = self.parameters[name], self.inventory.shapes[name]
+        if hasattr(parameter, "ds_id"):
+            from disttrain.backends.zero.stages import whole_copy_of
+
+            parameter = nn.Parameter(whole_copy_of(parameter), requires_grad=False)
+        if name in self._outlines:
+            shard = self._lazy.shard(name)
+            if name not in self._unfilled:
+                whole = parameter.detach().to(self.device, copy=True)
+                self._copy_from_first_rank([whole])
+                copy_part(whole, shard)
+            self.places[name], parameter = shard.place, self._lazy.stand_in(name)  # type: ignore[assignment]
+        else:
+            if name in self._unfilled:
+                reserve(parameter, self.device)
+            else:
+                parameter.data = parameter.data.to(self.device)
+                self._copy_from_first_rank([parameter])
+            self.places[name] = Place(name, shape, 0, parameter.numel(), self.accelerator.is_main_process)
+        if parameter is not self.parameters[name]:
+            self.parameters[name] = parameter
+            setattr(*self.inventory.owner(name), parameter)
+
+    def _copy_from_first_rank(self, tensors: list[Tensor]) -> None:
+        if self.accelerator.num_processes > 1:
+            copy_from_first_rank(tensors, self.device)
+
+    def weights(self, names: Iterable[str] | None = None) -> list[Shard]:
+        return [
+            self._lazy.shard(name)
+            if name in self._outlines
+            else Shard(self.places[name], self.parameters[name].detach())
+            for name in (self.parameters if names is None else names)
+        ]
+
+    def reshard(self) -> None:
+        self._lazy.free()
+
+
+class _Freeing:
+    """A forward hook. A copy of the model shares the shards, and so this too."""
+
+    def __init__(self, weights: LazyWeights) -> None:
+        self._weights = weights
+
+    def __call__(self, *_: Any) -> None:
+        self._weights.free()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Freeing":
+        return self
+
+
+def _stay_in_eval_mode(model: nn.Module, mode: bool = True) -> nn.Module:
+    return type(model).train(model, False)

@@ -1,0 +1,118 @@
+"""Building a model without memory for its weights."""
+
+import gc
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from disttrain.loading.history import Memory, View
+from disttrain.loading.recording import Recording
+from disttrain.models.memory import replace_memory
+
+_ORIGIN = "_disttrain_origin"
+_thread = threading.local()
+# How the buffers got their values, in case that was from a weight which is loaded later.
+_filled: weakref.WeakKeyDictionary[UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+
+
+@contextmanager
+def empty_weights() -> Iterator[None]:
+    """Build a model whose weights take no memory. The trainer then loads or initialises each rank's shards.
+
+    After the block, the parameters are on the meta device, and the buffers have their values. What the block did to
+    initialise a parameter is noted, and is done later if `weights=` does not hold that parameter.
+
+    Example:
+        with disttrain.empty_weights():
+            model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+        optimizer = torch.optim.AdamW(model.parameters())
+        trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), seed=0)
+    """
+    if getattr(_thread, "is_recording", False):
+        yield
+        return
+    recording, _thread.is_recording = Recording(), True
+    try:
+        with recording.active():
+            yield
+    finally:
+        _thread.is_recording = False
+        # Also after an exception, since no tensor may be left with memory that was never written.
+        _empty_the_parameters(recording)
+        _filled.update(recording.fill_in_the_rest())
+
+
+def _empty_the_parameters(recording: Recording) -> None:
+    # No hook reports the parameters that copy.deepcopy makes, so the collector is asked.
+    gc.collect()
+    for parameter in [item for item in gc.get_objects() if type(item) is nn.Parameter]:
+        if (view := recording.view_of(parameter)) is not None:
+            replace_memory(parameter, torch.empty_like(parameter, device="meta"))
+            _mark(parameter, view)
+
+
+@dataclass
+class Origin:
+    """How a parameter was to be initialised."""
+
+    view: View
+    # The parameter's count of writes at the end of the block.
+    version: int
+
+
+class EmptyParameter(nn.Parameter):
+    """Shows whether it was edited after the block, which a meta tensor silently ignores.
+
+    Private: `_version`, torch's count of the writes to a tensor.
+    """
+
+    @property
+    def data(self) -> Tensor:
+        # A write through the real `.data` would not be counted.
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # Module.to sets this too: to the parameter itself, or to another type or memory format.
+        is_converted = value.shape == self.shape and (value.dtype, value.stride()) != (self.dtype, self.stride())
+        is_edit = value is not self and not is_converted
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        if is_edit:
+            torch.autograd.graph.increment_version(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        copy = memo[id(self)] = nn.Parameter(torch.empty_like(self), self.requires_grad)
+        if not was_edited(self):
+            _mark(copy, vars(self)[_ORIGIN].view)
+        return copy
+
+
+def _mark(parameter: nn.Parameter, view: View) -> None:
+    vars(parameter)[_ORIGIN] = Origin(view, parameter._version)
+    parameter.__class__ = EmptyParameter
+
+
+def origin_of(parameter: Tensor) -> View | None:
+    return vars(parameter)[_ORIGIN].view if isinstance(parameter, EmptyParameter) else None
+
+
+def origin_of_buffer(buffer: Tensor) -> View | None:
+    is_plain = type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_nested
+    memory = _filled.get(buffer.untyped_storage()) if is_plain else None
+    return None if memory is None else View.of(buffer, memory)
+
+
+def was_edited(parameter: Tensor) -> bool:
+    return isinstance(parameter, EmptyParameter) and parameter._version != vars(parameter)[_ORIGIN].version
+
+
+def make_ordinary(parameter: Tensor) -> None:
+    if isinstance(parameter, EmptyParameter):
+        del vars(parameter)[_ORIGIN]
+        parameter.__class__ = nn.Parameter  # type: ignore[assignment]

@@ -1,0 +1,256 @@
+"""Notes what a model's constructor does to its tensors, in place of doing it.
+
+The tensors are ordinary ones on the host. Their memory is reserved but never touched, so it costs nothing. Whatever
+cannot be put off, such as `.item()`, first gets its operands filled in. So any constructor gives the right values,
+and at worst uses more memory.
+
+Private: dispatch modes and the schemas of operators. tests/loading/test_empty_weights.py pins them.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from disttrain.loading.history import Block, Draw, Memory, Operation, View, replay
+
+aten = torch.ops.aten
+_ALLOCATE = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided)
+_CONSTANTS = (aten.zeros, aten.ones, aten.full, aten.eye)
+_CHANGE_STORAGE = (aten.set_, aten.resize_, aten.resize_as_)
+# These do not read what they write to.
+_OVERWRITE = (aten.normal_, aten.uniform_, aten.zero_, aten.fill_, aten.copy_)
+# These reach a tensor's memory without an operator.
+_DIRECT_ACCESS = {"tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__reduce_ex__", "__deepcopy__"}
+_DIRECT_ACCESS |= {"storage", "untyped_storage", "share_memory_", "apply_", "map_", "map2_"}
+_DIRECT_ACCESS |= {"tensor", "as_tensor", "asarray", "new_tensor", "__float__", "__int__", "__index__", "__bool__"}
+_positions = itertools.count()
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._memories: weakref.WeakKeyDictionary[UntypedStorage, Memory] = weakref.WeakKeyDictionary()
+        self._is_paused = False
+        self._block, self._draws = Block(), itertools.count()
+        self._was_seeded = False
+        self._generator_state = torch.get_rng_state()
+        # After one draw, the generator's state is no longer one that seeding could give it.
+        self._next_seed()
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # Private: trunc_normal_ draws until all values are in range, so it must be noted as one operation.
+        init: Any = nn.init
+        truncated = init._no_grad_trunc_normal_
+        init._no_grad_trunc_normal_ = lambda *args, **kwargs: self._draw_as_one(truncated, args, kwargs)
+        settings: Any = torch.utils.deterministic
+        # Under deterministic algorithms, torch.empty would write to all its memory.
+        fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+        try:
+            with _DirectAccess(self), self:
+                yield
+        finally:
+            init._no_grad_trunc_normal_, settings.fill_uninitialized_memory = truncated, fills
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        before, self._is_paused = self._is_paused, True
+        try:
+            yield
+        finally:
+            self._is_paused = before
+
+    def view_of(self, tensor: Tensor) -> View | None:
+        """None for a tensor that has its values."""
+        if not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+            return None
+        memory = self._memories.get(tensor.untyped_storage())
+        return None if memory is None else View.of(tensor, memory)
+
+    def fill_in(self, arguments: Any) -> None:
+        if self._is_paused:
+            return
+        with self._paused():
+            self._fill_in(_tensors_in(arguments))
+
+    def fill_in_the_rest(self) -> dict[UntypedStorage, Memory]:
+        rest = dict(self._memories)
+        for storage in rest:
+            self._fill_storage(storage)
+        return rest
+
+    def _fill_in(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            if self.view_of(tensor) is not None:
+                self._fill_storage(tensor.untyped_storage())
+
+    def _fill_storage(self, storage: UntypedStorage) -> None:
+        memory = self._memories.pop(storage)
+        if memory.last is not None and storage.nbytes():
+            storage.copy_(replay(memory, {}))
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_paused:
+            return function(*args, **kwargs or {})
+        with self._paused():
+            return self._handle(function, args, kwargs or {})
+
+    def _handle(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        kind, tensors = function.overloadpacket, _tensors_in((args, kwargs))
+        if kind in _ALLOCATE and kwargs.get("out") is None:
+            result = function(*args, **kwargs)
+            if _is_plain(result) and result.numel():
+                self._track(result)
+            return result
+        is_random = torch.Tag.nondeterministic_seeded in function.tags
+        has_work = is_random or kind in _CONSTANTS or any(self.view_of(tensor) for tensor in tensors)
+        if not has_work or (torch.Tag.inplace_view in function.tags and kind not in _CHANGE_STORAGE):
+            return function(*args, **kwargs)
+        written = _written_by(function, args, kwargs)
+        outline = None
+        if kind not in _CHANGE_STORAGE and self._can_wait(tensors, written, kwargs):
+            outline = _Outline.of(function, args, kwargs)
+        if outline is None:
+            self._fill_in(tensors)
+            result = function(*args, **kwargs)
+            self._generator_state = torch.get_rng_state() if is_random else self._generator_state
+            return result
+        if outline.has_views and not written:
+            return function(*args, **kwargs)
+        result = outline.allocate()
+        new = [leaf for leaf in _tensors_in(result) if not any(leaf is tensor for tensor in tensors)]
+        for tensor in new:
+            self._track(tensor)
+        replaces = kind in _OVERWRITE and len(written) == 1 and _covers_its_storage(written[0])
+        self._note(function, (args, kwargs), result, written, new, replaces, is_random)
+        return result
+
+    def _draw_as_one(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+        tensor: Tensor = args[0]
+        if not self._is_paused:
+            with self._paused():
+                if self._can_wait([tensor], [tensor], kwargs):
+                    self._note(function, (args, kwargs), tensor, [tensor], [], _covers_its_storage(tensor), True)
+                    return tensor
+        return function(*args, **kwargs)
+
+    def _can_wait(self, tensors: list[Tensor], written: list[Tensor], kwargs: dict[str, Any]) -> bool:
+        on_host = torch.device(kwargs.get("device") or "cpu").type == "cpu" and not kwargs.get("pin_memory")
+        is_plain = on_host and all(map(_is_plain, tensors)) and kwargs.get("generator") is None
+        return is_plain and all(self.view_of(tensor) for tensor in written)
+
+    def _track(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._memories[storage] = Memory(storage.nbytes())
+
+    def _note(
+        self,
+        function: Callable[..., Any],
+        arguments: Any,
+        result: Any,
+        written: list[Tensor],
+        new: list[Tensor],
+        replaces: bool,
+        is_random: bool,
+    ) -> None:
+        """`replaces`: the operation sets all of its first argument's storage, whatever that held."""
+        # A tensor with values is copied, since the script may go on to change it.
+        noted = tree_map_only(Tensor, lambda tensor: self.view_of(tensor) or tensor.detach().clone(), arguments)
+        read = [leaf for leaf in tree_leaves(noted) if isinstance(leaf, View)][1 if replaces else 0 :]
+        operation = Operation(
+            position=next(_positions),
+            function=function,
+            arguments=noted,
+            results=[self.view_of(leaf) if any(leaf is t for t in new) else None for leaf in tree_leaves(result)],
+            needs=[view.memory.last for view in read if view.memory.last is not None],
+            draw=self._next_draw() if is_random else None,
+        )
+        for tensor in [*written, *new]:
+            self._memories[tensor.untyped_storage()].last = operation
+
+    def _next_draw(self) -> Draw:
+        self._was_seeded |= not torch.equal(self._generator_state, torch.get_rng_state())
+        return Draw(self._block, next(self._draws), self._next_seed(), self._was_seeded)
+
+    def _next_seed(self) -> int:
+        seed = int(torch.randint(2**32, (), device="cpu"))
+        self._generator_state = torch.get_rng_state()
+        return seed
+
+
+class _DirectAccess(TorchFunctionMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self._recording = recording
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", None) in _DIRECT_ACCESS:
+            self._recording.fill_in(args[:1] if function.__name__ == "__deepcopy__" else (args, kwargs))
+        return function(*args, **kwargs or {})
+
+
+class _Outline:
+    """An operator's result without its values, from a run on the meta device."""
+
+    def __init__(self, result: Any, operands: list[tuple[Tensor, Tensor]]) -> None:
+        # Each operand beside its stand-in.
+        self._result, self._operands = result, operands
+        storages = [stand_in.untyped_storage() for _, stand_in in operands]
+        self.has_views = any(t.untyped_storage() is storage for t in _tensors_in(result) for storage in storages)
+
+    @classmethod
+    def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> "_Outline | None":
+        """None if the result depends on the values, or the call is wrong: running it will tell."""
+        operands = []
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            operands.append((tensor, _empty_as(tensor, "meta")))
+            return operands[-1][1]
+
+        args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
+        if any(argument.name == "device" for argument in function._schema.arguments):
+            kwargs = kwargs | {"device": torch.device("meta")}
+        try:
+            result = function(*args, **kwargs)
+        except Exception:
+            return None
+        is_outline = all(isinstance(t, Tensor) and t.is_meta and t.layout == torch.strided for t in tree_leaves(result))
+        return cls(result, operands) if is_outline and all(a.shape == b.shape for a, b in operands) else None
+
+    def allocate(self) -> Any:
+        def real(outline: Tensor) -> Tensor:
+            operand = next((tensor for tensor, stand_in in self._operands if stand_in is outline), None)
+            return _empty_as(outline, "cpu") if operand is None else operand
+
+        return tree_map_only(Tensor, real, self._result)
+
+
+def _empty_as(tensor: Tensor, device: str) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    unusual = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided and not unusual
+
+
+def _covers_its_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    arguments = function._schema.arguments
+    given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
+    return _tensors_in([given.get(a.name) for a in arguments if a.alias_info is not None and a.alias_info.is_write])

@@ -1,0 +1,42 @@
+"""FSDP keeps only shards of the gradient where the whole would not fit."""
+
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import nn
+
+from disttrain import Events, create_supervised_trainer
+from disttrain.runtime import capacity
+from tests.layouts import DDP, FSDP, FSDP1, HSDP, ZERO3
+from tests.ranks import on_ranks
+from tests.support import Net, loader_of, ragged_data, reference_run, sgd, update_error, weights_of, windows_of
+
+
+@on_ranks([DDP, FSDP, FSDP1, HSDP, ZERO3], memory=[2_000, 20_000], setting=[False, "never"])
+def test_only_a_gradient_that_would_not_fit_is_reduced_after_every_batch(ranks, memory, setting):
+    model, (x, y) = Net(), ragged_data(32)
+    start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    expected = reference_run(model, sgd, nn.CrossEntropyLoss(), windows_of(x, y, 16))
+    trainer = create_supervised_trainer(
+        model, sgd(model), nn.CrossEntropyLoss(), global_batch_size=16, sync_each_batch=setting
+    )
+    reduced = []
+    if ranks.layout == FSDP:
+        trainer.add_event_handler(Events.BACKWARD_COMPLETED, lambda: reduced.append(model.head.weight.grad is not None))
+    # Only the last rank is short of memory, and all must follow it.
+    with patch.object(capacity, "memory_of", lambda device: memory if ranks.rank == ranks.size - 1 else None):
+        trainer.run(loader_of(x, y))
+    switched = "sdp" in ranks.layout.config and memory == 2_000 and setting is False
+    assert ('sync_each_batch="never" forbids this' in ranks.stdout.getvalue()) == (switched and ranks.rank == 0)
+    assert not reduced or reduced[0] == switched
+    assert update_error(start, weights_of(trainer), expected[-1].weights) < 1e-5
+
+
+def test_ranks_on_the_cpu_share_the_containers_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(capacity, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    (tmp_path / "memory.max").write_text("max\n")
+    assert capacity.memory_of(torch.device("cpu")) == pytest.approx(capacity.psutil.virtual_memory().total / 4)
+    (tmp_path / "memory.max").write_text("4000\n")
+    assert capacity.memory_of(torch.device("cpu")) == 1000

@@ -1,0 +1,105 @@
+"""Tokens per second and model FLOPs utilisation, against counts by hand."""
+
+import pytest
+import torch
+from torch import nn
+
+from disttrain import ConfigurationError, create_supervised_trainer
+from disttrain.handlers import TensorboardLogger
+from disttrain.runtime.capacity import peak_flops_by_name
+from tests.architectures import ARCHITECTURES, VOCABULARY
+from tests.event_logs import Log, read_log
+from tests.layouts import CPU, DDP, FSDP, FSDP1, ONE_SIM, SIM, ZERO2, ZERO3
+from tests.ranks import on_ranks
+from tests.support import Net, loader_of, ragged_data, sgd, weights_of
+
+PEAK = 1e9
+
+
+def watched(folder, model, data, loss_fn=None, peak_flops=PEAK, **options):
+    trainer = create_supervised_trainer(model, sgd(model, 0.01), loss_fn, seed=0, **options)
+    with TensorboardLogger(folder) as logger:
+        logger.watch(trainer, norms_every=3, histograms_every=None, peak_flops=peak_flops)
+        trainer.run(data)
+    return trainer
+
+
+def per_sample(log, tag, step):
+    return log.scalars[f"speed/{tag}"][step] / log.scalars["speed/samples_per_second"][step]
+
+
+@on_ranks([CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3, ONE_SIM, SIM[2]])
+def test_flops_of_linear_layers_on_any_layout(ranks):
+    def build():
+        return nn.Sequential(Net().embed, nn.Tanh(), nn.Linear(7, 6))
+
+    x, _ = ragged_data(26)
+    trainer = watched(ranks.tmp / "counted", build(), loader_of(x, x), nn.MSELoss(), global_batch_size=8)
+    log = read_log(ranks, ranks.tmp / "counted")
+    # Forward, and the gradients of the weights and of all inputs but the model's own. The last update has fillers.
+    flops = 4 * 2 * (2 * 6 * 7 + 3 * 7 * 6)
+    for step in (1, 3, 4):
+        assert per_sample(log, "tflops_per_device", step) * ranks.size == pytest.approx(flops / 1e12, rel=1e-5)
+        assert per_sample(log, "mfu", step) * ranks.size == pytest.approx(flops / PEAK, rel=1e-5)
+    plain = watched(ranks.tmp / "plain", build(), loader_of(x, x), nn.MSELoss(), None, global_batch_size=8)
+    assert not {"speed/mfu", "speed/tokens_per_second"} & read_log(ranks, ranks.tmp / "plain").scalars.keys()
+    torch.testing.assert_close(weights_of(trainer), weights_of(plain), rtol=0, atol=0)
+
+
+@on_ranks([CPU, FSDP])
+def test_tokens_leave_out_padding_and_fillers(ranks):
+    architecture = ARCHITECTURES["llama"]
+    watched(ranks.tmp, architecture.build(), architecture.loader(count=25), global_batch_size=12)
+    log, lengths = read_log(ranks), [len(sample["input_ids"]) for sample in architecture.samples(25)]
+    assert per_sample(log, "tokens_per_second", 1) == pytest.approx(sum(lengths[:12]) / 12, rel=1e-5)
+    assert per_sample(log, "tokens_per_second", 3) == pytest.approx(sum(lengths[12:]) / 13, rel=1e-5)
+
+
+def flops_per_sample(folder, model, **options):
+    tokens = torch.arange(40).view(4, 10) % 20 + 3
+    trainer = watched(folder, model, [{"input_ids": tokens, "labels": tokens}], **options)
+    return (per_sample(Log(folder), "mfu", 1) * PEAK if options.get("peak_flops", PEAK) else None), weights_of(trainer)
+
+
+@pytest.mark.parametrize("recomputes", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+def test_a_transformer_costs_six_per_weight_and_token_without_recomputation(tmp_path, recomputes):
+    def build():
+        model = ARCHITECTURES["llama"].build(num_key_value_heads=2)
+        if recomputes:
+            model.gradient_checkpointing_enable(recomputes)
+        return model
+
+    weights = 2 * (4 * 16 * 16 + 3 * 16 * 24) + 16 * VOCABULARY
+    # Two products forward, and five backward, in each of two layers.
+    attention = 2 * 7 * 2 * 10 * 10 * 16
+    flops, found = flops_per_sample(tmp_path / "a", build())
+    assert flops == pytest.approx(6 * 10 * weights + attention, rel=1e-3)
+    torch.testing.assert_close(found, flops_per_sample(tmp_path / "b", build(), peak_flops=None)[1], rtol=0, atol=0)
+
+
+def test_a_mixture_of_experts_counts_alike_in_both_implementations(tmp_path):
+    eager = ARCHITECTURES["mixtral"].build()
+    eager.set_experts_implementation("eager")
+    grouped = flops_per_sample(tmp_path / "a", ARCHITECTURES["mixtral"].build())[0]
+    assert grouped == pytest.approx(flops_per_sample(tmp_path / "b", eager)[0], rel=1e-5)
+
+
+def test_compiled_code_still_runs_and_is_counted(tmp_path):
+    calls = []
+
+    def backend(graph, inputs):
+        calls.append("compile")
+        return lambda *arguments: calls.append("run") or graph(*arguments)
+
+    x, _ = ragged_data(8)
+    watched(tmp_path, torch.compile(nn.Sequential(nn.Linear(6, 6)), backend=backend), loader_of(x, x), nn.MSELoss())
+    assert calls == ["compile", *["run"] * 4]
+    assert per_sample(Log(tmp_path), "mfu", 3) == pytest.approx(4 * 2 * 2 * 36 / PEAK, rel=1e-5)
+
+
+def test_peaks_are_known_by_whole_words_or_given_in_flops(tmp_path):
+    names = ["NVIDIA A100-SXM4-80GB", "NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "NVIDIA L40", "NVIDIA RTX A1000"]
+    assert list(map(peak_flops_by_name, names)) == [312e12, 756e12, 989e12, None, None]
+    assert peak_flops_by_name("NVIDIA A100-SXM4-40GB MIG 1g.5gb") is None
+    with pytest.raises(ConfigurationError, match="312e12 for 312 TFLOP/s"):
+        watched(tmp_path, Net(), [], peak_flops=312)
