@@ -147,6 +147,7 @@ def _run_cases(folder):
         # DeepSpeed asks for fp16 hardware; its scaling and skipping run without.
         type(get_accelerator()).is_fp16_supported = lambda self: True
     from disttrain import create_accelerator, make_reproducible
+    from disttrain.runtime import comm
     from tests.support import assert_no_fallback
 
     if layout.gpu:
@@ -163,6 +164,8 @@ def _run_cases(folder):
         ranks = Ranks(layout, accelerator.process_index, accelerator.num_processes, folder / key, io.StringIO())
         ranks.tmp.mkdir(exist_ok=True)
         result = folder / f"{key}.{ranks.rank}.result"
+        if comm.Service.may_exist:
+            gc.collect()  # An earlier case's sharded teacher would add collectives to all later ones.
         gc.freeze()  # DeepSpeed collects garbage many times per engine, which would take most of the time.
         faulthandler.dump_traceback_later(CASE_TIMEOUT, exit=True)
         try:

@@ -61,6 +61,7 @@ def predict(
     evaluator = Evaluator(step, seed=seed, accelerator=accelerator)
     comm.expect_all("disttrain.predict")
     evaluator.run(data)
+    comm.look_for_services()
     return outputs
 
 

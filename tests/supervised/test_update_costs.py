@@ -10,21 +10,23 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from disttrain import Events, create_supervised_trainer
-from tests.layouts import CPU, DDP, FSDP, FSDP1, SHIPPED, ZERO1, ZERO2
+from disttrain import Events, create_supervised_trainer, frozen, predict
+from tests.layouts import CPU, DDP, FSDP, FSDP1, SHIPPED, ZERO1, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, sgd
 
 READS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "cpu"}
 
 
-def plain_update(ranks, watch, steps=4, **options):
+def plain_update(ranks, watch, steps=4, after_first=None, **options):
     """Run `watch` from the end of update 2 to the end of update 3."""
     model = Net()
     trainer = create_supervised_trainer(
         model, sgd(model), nn.CrossEntropyLoss(), gradient_accumulation_steps=steps, **options
     )
     found = []
+    if after_first is not None:
+        trainer.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: after_first(model))
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: found.append(watch.__enter__()))
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: watch.__exit__(None, None, None))
     trainer.run(loader_of(*ragged_data(8 * steps * ranks.size)))
@@ -55,6 +57,21 @@ def our_collectives():
 )
 def test_two_small_collectives_of_our_own_per_update(ranks, options):
     assert plain_update(ranks, our_collectives(), **options) == ([32, 32] if ranks.size > 1 else [])
+
+
+@on_ranks([FSDP, FSDP1, ZERO3])
+def test_a_prediction_leaves_later_updates_no_more_collectives(ranks):
+    def look(model):
+        predict(model, loader_of(*ragged_data(4)))
+
+    assert plain_update(ranks, our_collectives(), after_first=look) == [32, 32]
+
+
+@on_ranks([FSDP, FSDP1, ZERO3], shard=[True, False])
+def test_a_sharded_teacher_adds_three_collectives_per_batch_and_one_per_update(ranks, shard):
+    teacher = frozen(Net(), shard=shard)
+    assert len(plain_update(ranks, our_collectives(), steps=4)) == (2 + 3 * 4 + 1 if shard else 2)
+    assert not teacher.training
 
 
 class OurReads(TorchFunctionMode):
