@@ -32,6 +32,7 @@ def start_with(way, seconds):
         dist.init_process_group("gloo", timeout=timedelta(seconds=seconds))
     assert toy_trainer().run(toy_batches([1], [2])).iteration == 1
     assert seconds_of(dist.group.WORLD) == seconds_of(comm.world.group) == seconds_of(comm.new_host_group()) == seconds
+    comm.meet("end")  # A rank that left now could close a connection that the other is still setting up.
 
 
 @pytest.mark.parametrize(
