@@ -86,9 +86,9 @@ def export_pretrained(
     Example:
         from transformers import GPT2Config, GPT2LMHeadModel
 
-        model = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))
-        trainer = create_supervised_trainer(model, torch.optim.AdamW(model.parameters()))
-        export_pretrained(trainer, "tuned", dtype=torch.bfloat16)
+        gpt = GPT2LMHeadModel(GPT2Config(n_embd=8, n_layer=1, n_head=1))
+        tuner = create_supervised_trainer(gpt, torch.optim.AdamW(gpt.parameters()))
+        export_pretrained(tuner, "tuned", dtype=torch.bfloat16)
     """
     _check_source("export_pretrained", source)
     path, dtype = local_path("folder", folder), _parse_dtype(dtype)

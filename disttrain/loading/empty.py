@@ -30,8 +30,8 @@ def empty_weights() -> Iterator[None]:
 
     Example:
         with disttrain.empty_weights():
-            model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
-        optimizer = torch.optim.AdamW(model.parameters())
+            model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3))
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
         trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), seed=0)
     """
     if getattr(_thread, "is_recording", False):

@@ -34,7 +34,7 @@ def frozen(
         accelerator: Your own, from `create_accelerator`.
 
     Example:
-        teacher = disttrain.frozen(nn.Linear(4, 3))
+        teacher = disttrain.frozen(nn.Linear(8, 3))
 
         def both(student, x):
             return student(x), teacher(x)

@@ -32,7 +32,7 @@ class Options:
         self.drop_last_window = require_flag("drop_last_window", self.drop_last_window)
         if self.sync_each_batch not in (True, False, "never"):
             raise ConfigurationError(
-                f'sync_each_batch must be True or False, or "never", but is {self.sync_each_batch!r}.'
+                f'sync_each_batch must be True or False, but is {self.sync_each_batch!r}. It may also be "never".'
             )
         if self.sync_each_batch != "never":
             self.sync_each_batch = bool(self.sync_each_batch)

@@ -7,6 +7,7 @@ import textwrap
 
 import pytest
 
+import disttrain
 from disttrain import create_supervised_evaluator, create_supervised_trainer
 from disttrain.handlers import TensorboardLogger
 from disttrain.metrics import Accuracy
@@ -47,16 +48,22 @@ def test_the_main_names_have_an_example():
     assert main <= EXAMPLES.keys()
 
 
+def _evaluator_of(model):
+    return create_supervised_evaluator(model, {"accuracy": Accuracy()})
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = what_the_reader_has() | EXPORTED
+    names = what_the_reader_has() | EXPORTED | {"disttrain": disttrain}
     model, before = names["model"], names["model"].fc.weight.detach().clone()
     names["trainer"] = create_supervised_trainer(model, names["optimizer"], names["loss_fn"], global_batch_size=64)
-    names["evaluator"] = create_supervised_evaluator(model, {"accuracy": Accuracy()})
+    names["evaluator"] = _evaluator_of(model)
     with TensorboardLogger("logs") as names["logger"]:
         exec(compile(EXAMPLES[name], name, "exec"), names)
         # Many examples only attach a handler, which must then work in a run.
         names["trainer"].run(names["train_loader"], max_epochs=4)
-        assert names["evaluator"].run(names["validation_loader"]).metrics["accuracy"] > 0.5
-    assert not model.fc.weight.equal(before)
+        is_same_model = names["model"] is model
+        evaluator = names["evaluator"] if is_same_model else _evaluator_of(names["model"])
+        assert evaluator.run(names["validation_loader"]).metrics["accuracy"] > 0.5
+    assert not is_same_model or not model.fc.weight.equal(before)
