@@ -1,9 +1,11 @@
 """The examples that fine-tune real pretrained models, which these tests download."""
 
 import re
+import runpy
 import sys
 
 import pytest
+import torch
 
 from tests.launching import ROOT, launch_command, run
 
@@ -20,11 +22,16 @@ def test_t5_learns_to_rewrite_dates_and_is_exported(tmp_path):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
     output = output_of("dates", "fsdp", "--samples", 800, cwd=tmp_path)
-    assert float(re.search(r"exact matches: (\S+)", output)[1]) > 0.1
-    model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "runs" / "dates")
+    printed = float(re.search(r"exact matches: (\S+)", output)[1])
+    assert printed > 0.1
+
+    texts, answers = zip(*runpy.run_path(f"{ROOT}/examples/dates.py")["dates"](800)[:40], strict=True)
+    model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "runs" / "dates", dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
-    (tokens,) = model.generate(**tokenizer("March 05, 1998", return_tensors="pt"), max_new_tokens=12)
-    assert re.fullmatch(r"1998 \d\d \d\d", tokenizer.decode(tokens, skip_special_tokens=True))
+    tokens = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"), max_new_tokens=12)
+    right = sum(map(str.__eq__, tokenizer.batch_decode(tokens, skip_special_tokens=True), answers))
+    # The export is rounded to bfloat16, which can turn a close call.
+    assert right > 4 and right == pytest.approx(40 * printed, abs=2)
 
 
 def test_distilbert_gets_a_new_head_and_beats_chance(tmp_path):
