@@ -1,7 +1,6 @@
 """The examples that fine-tune real pretrained models, which these tests download."""
 
 import re
-import runpy
 import sys
 
 import pytest
@@ -21,11 +20,13 @@ def output_of(name, config, *arguments, cwd):
 def test_t5_learns_to_rewrite_dates_and_is_exported(tmp_path):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
+    from examples.dates import dates
+
     output = output_of("dates", "fsdp", "--samples", 800, cwd=tmp_path)
     printed = float(re.search(r"exact matches: (\S+)", output)[1])
     assert printed > 0.1
 
-    texts, answers = zip(*runpy.run_path(f"{ROOT}/examples/dates.py")["dates"](800)[:40], strict=True)
+    texts, answers = zip(*dates(800)[:40], strict=True)
     model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "runs" / "dates", dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained("google-t5/t5-small")
     tokens = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"), max_new_tokens=12)
