@@ -24,7 +24,8 @@ export PORT=${PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 # How long the launcher lets its ranks save before it kills them.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-280}
 
-# SLURM signals every process of a step, and kills them all once this shell ends. So it waits for the launcher.
+# SLURM signals every process of a step, and kills them all once this shell ends. So it waits for the launcher,
+# however many signals cut a wait short.
 # USR1 would kill the launcher, so it ignores that and gets a TERM, which it passes on to its ranks. We send at most
 # one, since a third TERM makes the launcher stop waiting for them.
 # Only node 0 reports such a stop as a failure. Another node that did would end the step while rank 0 still writes.
@@ -33,9 +34,11 @@ on_each_node='
     trap "" USR1
     NODE_RANK=$SLURM_NODEID launch/multi_node.sh "$@" &
     launcher=$!
-    trap "trap \"\" USR1 TERM; kill -TERM $launcher" USR1
-    trap "trap \"\" USR1 TERM" TERM
-    wait $launcher || wait $launcher
+    told=false
+    trap "\$told || kill -TERM $launcher; told=true" USR1
+    trap "told=true" TERM
+    while kill -0 $launcher 2>/dev/null; do wait $launcher; done
+    wait $launcher
     status=$?
     if [ $status -ne 143 ] || [ $SLURM_NODEID -eq 0 ]; then exit $status; fi
 '

@@ -78,6 +78,16 @@ def warn_and_cancel(job, folder):
     cancel(job, folder)
 
 
+def cancel_in_a_burst(job, folder):
+    """A signal that arrives while the node's shell handles another cuts its next wait short too."""
+    (srun,) = job.process.children()
+    (shell,) = srun.children()
+    with suppress(psutil.NoSuchProcess):
+        for number in [signal.SIGTERM, signal.SIGUSR1] * 5:
+            shell.send_signal(number)
+    cancel(job, folder)
+
+
 def stopped(job, stop, folder):
     try:
         wait_for("training", job.output, 300)
@@ -104,11 +114,11 @@ while :; do sleep 0.1; done
 """
 
 
-@pytest.mark.parametrize(("stop", "again"), [(preempt, True), (cancel, False), (warn_and_cancel, False)])
-def test_the_slurm_script_waits_for_the_save_and_leaves_a_cancelled_job_cancelled(tmp_path, stop, again):
+@pytest.mark.parametrize("stop", [preempt, cancel, warn_and_cancel, cancel_in_a_burst])
+def test_the_slurm_script_waits_for_the_save_and_leaves_a_cancelled_job_cancelled(tmp_path, stop):
     finished = stopped(slurm_job(tmp_path, "configs/ddp.yaml", "train.py", accelerate=SLOW_TO_STOP), stop, tmp_path)
     assert "saved" in finished.output and finished.returncode == 143, finished.output
-    assert requeues(tmp_path) == again
+    assert requeues(tmp_path) == (stop is preempt)
 
 
 def test_a_node_that_has_saved_does_not_end_the_step_for_node_0(tmp_path):
