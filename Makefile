@@ -46,6 +46,6 @@ $(BIN)/python:
 
 .venv/dev-installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[dev]"
-	@# Kept off the path: beside a CPU build of torch, PyPI's torchvision breaks the import of Transformers.
-	$(INSTALL) --no-deps --upgrade --target .venv/vision torchvision
+	@# Kept off the path: beside a CPU build of torch, PyPI's torchvision breaks the import of Transformers. timm needs it.
+	$(INSTALL) --no-deps --upgrade --target .venv/vision torchvision timm
 	touch $@

@@ -10,6 +10,7 @@ import sys
 SUITES = {
     "small": [None],
     "distributed": ["ddp", "fsdp", "deepspeed_zero2"],
+    "caching": [None],
     "monitoring": [None],
     "memory": [None],
     "loading": [None],

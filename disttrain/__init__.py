@@ -13,6 +13,9 @@ from disttrain.errors import (
 )
 from disttrain.events import EventEnum, Events, Priority
 from disttrain.loading import empty_weights, frozen
+from disttrain.losses.global_loss import global_loss
+from disttrain.optim.timing import on_plateau, per_epoch
+from disttrain.range_test import find_lr
 from disttrain.runtime.reproducible import make_reproducible
 from disttrain.supervised import create_supervised_evaluator, create_supervised_trainer, predict
 
@@ -34,8 +37,12 @@ __all__ = [
     "create_supervised_evaluator",
     "create_supervised_trainer",
     "empty_weights",
+    "find_lr",
     "frozen",
+    "global_loss",
     "make_reproducible",
+    "on_plateau",
+    "per_epoch",
     "predict",
     "sharded",
 ]

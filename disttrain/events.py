@@ -91,10 +91,12 @@ class Events(EventEnum):
     STEP_COMPLETED = "step_completed"
     STEP_SKIPPED = "step_skipped"
     ITERATION_COMPLETED = "iteration_completed"
+    TERMINATE_SINGLE_EPOCH = "terminate_single_epoch"
     EPOCH_COMPLETED = "epoch_completed"
     TERMINATE = "terminate"
     INTERRUPT = "interrupt"
     COMPLETED = "completed"
+    EXCEPTION_RAISED = "exception_raised"
 
 
 class InnerEvents(EventEnum):
@@ -112,14 +114,12 @@ PER_MICRO_BATCH = (Events.FORWARD_COMPLETED, Events.LOSS_COMPUTED, Events.BACKWA
 
 _IGNITE_HAS = (
     "STARTED", "EPOCH_STARTED", "ITERATION_STARTED", "ITERATION_COMPLETED", "EPOCH_COMPLETED", "TERMINATE",
-    "INTERRUPT", "COMPLETED",
+    "INTERRUPT", "COMPLETED", "TERMINATE_SINGLE_EPOCH", "EXCEPTION_RAISED",
 )  # fmt: skip
 _IGNITE_ONLY: dict[Any, str] = {
     "GET_BATCH_STARTED": "Read state.data_seconds for the time spent waiting for data.",
     "GET_BATCH_COMPLETED": "Use ITERATION_STARTED, or change batches in prepare_batch.",
     "DATALOADER_STOP_ITERATION": "Use EPOCH_COMPLETED.",
-    "TERMINATE_SINGLE_EPOCH": "To shorten epochs, pass epoch_length to run().",
-    "EXCEPTION_RAISED": "Put try and except around run().",
 }
 
 

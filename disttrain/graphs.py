@@ -37,10 +37,29 @@ def readers(output: Tensor) -> dict[Any, list[Any]]:
     return found
 
 
-def silence(loss: Tensor) -> None:
-    """Make the backward pass from `loss` give exact zeros, while it still visits every parameter.
+def next_operation_number() -> int:
+    """Autograd numbers its operations in the order in which this thread records them."""
+    # Private, as is the next: there is no public way to tell when an operation was recorded.
+    return torch.autograd._get_sequence_nr()
 
-    A weight of 0 is not enough: the mean over no targets is NaN, and NaN times 0 is NaN.
+
+def number_of(operation: Any) -> int:
+    return operation._sequence_nr()
+
+
+def silence(loss: Tensor, but: Container[Any] = (), keeps_finite: bool = False) -> None:
+    """Make the backward pass from `loss`, which starts from zero, give exact zeros while it visits every parameter.
+
+    A weight of 0 is not enough: the mean over no targets is NaN, and NaN times 0 is NaN. The operations in `but` and
+    behind them are left alone. `keeps_finite` lets a gradient pass that comes from elsewhere, such as another rank.
     """
-    for node in nodes_behind([loss]):
-        node.register_hook(lambda passed, _: tuple(None if g is None else torch.zeros_like(g) for g in passed))
+
+    def silenced(gradient: Tensor) -> Tensor:
+        return (
+            gradient.nan_to_num(0.0, 0.0, 0.0)
+            if keeps_finite and not gradient.is_sparse
+            else torch.zeros_like(gradient)
+        )
+
+    for node in nodes_behind([loss], but):
+        node.register_hook(lambda passed, _: tuple(None if g is None else silenced(g) for g in passed))

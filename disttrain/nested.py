@@ -60,6 +60,11 @@ def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return rebuild(convert, value)
 
 
+def map_all_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """As `map_tensors`, but inside any object."""
+    return rebuild(lambda item: function(item) if isinstance(item, Tensor) else DESCEND, value)
+
+
 # What a function passed to `rebuild` returns for an item whose members it wants to see.
 DESCEND = object()
 

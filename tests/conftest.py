@@ -4,6 +4,7 @@ from hypothesis import settings
 
 from tests.launching import share_cores
 from tests.ranks import Case, Launches
+from tests.selection import SLOW_LAUNCHES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -20,12 +21,15 @@ def pytest_addoption(parser):
     parser.addoption("--layout", action="append", help="run cases on ranks only on this layout, such as fsdp-2")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if wanted := config.getoption("layout"):
         others = {item for item in items if (case := _case_of(item)) and case.layout.id not in wanted}
         config.hook.pytest_deselected(items=list(others))
         items[:] = [item for item in items if item not in others]
     for item in items:
+        if item.name.startswith(SLOW_LAUNCHES):
+            item.add_marker(pytest.mark.slow)
         case = _case_of(item)
         needed = case.layout.ranks if case else 1
         if item.get_closest_marker("gpu") and torch.cuda.device_count() < needed:

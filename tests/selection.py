@@ -1,19 +1,21 @@
-"""The cases on ranks that `make test` runs. The others are marked slow."""
+"""The cases that `make test` runs. The others are marked slow."""
 
 from dataclasses import replace
 
-from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, MAIN, OFFLOAD2, ONE_SIM, SHIPPED, ZERO2, ZERO3, Layout
+from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, MAIN, OFFLOAD2, ONE_SIM, SHIPPED, ZERO1, ZERO2, ZERO3, Layout
 
-QUICK = [*SHIPPED, Layout("ddp", 2, "fp16"), Layout("fsdp", 2, "bf16"), Layout("deepspeed_zero2", 2, "fp16")]
+_FSDP_BF16, _ZERO2_FP16 = Layout("fsdp", 2, "bf16"), Layout("deepspeed_zero2", 2, "fp16")
+_LOW_PRECISION = [Layout("ddp", 2, "fp16"), _FSDP_BF16, _ZERO2_FP16]
+QUICK = [*SHIPPED, *_LOW_PRECISION]
 # These test code that few backends differ in, or cost much per backend. `make test` runs them on these layouts only.
 _QUICK_ONLY_ON = {
     "test_batches": [CPU, FSDP],
     "test_changing_data": [CPU, FSDP],
     "test_data": MAIN,
     "test_events": MAIN,
-    "test_tensorboard_logger": [*MAIN, ZERO3],
+    "test_tensorboard_logger": [CPU, DDP, FSDP],
     "test_schedules": [CPU, ZERO2],
-    "test_loss_checks": [CPU, DDP, ZERO3],
+    "test_loss_checks": [CPU, DDP],
     "test_own_loss": [CPU],
     "test_verify_own_loss": [],
     "test_architectures": [],
@@ -26,15 +28,37 @@ _QUICK_ONLY_ON = {
     "test_generated": [*MAIN, ZERO3],
     "test_verify_batches": [DDP],
     "test_verify_faults": [DDP, FSDP],
-    "test_causal_lm": [CPU, FSDP],
-    "test_verify": [layout for layout in QUICK if layout not in (ZERO3, HSDP)],
+    "test_causal_lm": [CPU],
+    "test_verify": [*MAIN, _FSDP_BF16],
     "test_device": [CPU, FSDP, FSDP1, ZERO2],
-    "test_weights_argument": [CPU, FSDP, ZERO3],
+    "test_weights_argument": [CPU, FSDP],
     "test_derived_weights": [CPU, FSDP],
     "test_export_pretrained": [CPU, FSDP],
     "test_frozen": [CPU, FSDP],
-    "test_predict": [CPU, FSDP, ZERO3],
+    "test_predict": [CPU, FSDP],
     "test_throughput": [CPU, FSDP],
+    "test_resume": [CPU, FSDP, *_LOW_PRECISION],
+    "test_checkpoint_folder": [CPU, DDP],
+    "test_features": [CPU],
+    "test_verify_features": [DDP],
+    "test_terms": [CPU, DDP],
+    "test_global_loss": [CPU, DDP],
+    "test_batch_norm": [CPU, DDP],
+    "test_optimizers": [CPU, FSDP, ZERO2],
+    "test_timing": [CPU],
+    "test_find_lr": [CPU, ZERO2],
+    "test_teacher": [CPU, FSDP],
+    "test_control": [CPU, DDP],
+}
+# These layouts differ little from another. They run the essential cases, and these modules.
+_ONLY_THESE_MODULES_ON = {
+    HSDP: ["test_empty_weights", "test_resume_layouts"],
+    ZERO1: ["test_weight_edits", "test_resume_layouts", "test_private_apis"],
+    FSDP1: ["test_fsdp_passes", "test_fsdp_weights", "test_device", "test_empty_weights", "test_resume_layouts"],
+    ZERO3: [
+        *("test_exact_models", "test_unusual_models", "test_fsdp_passes", "test_weight_edits", "test_private_apis"),
+        *("test_empty_weights", "test_resume_layouts", "test_generated", "test_guards", "test_released"),
+    ],
 }
 
 # Exactness, logging, guards, checkpoints and evaluation: what a device is asked first, also by `make test-gpu`.
@@ -61,7 +85,26 @@ _WHOLE_ON_ONE_SIM = ["test_device", "test_device_waits", "test_simdevice"]
 _ALSO_ON = {
     "test_architectures.test_tied_weights_and_embeddings": [CPU, FSDP],
     "test_own_loss.test_a_rule_that_a_later_batch_refutes": [DDP, ZERO3],
+    "test_features.test_the_update_is_that_of_one_large_batch": [DDP, FSDP, ZERO2, ZERO3],
+    "test_features.test_an_overflow_in_fp16_skips_everything_together": [_ZERO2_FP16],
+    "test_global_loss.test_dropout_and_ragged_batches_with_fillers": [FSDP, ZERO2, ZERO3],
 }
+# Tests with launches of their own, each of which takes many seconds. A sibling of each stays in `make test`.
+SLOW_LAUNCHES = (
+    "test_max_restarts_recovers_from_a_killed_rank",
+    "test_a_signal_to_the_launcher_saves_and_ends_all[fsdp",
+    "test_a_signal_to_one_rank_saves_and_ends_all[deepspeed",
+    "test_an_exception_on_one_rank_ends_all_without_a_launcher[deepspeed",
+    "test_digits_reaches_95_percent_and_logs_the_one_process_curves[d",
+    "test_files_as_accelerate_config_writes_them[deepspeed",
+    "test_files_as_accelerate_config_writes_them[fsdp-without",
+    "test_the_script_s_objects_win_over_sections_on_auto[stage3",
+    "test_plain_torchrun",
+    "test_a_fault_between_two_layouts_as_json",
+    "test_a_stop_signal_ends_the_ranks",
+    "test_killed_at_seeded_moments[False",
+    "test_a_restart_keeps_the_time_out[deepspeed",
+)
 
 
 def is_quick(layout, module, name):
@@ -72,4 +115,8 @@ def is_quick(layout, module, name):
         return True
     if layout.sim:
         return layout in [ONE_SIM, *_QUICK_SIM] and f"{module}.{name}" in _ON_QUICK_SIM
+    if layout in SHIPPED and f"{module}.{name}" in ESSENTIAL:
+        return True
+    if module not in _ONLY_THESE_MODULES_ON.get(layout, [module]):
+        return False
     return layout in _QUICK_ONLY_ON.get(module, QUICK)

@@ -21,3 +21,9 @@ def torchvision():
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
     return importlib.import_module("torchvision")
+
+
+@functools.cache
+def timm(part):
+    torchvision()
+    return importlib.import_module(f"timm.{part}")

@@ -200,14 +200,17 @@ def weights_edited_on_one_rank():
 
 
 @fault(1, "change", "optimizer", "embed.weight")
-def optimizer_that_needs_whole_tensors():
-    class UnitSteps(torch.optim.SGD):
-        def step(self, closure=None):
-            for parameter in self.param_groups[0]["params"]:
-                parameter.grad /= parameter.grad.norm()
-            return super().step(closure)
+def step_hook_that_needs_whole_tensors():
+    def to_unit_length(optimizer, args, kwargs):
+        for parameter in optimizer.param_groups[0]["params"]:
+            parameter.grad /= parameter.grad.norm()
 
-    train(optimizer=lambda model: UnitSteps(model.parameters(), lr=0.1))
+    def with_unit_steps(model):
+        optimizer = sgd(model, 0.1)
+        optimizer.register_step_pre_hook(to_unit_length)
+        return optimizer
+
+    train(optimizer=with_unit_steps)
 
 
 def magnified_rounding():

@@ -1,6 +1,6 @@
 """All that knows of DDP, FSDP and DeepSpeed. Each backend is a `DistributedModel` and an `Updater`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from accelerate import Accelerator
@@ -10,15 +10,19 @@ from torch.optim import Optimizer
 
 from disttrain.backends import inference, parts
 from disttrain.backends.ddp import DataParallel
+from disttrain.backends.follower import Follower
 from disttrain.backends.frozen import Frozen
 from disttrain.backends.inventory import Inventory, refuse_wrapped, uncompiled
 from disttrain.backends.model import ON_META_DEVICE, DistributedModel
-from disttrain.backends.optimizers import check_optimizer, fill_empty_state
+from disttrain.backends.optimizers import fill_empty_state
+from disttrain.backends.parameters import Parameters
+from disttrain.backends.plan import Plan
 from disttrain.backends.precision import LOW_PRECISION
 from disttrain.backends.replicated import Replicated
 from disttrain.backends.settings import FileSettings
 from disttrain.backends.startup import create_accelerator, join, settings_of
-from disttrain.backends.updater import Updater, WholeState
+from disttrain.backends.updater import Updater
+from disttrain.backends.updaters import Updaters
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.shards.lazy import StandIn
@@ -26,12 +30,16 @@ from disttrain.shards.lazy import StandIn
 __all__ = [
     "DistributedModel",
     "FileSettings",
+    "Parameters",
     "Updater",
+    "Updaters",
     "backend_of",
     "create_accelerator",
+    "follow",
     "for_inference",
     "freeze",
     "join",
+    "parameters_of",
     "prepare",
     "settings_of",
     "unprepared",
@@ -47,54 +55,68 @@ def backend_of(model: nn.Module) -> DistributedModel | None:
     return None if link is None else link.backend
 
 
+def parameters_of(model: nn.Module) -> Parameters | None:
+    """Those of a model that has been distributed, with those of its newest trainer's loss."""
+    if (link := _link_of(model)) is None:
+        return None
+    return Parameters(link.backend) if link.updaters is None else link.updaters.parameters
+
+
 def _link_of(model: nn.Module) -> parts.Link | None:
     link = vars(uncompiled(model)).get(_LINK)
     return link if isinstance(link, parts.Link) else None
 
 
 def prepare(
-    accelerator: Accelerator, model: nn.Module, optimizer: Optimizer, begin: Callable[[], None] = lambda: None
-) -> Updater:
-    """Distribute a model and its optimizer as the accelerator's config says. The model is the result's `backend`.
+    accelerator: Accelerator,
+    model: nn.Module,
+    optimizers: Sequence[Optimizer],
+    loss_fn: object = None,
+    begin: Callable[[], None] = lambda: None,
+) -> Updaters:
+    """Distribute a model and its optimizers as the accelerator's config says. The model is the result's `backend`.
 
-    `begin` is called once both have been accepted, before the model is changed.
+    `begin` is called once all have been accepted, before the model is changed.
     """
     link = _link_of(model)
     model_class, updater_class = _classes_for(accelerator)
     if link is None:
         refuse_wrapped(model)
     _refuse_frozen(model, link)
-    if link is None or link.updater_for(optimizer) is None:
-        check_optimizer(model, optimizer, sharded=model_class.sharded)
+    # A replicated model can be distributed anew, which follows any change of its layers or wrapper.
+    stays = link is not None and (link.backend.sharded or (link.backend.model is model and link.backend.is_unchanged()))
+    if link is not None and stays:
+        link.backend.require_unchanged()
+        if link.updaters is None or not link.updaters.are_for(optimizers):
+            plan = Plan(optimizers, link.backend.inventory, loss_fn, model_class.sharded)
+            with inference.noting_hooks(link.backend.inventory):
+                link.updaters = plan.updaters(link.backend, updater_class, came_later=True)
+        return link.updaters
+    is_known = link is not None and link.updaters is not None and link.updaters.are_for(optimizers)
+    plan = Plan(optimizers, Inventory(model), loss_fn, model_class.sharded, may_have_lost_layers=is_known)
     if link is not None:
-        earlier = link.backend
-        # A replicated model can be distributed anew, which follows any change of its layers or wrapper.
-        if earlier.sharded or (earlier.model is model and earlier.is_unchanged()):
-            earlier.require_unchanged()
-            with inference.noting_hooks(earlier.inventory):
-                link.updater = link.updater_for(optimizer) or updater_class(earlier, optimizer, None)
-            return link.updater
-        earlier.retire()
-    fill_empty_state(optimizer)
+        link.backend.retire()
+    for optimizer in optimizers:
+        fill_empty_state(optimizer)
     begin()
     inventory = Inventory(model)
-    before = WholeState.of(optimizer, inventory.parameters())
+    plan.note_state(inventory)
     with inference.noting_hooks(inventory):
         backend = model_class(accelerator, inventory)
-        updater = updater_class(backend, optimizer, before)
+        updaters = plan.updaters(backend, updater_class, came_later=False)
     if backend.sharded:
         parts.mark(backend)
     _warn_of_coarse_weights(backend)
-    vars(uncompiled(model))[_LINK] = parts.Link(backend, updater)
-    return updater
+    vars(uncompiled(model))[_LINK] = parts.Link(backend, updaters)
+    return updaters
 
 
 def _refuse_frozen(model: nn.Module, link: parts.Link | None) -> None:
     is_frozen = link is not None and isinstance(link.backend, Frozen)
     if is_frozen or any(isinstance(parameter, StandIn) for parameter in model.parameters()):
         raise ConfigurationError(
-            "The model is one from disttrain.frozen, or holds a sharded one. Keep that outside the model that trains, "
-            "and call it from model_fn or loss_fn; or freeze a part with requires_grad_(False)."
+            "The model is one from disttrain.frozen or an EMA's teacher, or holds a sharded one. Keep that outside the "
+            "model that trains, and call it from model_fn or loss_fn; or freeze a part with requires_grad_(False)."
         )
 
 
@@ -114,6 +136,15 @@ def freeze(accelerator: Accelerator, model: nn.Module, may_shard: bool, begin: C
     if shards:
         parts.mark(backend)
     vars(uncompiled(model))[_LINK] = parts.Link(backend)
+    return backend
+
+
+def follow(leader: DistributedModel, shards: bool) -> Follower:
+    """A frozen twin of a distributed model, which reads the weights that it is pointed to. All ranks call this."""
+    backend = Follower(leader, shards and leader.sharded and comm.world.size > 1)
+    if backend.is_lazy:
+        parts.mark(backend)
+    vars(backend.model)[_LINK] = parts.Link(backend)
     return backend
 
 

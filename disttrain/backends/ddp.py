@@ -12,6 +12,7 @@ from disttrain.backends.inventory import Inventory
 from disttrain.backends.model import ModelFn
 from disttrain.backends.replicated import Replicated
 from disttrain.errors import ConfigurationError
+from disttrain.models.batch_norm import hidden_from_ddp
 
 _DECIDED_HERE = ("find_unused_parameters", "static_graph", "broadcast_buffers", "forward_sync_buffers")
 
@@ -55,9 +56,10 @@ class DataParallel(Replicated):
         self._shell = _Shell(self.model)
         # DDP is built here, since accelerator.prepare would also compile the shell and put it under a second autocast.
         # Buffers are copied once per update, after the step.
-        self.module = nn.parallel.DistributedDataParallel(
-            self._shell, forward_sync_buffers=False, init_sync=False, **settings
-        )
+        with hidden_from_ddp(self.model):
+            self.module = nn.parallel.DistributedDataParallel(
+                self._shell, forward_sync_buffers=False, init_sync=False, **settings
+            )
         handler.register_comm_hook(self.module)
         self.parameters = self.inventory.parameters()
         # DDP lays out its buckets by its first backward pass, and their layout decides the rounding.

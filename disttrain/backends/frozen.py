@@ -38,9 +38,7 @@ class Frozen(DistributedModel):
 
     def __init__(self, accelerator: Accelerator, inventory: Inventory, shards: bool) -> None:
         super().__init__(accelerator, inventory)
-        self.module = self.model.requires_grad_(False).eval()
-        # A loss or a model that holds this one would put it back in training mode.
-        self.model.train = functools.partial(_stay_in_eval_mode, self.model)  # type: ignore[method-assign]
+        self.model.requires_grad_(False)
         dtypes = {name: parameter.dtype for name, parameter in self.parameters.items()}
         self._outlines = worth_sharding(inventory, dtypes) if shards else {}
         self._lazy = LazyWeights(self._outlines, self.device)
@@ -54,6 +52,12 @@ class Frozen(DistributedModel):
         for alias, name in inventory.aliases.items():
             setattr(*inventory.owner(alias), self.parameters[name])
         inventory.buffer_table.adopt()
+        self._stay_frozen()
+
+    def _stay_frozen(self) -> None:
+        self.module = self.model.eval()
+        # A loss or a model that holds this one would put it back in training mode.
+        self.model.train = functools.partial(_stay_in_eval_mode, self.model)  # type: ignore[method-assign]
         if self._outlines:
             self.model.register_forward_hook(_Freeing(self._lazy), always_call=True)
 

@@ -23,15 +23,17 @@ _SWITCHED_OFF = {"_is_fsdp_managed_module": False, "_compiled_call_impl": None}
 
 @contextmanager
 def noting_hooks(inventory: Inventory) -> Iterator[None]:
-    """Around the distribution of a model: the hooks that appear meanwhile are the backend's."""
+    """Around the distribution of a model: the hooks and attributes that appear meanwhile are the backend's."""
 
     def hooks() -> set[int]:
         modules = (module for module in inventory.modules.values() if not isinstance(module, torch.jit.ScriptModule))
         return {key for module in modules for table in _HOOKS for key in getattr(module, table)}
 
-    before = hooks()
+    before, attributes = hooks(), {path: set(vars(module)) for path, module in inventory.modules.items()}
     yield
     inventory.backend_hooks |= hooks() - before
+    for path, module in inventory.modules.items():
+        inventory.backend_attributes.setdefault(path, set()).update(vars(module).keys() - attributes[path])
 
 
 class Detached:

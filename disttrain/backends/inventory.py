@@ -44,6 +44,9 @@ class Inventory:
         # Where a buffer goes that was None. A backend sets its own.
         self.device = next((p.device for p in model.parameters()), torch.device("cpu"))
         self.modules = {plain_name(name): module for name, module in model.named_modules()}
+        # A backend may change a module's class, and add to its parameters. Private: that table also names a None.
+        self.classes = {path: type(module) for path, module in self.modules.items()}
+        self.slots = {path: list(module._parameters.keys()) for path, module in self.modules.items()}
         # ZeRO-3 may have partitioned the model as it was built; ds_shape is then the true shape.
         self.shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.parameters().items()}
         first_name = {id(p): name for name, p in self.parameters().items()}
@@ -58,6 +61,8 @@ class Inventory:
         }
         # The ids of the forward hooks that a backend has put on the modules.
         self.backend_hooks: set[int] = set()
+        # By module, the attributes that it has added.
+        self.backend_attributes: dict[str, set[str]] = {}
         self._keys = [key for path, module in paths.items() for key in _keys_of(path, module)]
         # Such buffers stay in fp32, and cannot be mixed with weights that were cast to 16 bits.
         self.has_running_statistics = any(

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any, ClassVar
@@ -43,7 +43,7 @@ class DistributedModel:
     """A model, copied to the ranks or sharded over them. It has no optimizer: an `Updater` steps it.
 
     An update is `clear_gradients` and `begin_window`, then `forward`, `compute_loss` and `backward` for each
-    micro-batch, then `end_window`, and at last `finish_update` or `discard_update`.
+    micro-batch, then `end_window`, and at last `stepping` and `finish_update`, or `discard_update`.
 
     A subclass distributes the model in its constructor, and then calls `_locate_shards` and `_note_placement`.
     """
@@ -53,6 +53,8 @@ class DistributedModel:
     whole_weights: ClassVar[bool] = False
     # Whether `forward` can run a model_fn that calls any module of the model, or one around it.
     runs_parts: ClassVar[bool] = False
+    # Whether it shards a model together with one optimizer, and cannot take a second.
+    takes_one_optimizer: ClassVar[bool] = False
     # Whether a model may be on the meta device on all ranks but the first.
     fills_from_first_rank: ClassVar[bool] = False
     # The norms for which accelerator.clip_grad_norm_ is right. Others over- or underflow in fp32.
@@ -60,6 +62,8 @@ class DistributedModel:
     name: str
     # What accelerator.accumulate takes.
     module: nn.Module
+    # The parameters that a sharded backend cannot take, and that stay plain and whole on every rank.
+    left_whole: Collection[str] = ()
 
     def __init__(self, accelerator: Accelerator, inventory: Inventory) -> None:
         self.accelerator = accelerator
@@ -120,8 +124,8 @@ class DistributedModel:
 
     def _note_placement(self) -> None:
         on_host = any(self._weight(name).is_cpu for name in self.parameters)
-        is_offloaded = on_host and self.device.type != "cpu"
-        self.place = f"{self.device.type} with offload" if is_offloaded else self.device.type
+        self.is_offloaded = on_host and self.device.type != "cpu"
+        self.place = f"{self.device.type} with offload" if self.is_offloaded else self.device.type
         self._norms_are_accurate = not on_host or self.inventory.largest() <= ACCURATE_CPU_NORM_SIZE
 
     @functools.cached_property
@@ -230,12 +234,17 @@ class DistributedModel:
         self._progress, self.in_window = Progress.REDUCED, False
         self.loss_scale.unscale(self.gradients)
 
-    def clip_with_accelerate(self, limit: float, norm_type: float) -> Tensor | None:
-        """Clip, and return the norm before. Return None, untouched, where Accelerate would get it wrong."""
+    def clip_with_accelerate(self, limit: float, norm_type: float, others: Sequence[Tensor] = ()) -> Tensor | None:
+        """Clip, and return the norm before. Return None, untouched, where Accelerate would get it wrong.
+
+        `others` are parameters beside the model's, which every rank holds whole.
+        """
         # Under fp16 it would unscale a second time: handlers were shown unscaled gradients already.
         if self.precision == "fp16" or norm_type not in self.accelerate_clips or not self._norms_are_accurate:
             return None
-        parameters = list(self.parameters.values())
+        if (self.sharded and (others or self.left_whole)) or any(map(_has_a_drifting_norm, others)):
+            return None
+        parameters = [*self.parameters.values(), *others]
         if not self.sharded and any(p.grad is not None and p.grad.is_sparse for p in parameters):
             return None
         norm: Tensor = self.accelerator.clip_grad_norm_(parameters, limit, norm_type)
@@ -248,6 +257,17 @@ class DistributedModel:
     def observe_gradients(self, observer: Callable[[Tensor], None] | None) -> None:
         """Show `observer` each parameter's whole gradient from each local micro-batch."""
         self.usage.observer = observer
+
+    def stepping(self, usage_agrees: bool, number: int) -> AbstractContextManager[Any]:
+        """Around the optimizers' steps, which are the run's `number`th.
+
+        `usage_agrees` says that all ranks' backward passes reached the same parameters.
+        """
+        if self.sharded or comm.world.size > 1:
+            # The backend gave unused parameters a gradient of zeros, on which weight decay would act.
+            for name in self.parameters.keys() - self.usage.used_on_any_rank(usage_agrees):
+                self.parameters[name].grad = None
+        return nullcontext()
 
     def finish_update(self) -> None:
         """Called once the optimizer has stepped."""
@@ -328,3 +348,7 @@ class DistributedModel:
     def local_part(self, name: str, tensor: Tensor) -> Tensor:
         """This rank's elements of a tensor that is laid out like the parameter's `stepped_tensor`."""
         return tensor
+
+
+def _has_a_drifting_norm(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.numel() > ACCURATE_CPU_NORM_SIZE

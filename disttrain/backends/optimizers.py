@@ -1,42 +1,97 @@
 """Which optimizers a backend can step."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from disttrain.backends.needs import Needs, Verdict, needs_of
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 
-_ELEMENTWISE = {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD", "Adagrad", "Adadelta"}
-_ELEMENTWISE |= {"FusedAdam", "DeepSpeedCPUAdam", "Lion", "SGDScheduleFree", "AdamWScheduleFree", "RAdamScheduleFree"}
+# By name, for those that cannot be tried out.
+_ELEMENTWISE = {"FusedAdam", "DeepSpeedCPUAdam", "Lion", "SGD", "Adam", "AdamW"}
 _NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "SparseAdam", "Lamb", "FusedLamb", "LARS", "Shampoo"}
 
 
-def check_optimizer(model: nn.Module, optimizer: Optimizer, sharded: bool) -> None:
-    kinds = [kind.__name__ for kind in type(optimizer).__mro__]
-    if not isinstance(optimizer, Optimizer) or "AcceleratedOptimizer" in kinds:
-        raise ConfigurationError(f"optimizer must be a plain, unprepared torch optimizer, but is a {kinds[0]}.")
-    if "LBFGS" in kinds:
-        raise ConfigurationError("LBFGS evaluates the loss several times per step. Use Engine(process_function).")
-    known = {id(parameter) for parameter in model.parameters()}
-    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    if foreign := sum(id(parameter) not in known for parameter in held):
-        raise ConfigurationError(
-            f"{foreign} of the optimizer's {len(held)} parameters do not belong to the model. Build the optimizer "
-            "from this model's parameters, and move any that the loss owns into the model."
-        )
-    if not any(parameter.requires_grad for parameter in held):
+def as_list(given: Any) -> list[Optimizer]:
+    """The trainer's `optimizer` argument, which may be one or several."""
+    optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
+    if not optimizers:
+        raise ConfigurationError("The list of optimizers is empty. Pass at least one.")
+    for optimizer in optimizers:
+        kinds = _class_names(optimizer)
+        if not isinstance(optimizer, Optimizer) or "AcceleratedOptimizer" in kinds:
+            raise ConfigurationError(f"optimizer must be a plain, unprepared torch optimizer, but is a {kinds[0]}.")
+        if "LBFGS" in kinds:
+            raise ConfigurationError("LBFGS evaluates the loss several times per step. Use Engine(process_function).")
+    return optimizers
+
+
+def _class_names(optimizer: Any) -> list[str]:
+    return [kind.__name__ for kind in type(optimizer).__mro__]
+
+
+def check_parameters(
+    optimizers: Sequence[Optimizer], of_model: Mapping[str, nn.Parameter], of_loss: Mapping[str, nn.Parameter]
+) -> None:
+    names = {id(parameter): name for name, parameter in {**of_model, **of_loss}.items()}
+    held = [[p for group in optimizer.param_groups for p in group["params"]] for optimizer in optimizers]
+    for parameters in held:
+        if foreign := sum(id(parameter) not in names for parameter in parameters):
+            raise ConfigurationError(
+                f"{foreign} of the optimizer's {len(parameters)} parameters do not belong to the model, nor to a "
+                "loss_fn that is a torch.nn.Module. Build the optimizer from the parameters of those two."
+            )
+    refuse_overlap(optimizers, [[names[id(parameter)] for parameter in parameters] for parameters in held])
+    trainable = [names[id(parameter)] for parameters in held for parameter in parameters if parameter.requires_grad]
+    if not trainable:
         raise ConfigurationError("All of the optimizer's parameters are frozen. Unfreeze at least one.")
-    if sharded and _NEED_WHOLE_TENSORS.intersection(kinds):
+    if set(trainable) <= of_loss.keys():
+        raise ConfigurationError("Only parameters of the loss would train, and none of the model. Move them into it.")
+
+
+def refuse_overlap(optimizers: Sequence[Optimizer], names: Sequence[Sequence[str]]) -> None:
+    holders: dict[str, int] = {}
+    for index, held in enumerate(names):
+        for name in held:
+            if (first := holders.setdefault(name, index)) != index:
+                both = " and ".join(f"{i + 1} ({type(optimizers[i]).__name__})" for i in (first, index))
+                raise ConfigurationError(
+                    f"{name} is in the optimizers {both}, and would be stepped twice. Give each parameter to one; a "
+                    "tied weight has several names."
+                )
+
+
+def needs_whole_tensors(optimizer: Optimizer, dimensions: list[list[int]]) -> bool:
+    """For a sharded backend, on all ranks. Refuses an optimizer that neither shards nor whole tensors can serve."""
+    verdict = needs_of(optimizer, dimensions) if comm.world.rank == 0 else Verdict(Needs.ELEMENTS)
+    (needs, doubt), kinds = comm.broadcast_object("try the optimizer", verdict), _class_names(optimizer)
+    tried = f"A copy of it could not be tried on small tensors on the CPU: {doubt}."
+    if needs is Needs.EVERYTHING:
         raise ConfigurationError(
-            f"{kinds[0]} needs whole tensors, and would give another update on shards. Use DDP, or an optimizer "
-            "that treats each element alone, such as AdamW."
+            f"{kinds[0]} couples its tensors: the step of one depends on the others, or on its place among them, and "
+            "no rank of a sharded model has them all. If that comes from a clipping of its own, switch it off and pass "
+            "max_grad_norm to the trainer. Otherwise use DDP."
         )
-    if sharded and not _ELEMENTWISE.intersection(kinds):
+    if doubt and needs is Needs.TENSORS:
+        comm.warn(
+            f"{kinds[0]} will see each tensor whole, but on one rank only. That gives the one-process update unless "
+            f"the step of one tensor depends on another; `disttrain verify` checks it. {tried}"
+        )
+    elif doubt and _NEED_WHOLE_TENSORS.intersection(kinds):
+        raise ConfigurationError(
+            f"{kinds[0]} needs whole tensors, and may not work when it is given them one by one. {tried} Use its "
+            "version for a single device, or DDP."
+        )
+    elif doubt and not _ELEMENTWISE.intersection(kinds):
         comm.warn(
             f"{kinds[0]} will see shards, not whole tensors. That gives the one-process update only if it treats "
-            "each element alone; `disttrain verify` checks it."
+            f"each element alone; `disttrain verify` checks it. {tried}"
         )
+    return needs is Needs.TENSORS
 
 
 def fill_empty_state(optimizer: Optimizer) -> None:

@@ -6,10 +6,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from disttrain.backends.model import DistributedModel, ModelFn
-from disttrain.backends.updater import Updater
+from disttrain.backends.updaters import Updaters
 from disttrain.errors import ConfigurationError
 from disttrain.models.buffers import copy_from_first_rank
 from disttrain.runtime import comm
@@ -20,13 +19,10 @@ _MARK = "_disttrain_part"
 class Link:
     """Ties a module to its backend, for as long as the module lives. A copy of the module is tied to none."""
 
-    def __init__(self, backend: DistributedModel, updater: Updater | None = None) -> None:
+    def __init__(self, backend: DistributedModel, updaters: Updaters | None = None) -> None:
         self.backend = backend
-        # This is the updater of the model's newest trainer.
-        self.updater = updater
-
-    def updater_for(self, optimizer: Optimizer) -> Updater | None:
-        return self.updater if self.updater is not None and self.updater.optimizer is optimizer else None
+        # These are the updaters of the model's newest trainer.
+        self.updaters = updaters
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch import nn
 
 from disttrain.nested import map_tensors
 from disttrain.shards import Shard
@@ -17,6 +18,10 @@ def run_in(dtype: torch.dtype, device: torch.device, function: Callable[..., Any
     with torch.autocast(device.type, dtype):
         output = function(*args, **kwargs)
     return map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
+
+
+def computes_in_16_bits(model: nn.Module, low_dtype: torch.dtype | None) -> bool:
+    return low_dtype is not None or any(parameter.dtype in LOW_PRECISION.values() for parameter in model.parameters())
 
 
 class LossScale:

@@ -67,7 +67,7 @@ def holding(inventory: Inventory, whole: Mapping[str, Tensor], trainable: bool =
             tables: dict[str, Any] = {
                 "_parameters": {key: stand_ins.get(name) for key, name in names.items()},
                 "_buffers": {key: whole.get(prefix + key, buffer) for key, buffer in module._buffers.items()},
-                "_modules": {key: _unwrapped(child) for key, child in module._modules.items() if child is not None},
+                "_modules": {key: unwrapped(child) for key, child in module._modules.items() if child is not None},
                 # They would derive caches from the stand-ins.
                 "_load_state_dict_post_hooks": OrderedDict(),
             }
@@ -82,8 +82,8 @@ def holding(inventory: Inventory, whole: Mapping[str, Tensor], trainable: bool =
         yield inventory.modules[""]
 
 
-def _unwrapped(module: nn.Module) -> nn.Module:
+def unwrapped(module: nn.Module) -> nn.Module:
     for name, child in module.named_children():
         if not plain_name(name):
-            return _unwrapped(child)
+            return unwrapped(child)
     return module

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain.backends.model import DistributedModel
+from disttrain.backends.parameters import Parameters
+from disttrain.errors import ConfigurationError
 from disttrain.nested import to_device
-from disttrain.runtime import comm
-from disttrain.shards import Shard, copy_part
+from disttrain.shards import Place, Shard, copy_part
 
 # Optimizer state that is one number per parameter, even when the parameter is a single number too.
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
@@ -41,16 +41,24 @@ def _is_expanded(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.strided and 0 in value.stride()
 
 
+class Idle(Optimizer):
+    """Stands in for optimizers that step apart from a backend which cannot run without one."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass
+
+
 class Updater:
     """Steps `optimizer` on a distributed model.
 
     `before` is what the optimizer held before the model was distributed. It is None if the optimizer came later.
     """
 
-    def __init__(self, backend: DistributedModel, optimizer: Optimizer, before: WholeState | None) -> None:
-        self.backend, self.optimizer = backend, optimizer
-        # The steps since the current run began.
-        self.steps = 0
+    def __init__(self, parameters: Parameters, optimizer: Optimizer, before: WholeState | None) -> None:
+        self.backend, self.parameters, self.optimizer = parameters.backend, parameters, optimizer
         self._adopt(before)
 
     def _adopt(self, before: WholeState | None) -> None:
@@ -64,30 +72,47 @@ class Updater:
     @contextmanager
     def training(self) -> Iterator[None]:
         """Open during a trainer's `run`."""
-        self.steps = 0
         yield
 
     def begin_update(self) -> None:
-        """Refuse what was done to the optimizer since the last step, if the backend cannot follow it."""
+        """Follow what was done to the optimizer since the last step, or refuse it."""
 
-    def step(self, usage_agrees: bool) -> None:
-        """Apply the gradients. `usage_agrees` says that all ranks' backward passes reached the same parameters."""
-        self._step(usage_agrees)
-        self.steps += 1
-
-    def _step(self, usage_agrees: bool) -> None:
-        backend = self.backend
-        if backend.sharded or comm.world.size > 1:
-            # The backend gave unused parameters a gradient of zeros, on which weight decay would act.
-            used = backend.usage.used_on_any_rank(usage_agrees)
-            for name in backend.parameters.keys() - used:
-                backend.parameters[name].grad = None
+    def step(self) -> None:
+        """Called inside the backend's `stepping`."""
         self.optimizer.step()
 
     def group_names(self) -> list[list[str]]:
         """The names of the parameters in each of the optimizer's groups."""
-        names = {id(parameter): name for name, parameter in self.backend.parameters.items()}
-        return [[names[id(parameter)] for parameter in group["params"]] for group in self.optimizer.param_groups]
+        return self._names_in(self.optimizer.param_groups)
+
+    def _names_in(self, groups: list[dict[str, Any]]) -> list[list[str]]:
+        names = {id(parameter): name for name, parameter in self.parameters.by_name.items()}
+        if any(id(parameter) not in names for group in groups for parameter in group["params"]):
+            raise ConfigurationError(
+                "A group that was added to the optimizer has parameters that the trainer does not know. Those of "
+                "the loss must be in an optimizer when the trainer is created."
+            )
+        return [[names[id(parameter)] for parameter in group["params"]] for group in groups]
+
+    @property
+    def holds_whole_tensors(self) -> bool:
+        """Whether a rank that has any of a parameter's state has all of it."""
+        return not self.backend.sharded
+
+    def place(self, name: str) -> Place:
+        """The elements of a parameter whose state this rank keeps."""
+        return self.parameters.place(name)
+
+    def speaker_of(self, names: list[str]) -> int:
+        """A rank that steps some of these parameters, and so has the counts that their group keeps."""
+        return 0
+
+    def _stepped(self, name: str) -> Tensor | None:
+        of_loss = self.parameters.of_loss
+        return of_loss[name] if name in of_loss else self.backend.stepped_tensor(name)
+
+    def _local_part(self, name: str, tensor: Tensor) -> Tensor:
+        return self.backend.local_part(name, tensor)
 
     @property
     def states(self) -> Any:
@@ -97,35 +122,34 @@ class Updater:
     @torch.no_grad()
     def state_of(self, name: str) -> dict[str, Any]:
         """A parameter's optimizer state here: a `Shard` for what exists per element, else the value."""
-        backend, stepped = self.backend, self.backend.stepped_tensor(name)
-        if stepped is None:
+        if (stepped := self._stepped(name)) is None:
             return {}
         state = {}
         for key, value in self.states.get(stepped, {}).items():
             per_element = isinstance(value, Tensor) and value.shape == stepped.shape and key not in _SCALAR_STATE
-            state[key] = Shard(backend.places[name], backend.local_part(name, value)) if per_element else value
+            state[key] = Shard(self.place(name), self._local_part(name, value)) if per_element else value
         return state
 
     @torch.no_grad()
     def allocate_state(self, name: str, key: str, dtype: torch.dtype | None = None) -> Shard:
         """This rank's part of a state that exists per element. It starts as zeros if it is new."""
-        backend, stepped = self.backend, self.backend.stepped_tensor(name)
-        if stepped is None:
-            return Shard(backend.places[name], None)
+        if (stepped := self._stepped(name)) is None:
+            return Shard(self.place(name), None)
         state = self.states[stepped]
         if key not in state:
             state[key] = torch.zeros_like(stepped, dtype=dtype)
-        return Shard(backend.places[name], backend.local_part(name, state[key]))
+        return Shard(self.place(name), self._local_part(name, state[key]))
 
     def set_state_value(self, name: str, key: str, value: Any) -> None:
         """Set a state that exists once per parameter, such as the step count."""
-        stepped = self.backend.stepped_tensor(name)
-        if stepped is None:
+        if (stepped := self._stepped(name)) is None:
             return
         if isinstance(value, Tensor):
             # As in torch, a step count stays on the host unless the optimizer's kernel reads it.
             in_kernel = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
             value = value.to(stepped.device if key != "step" or in_kernel else "cpu", copy=True)
+        elif isinstance(value, (list, tuple, dict)):
+            value = to_device(value, stepped.device)
         state = self.states[stepped]
         # Parameters that lie in one flat tensor share its step count.
         state[key] = max(state[key], value) if key == "step" and key in state else value
@@ -139,7 +163,7 @@ class Updater:
 
     def _shard_state(self, before: WholeState) -> None:
         for name, state in before.state.items():
-            place = self.backend.places[name]
+            place = self.place(name)
             for key, value in state.items():
                 if not isinstance(value, Tensor) or key in _SCALAR_STATE or value.shape != place.shape:
                     self.set_state_value(name, key, value)

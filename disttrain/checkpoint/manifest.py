@@ -10,7 +10,8 @@ from typing import Any
 from disttrain.errors import CheckpointError
 
 FORMAT = "disttrain checkpoint"
-VERSION = 1
+# Version 2 only adds kinds of entries, which a reader of version 1 would pass over without a word.
+VERSION = 2
 MANIFEST = "manifest.json"
 STATE = "state.json"
 OUR_FILES = re.compile(r"manifest\.json|state\.json|\.metadata(\.tmp)?|__\d+_\d+\.distcp")
@@ -48,9 +49,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise Damaged(f"{MANIFEST} is not valid JSON") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise Damaged(f"{MANIFEST} is not disttrain's")
-    if (version := manifest.get("format_version")) != VERSION:
+    if (version := manifest.get("format_version")) not in range(1, VERSION + 1):
         raise CheckpointError(
-            f"{folder} has format version {version}, but this disttrain reads version {VERSION}. Upgrade disttrain."
+            f"{folder} has format version {version}, but this disttrain reads up to version {VERSION}. "
+            "Upgrade disttrain."
         )
     files = manifest.get("files")
     if not isinstance(files, dict) or STATE not in files or not all(map(OUR_FILES.fullmatch, files)):

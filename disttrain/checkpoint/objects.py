@@ -142,10 +142,14 @@ def layout_of(state: Any) -> str | None:
 
 
 def read_by_rank(state: dict[str, Any], stored: Stored) -> Any:
-    prefix = f"{state['prefix']}/rank {comm.world.rank}/"
+    return read_plain(stored, f"{state['prefix']}/rank {comm.world.rank}/", state[_BY_RANK][comm.world.rank])
+
+
+def read_plain(stored: Stored, prefix: str, text: str) -> Any:
+    """A value that was kept as JSON text, with its arrays under `prefix`."""
     arrays = stored.tensors.read_whole([key for key in stored.tensors.shapes if key.startswith(prefix)])
     by_key = {key.removeprefix(prefix): array for key, array in arrays.items()}
-    return plain.decode(json.loads(state[_BY_RANK][comm.world.rank]), by_key, stored.device)
+    return plain.decode(json.loads(text), by_key, stored.device)
 
 
 def _is_marked(value: Any, mark: str) -> bool:

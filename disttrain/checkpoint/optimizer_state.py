@@ -1,78 +1,116 @@
 """An optimizer's part of a checkpoint, by plain parameter name."""
 
+import json
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from disttrain import nested
-from disttrain.backends import Updater, prepared
+from disttrain.backends import Updater, Updaters, prepared
 from disttrain.checkpoint import objects, plain
 from disttrain.checkpoint.differences import differences
-from disttrain.checkpoint.part import Contents, Part
+from disttrain.checkpoint.loss_state import key_of
+from disttrain.checkpoint.part import Contents, Part, numbered
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
-from disttrain.shards import Shard
+from disttrain.shards import Shard, whole_shard
 from disttrain.wording import counted
 
 # These choose members or a kernel, which is up to the script and the machine that resume.
 _NOT_RESTORED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
 # Equal on all ranks by construction, and not worth comparing for every parameter.
 _COUNTERS = ("step",)
+_FIX = "Build the optimizer that was saved, or take only the weights with disttrain.checkpoint.load_weights."
 
 
-class OptimizerPart(Part):
-    def __init__(self, updater: Updater) -> None:
-        self._updater = updater
+def optimizer_parts(updaters: Updaters) -> list[Part]:
+    return [_OptimizerPart(updater, index, len(updaters.members)) for index, updater in enumerate(updaters.members)]
+
+
+class _OptimizerPart(Part):
+    def __init__(self, updater: Updater, index: int, count: int) -> None:
+        self._updater, self._entry, self._count = updater, numbered("optimizer", index), count
 
     def capture(self, contents: Contents) -> None:
-        contents.state["optimizer"], shards = _capture(self._updater)
+        contents.state[self._entry], shards = _capture(self._updater, self._entry)
         contents.shards |= shards
 
     def check(self, stored: Stored) -> None:
-        _require_same_optimizer(stored, self._updater)
+        if (theirs := sum(key.startswith("optimizer") for key in stored.state)) != self._count:
+            raise CheckpointError(
+                f"{stored.path} was trained with {counted(theirs, 'optimizer')}, not {self._count}. {_FIX}"
+            )
+        _require_same_optimizer(stored, stored.state[self._entry], self._updater)
 
     def compare(self, stored: Stored) -> None:
-        _warn_of_other_shards(stored, self._updater)
+        _warn_of_other_shards(stored.state[self._entry], self._updater)
 
     def restore(self, stored: Stored) -> None:
+        _add_groups(stored.state[self._entry], self._updater)
         with comm.failing_together(f"load {stored.path}", CheckpointError):
-            _restore(stored, self._updater)
+            _restore(stored, stored.state[self._entry], self._updater)
 
 
-def _capture(updater: Updater) -> tuple[dict[str, Any], dict[str, Shard]]:
+def _capture(updater: Updater, entry: str) -> tuple[dict[str, Any], dict[str, Shard]]:
     """Call on all ranks."""
     shards: dict[str, Shard] = {}
-    local, own = {}, {}
+    local: dict[str, dict[str, Any]] = {}
+    own = {}
     members = updater.group_names()
     for name in (name for names in members for name in names):
-        state, place = updater.state_of(name), updater.backend.places[name]
+        state, place = updater.state_of(name), updater.place(name)
         per_element = {key: value for key, value in state.items() if isinstance(value, Shard)}
         shards |= {f"optimizer/{name}/{key}": shard for key, shard in per_element.items()}
         values = {key: prepared.plain_number(value) for key, value in state.items() if key not in per_element}
+        entry_of_name: dict[str, Any] = {"per_element": list(per_element)}
+        if updater.holds_whole_tensors and (whole := [key for key, value in values.items() if _has_arrays(value)]):
+            # An owner writes tensors such as Adafactor's factors itself. Among the values they would all go to rank 0.
+            arrays: dict[str, Tensor] = {}
+            entry_of_name["whole"] = json.dumps(plain.encode({key: values.pop(key) for key in whole}, name, arrays))
+            for key, array in arrays.items():
+                shards[_whole_prefix(name) + key] = whole_shard(array.contiguous(), key, place.owned)
         if others := {key: value for key, value in values.items() if key not in _COUNTERS and plain.is_plain(value)}:
             own[name] = others
         # The owner of a parameter's first element speaks for it; other ranks may hold nothing of it.
         if state and place.owned and place.start == 0 and (place.length or not place.numel):
-            local[name] = {"per_element": list(per_element), "values": nested.to_device(values, torch.device("cpu"))}
+            local[name] = entry_of_name | {"values": nested.to_device(values, torch.device("cpu"))}
     merged = comm.merge_objects("collect the optimizer state", local, _union)
     groups = [
-        {"names": names, "settings": {key: value for key, value in group.items() if key not in _NOT_RESTORED}}
+        {"names": names, "settings": _as_on(updater.speaker_of(names), _settings_of(group))}
         for group, names in zip(updater.optimizer.param_groups, members, strict=True)
     ]
     shared = _shared_state(updater)
     described = {"class": type(updater.optimizer).__name__, "groups": groups, "state": merged, "shared": shared}
-    if updater.backend.sharded:
+    if not updater.holds_whole_tensors:
         # Values such as a quantisation scale describe one rank's shard, so each rank needs its own back.
         first = comm.broadcast_object("compare the optimizer state", nested.to_device(shared, torch.device("cpu")))
-        pairs = [(own, {name: entry["values"] for name, entry in merged.items()}), (shared, first)]
+        pairs = [(own, {name: found["values"] for name, found in merged.items()}), (shared, first)]
         differs = any(any(differences(*pair, exact=True)) for pair in pairs)
         if any(comm.merge("compare the optimizer state", [differs], [max])):
             state = {"values": own, "shared": shared}
-            described["by_rank"], arrays = objects.capture_by_rank("optimizer", state, _layout(updater))
-            shards |= arrays
+            described["by_rank"], of_this_rank = objects.capture_by_rank(entry, state, _layout(updater))
+            shards |= of_this_rank
     return described, shards
+
+
+def _has_arrays(value: Any) -> bool:
+    return any(tensor.ndim for tensor in nested.tensors(value)) and plain.is_plain(value)
+
+
+def _whole_prefix(name: str) -> str:
+    return f"optimizer/{name}/whole/"
+
+
+def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key not in _NOT_RESTORED}
+
+
+def _as_on(rank: int, settings: dict[str, Any]) -> dict[str, Any]:
+    if rank == 0:
+        return settings
+    return comm.broadcast_object("collect a group's settings", nested.to_device(settings, torch.device("cpu")), rank)
 
 
 def _union(parts: list[dict[str, Any]]) -> dict[str, Any]:
@@ -99,16 +137,15 @@ def _layout(updater: Updater) -> str:
     return f"{updater.backend.name} on {counted(comm.world.size, 'rank')}"
 
 
-def _require_same_optimizer(stored: Stored, updater: Updater) -> None:
-    described, kind = stored.state["optimizer"], type(updater.optimizer).__name__
-    fix = "Build the optimizer that was saved, or take only the weights with disttrain.checkpoint.load_weights."
+def _require_same_optimizer(stored: Stored, described: dict[str, Any], updater: Updater) -> None:
+    kind, fix = type(updater.optimizer).__name__, _FIX
     if described["class"] != kind:
         raise CheckpointError(f"{stored.path} was trained with {described['class']}, not {kind}. {fix}")
     ours, theirs = updater.group_names(), [group["names"] for group in described["groups"]]
     if len(ours) > len(theirs):
         raise CheckpointError(f"{stored.path} has {len(theirs)} parameter groups, not {len(ours)}. {fix}")
     # Frozen parameters may be listed or not. Further groups were added during the run, and are added again.
-    trainable = set(updater.backend.trainable_names())
+    trainable = set(updater.parameters.trainable_names())
     listed = {name for names in ours for name in names}
     for index, names in enumerate(theirs):
         odd = set(names).symmetric_difference(ours[index]) & trainable if index < len(ours) else listed & set(names)
@@ -116,12 +153,15 @@ def _require_same_optimizer(stored: Stored, updater: Updater) -> None:
             raise CheckpointError(f"{stored.path} has other parameter groups: see {min(odd)} in group {index}. {fix}")
 
 
-def _restore(stored: Stored, updater: Updater) -> None:
-    described, optimizer = stored.state["optimizer"], updater.optimizer
-    members = [*updater.group_names()]
-    for group in described["groups"][len(members) :]:
-        optimizer.add_param_group({"params": [updater.backend.parameters[name] for name in group["names"]]})
-        members.append(group["names"])
+def _add_groups(described: dict[str, Any], updater: Updater) -> None:
+    """Those that the saved run added as it went. All ranks call this."""
+    for group in described["groups"][len(updater.group_names()) :]:
+        updater.optimizer.add_param_group({"params": [updater.parameters.by_name[name] for name in group["names"]]})
+    updater.group_names()
+
+
+def _restore(stored: Stored, described: dict[str, Any], updater: Updater) -> None:
+    optimizer, members = updater.optimizer, [group["names"] for group in described["groups"]]
     for group, saved in zip(optimizer.param_groups, described["groups"], strict=True):
         for key, value in saved["settings"].items():
             if isinstance(group.get(key), Tensor):
@@ -142,16 +182,19 @@ def _restore(stored: Stored, updater: Updater) -> None:
         for key in entry["per_element"]:
             # State in the weight's own dtype follows the weight, which the script may now keep in another.
             dtype = stored.tensors.dtype_of(f"optimizer/{name}/{key}")
-            follows = dtype == stored.tensors.dtype_of(f"model/{name}")
+            follows = dtype == stored.tensors.dtype_of(key_of(updater.parameters, name))
             shards[f"optimizer/{name}/{key}"] = updater.allocate_state(name, key, None if follows else dtype)
-        for key, value in (entry["values"] | own["values"].get(name, {})).items():
+        whole = {}
+        if "whole" in entry and updater.place(name).length:
+            whole = objects.read_plain(stored, _whole_prefix(name), entry["whole"])
+        for key, value in (entry["values"] | whole | own["values"].get(name, {})).items():
             updater.set_state_value(name, key, value)
     stored.tensors.read_into(shards)
     updater.note_step_counts({name: float(e["values"].get("step", 0)) for name, e in described["state"].items()})
 
 
-def _warn_of_other_shards(stored: Stored, updater: Updater) -> None:
-    theirs = objects.layout_of(stored.state["optimizer"].get("by_rank"))
+def _warn_of_other_shards(described: dict[str, Any], updater: Updater) -> None:
+    theirs = objects.layout_of(described.get("by_rank"))
     if theirs not in (None, _layout(updater)):
         comm.warn(
             f"{type(updater.optimizer).__name__} kept values of its own for each shard under {theirs}, and they do "

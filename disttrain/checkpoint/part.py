@@ -19,6 +19,11 @@ class Contents:
     summary: dict[str, Any] = field(default_factory=dict)
 
 
+def numbered(entry: str, index: int) -> str:
+    """The name in a checkpoint of one of several optimizers or schedulers. The first is named as if it were alone."""
+    return f"{entry} {index + 1}" if index else entry
+
+
 class Part:
     """Something that is saved: the model, the optimizer, the position in the data, or the handlers' objects.
 

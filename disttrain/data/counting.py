@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ class TargetCounter:
         if self._setting("reduction") == "none":
             raise ConfigurationError('loss_fn has reduction="none", but must return one number. Use "mean" or "sum".')
         self._count_fn, self.has_count_fn = count_fn, count_fn is not None
+        # Whether count_fn returns a dict. None until it has been called.
+        self.is_by_term: bool | None = None if count_fn is not None else False
         self._classes = isinstance(inner, (nn.CrossEntropyLoss, nn.NLLLoss)) or inner in _CLASS_LOSSES
         # The class weights that were last copied from a device, and the settings at that time.
         self._copied: tuple[Any, Any, np.ndarray] | None = None
@@ -79,9 +81,10 @@ class TargetCounter:
             return "the class weights of y's labels"
         return f"the elements of y, less those that are {self._ignore_index()}"
 
-    def __call__(self, y: Any, samples: int) -> float:
+    def __call__(self, y: Any, samples: int) -> float | dict[str, float]:
+        """One number, or one for each term of the loss."""
         if self._count_fn is not None:
-            return _checked(self._count_fn(y))
+            return self._from_count_fn(y, _checked)
         if (count := self._from_the_shape(y, samples)) is not None:
             return count
         labels = y.numpy(force=True)
@@ -90,13 +93,19 @@ class TargetCounter:
             return int(np.count_nonzero(counted))
         return float(class_weights[labels[counted]].sum())
 
-    def on_device(self, y: Any, samples: int) -> float | Tensor:
+    def _from_count_fn(self, y: Any, convert: Callable[[Any], Any]) -> Any:
+        assert self._count_fn is not None
+        found = self._count_fn(y)
+        is_by_term = isinstance(found, Mapping)
+        if self.is_by_term not in (None, is_by_term):
+            raise ConfigurationError("count_fn returns a dict for some batches and a number for others. Keep to one.")
+        self.is_by_term = is_by_term
+        return {name: convert(count) for name, count in found.items()} if is_by_term else convert(found)
+
+    def on_device(self, y: Any, samples: int) -> float | Tensor | dict[str, float | Tensor]:
         """The count of targets that have left the host. It stays with them, and is NaN if `count_fn`'s is negative."""
         if self._count_fn is not None:
-            count = self._count_fn(y)
-            if not isinstance(count, Tensor) or count.is_cpu or count.numel() != 1:
-                return _checked(count)
-            return torch.where(count >= 0, in_widest_float(count), math.nan).reshape(())
+            return self._from_count_fn(y, _checked_on_device)
         if (count := self._from_the_shape(y, samples)) is not None:
             return count
         labels = y.long()
@@ -118,11 +127,19 @@ class TargetCounter:
         return y.numel() if y.dtype == torch.bool else None
 
 
+def _checked_on_device(count: Any) -> float | Tensor:
+    if not isinstance(count, Tensor) or count.is_cpu or count.numel() != 1:
+        return _checked(count)
+    return torch.where(count >= 0, in_widest_float(count), math.nan).reshape(())
+
+
 def _checked(count: Any) -> float:
     try:
         number = float(count)
     except (TypeError, ValueError, RuntimeError):
         number = -1.0
     if not 0 <= number < float("inf"):
-        raise ConfigurationError(f"count_fn must return one finite number of at least 0, but returned {count!r}.")
+        raise ConfigurationError(
+            f"count_fn must return one finite number of at least 0, or a dict of them by term, but returned {count!r}."
+        )
     return number

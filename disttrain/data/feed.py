@@ -86,8 +86,8 @@ class Feed:
         self._spare: MicroBatch | None = None
         self.rewind(0)
 
-    def rewind(self, data_pass: int) -> None:
-        self._go_to(data_pass, 0)
+    def rewind(self, data_pass: int, position: int = 0) -> None:
+        self._go_to(data_pass, position)
         self._bookmark: Bookmark | None = None
         # Kept until the data has been compared with it.
         self._stored: resuming.StoredPosition | None = None
@@ -320,14 +320,17 @@ class Feed:
         if found := next(filter(None, doubts), None):
             self._checks.tell("data", found)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Call on all ranks."""
+    def state_dict(self, alone: bool = False) -> dict[str, Any]:
+        """Call on all ranks, unless `alone`. Data that shards itself is then read again up to its place."""
         bookmark, stored = self._bookmark, self._stored
         marks, length, stated = self._marks(), self.length, self._stated_length
         if stored is not None and stored.data_pass == self.data_pass:
             marks, length, stated = stored.marks, stored.length or length, stored.stated_length
         own = None if bookmark is None else bookmark.state, resuming.describe_rank(bookmark, marks)
-        if self.source.shared:
+        if alone:
+            unknown = None, resuming.describe_rank(None, resuming.Marks())
+            everyone = [own] if self.source.shared or comm.world.size == 1 else [unknown] * comm.world.size
+        elif self.source.shared:
             everyone = [comm.broadcast_object("save the data position", own)]
         else:
             everyone = comm.gather_objects("save each rank's data position", own)

@@ -31,6 +31,9 @@ class MicroBatch:
     origin: Origin | None = None
     # False if `samples` is a guess.
     size_is_known: bool = True
+    # If each term of the loss has a denominator of its own: its items here, which add up to `count`, and its weight.
+    term_counts: dict[str, float] | None = None
+    term_weights: dict[str, float] | None = None
 
 
 @dataclass(slots=True)

@@ -23,6 +23,7 @@ class _Attachment:
     handler: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    takes_engine: bool = False
 
 
 @dataclass
@@ -75,6 +76,8 @@ class Dispatcher:
     ) -> RemovableEventHandle:
         """Call `handler(engine, *args, **kwargs)` on the event. The handler may leave out `engine`.
 
+        At `EXCEPTION_RAISED`, the exception comes after `engine`.
+
         Set `handler.needs_all_ranks = True` on one that communicates, and a run checks at its start that
         every rank attached it. Set it to False on one that does not, and no rank waits for it.
 
@@ -92,8 +95,6 @@ class Dispatcher:
         if not callable(handler):
             raise ConfigurationError(f"A handler must be callable, but is {handler!r}.")
         _refuse_ignite_metric(handler)
-        if _takes_engine(handler, args, kwargs):
-            args = (self, *args)
         handle = RemovableEventHandle(self, handler, event_name)
         for when in expand(event_name):
             if when.event in PER_MICRO_BATCH and getattr(handler, "needs_all_ranks", False):
@@ -101,7 +102,10 @@ class Dispatcher:
                     f"{_name_of(handler)} needs all ranks, but {when.event.name} fires only on those that have a "
                     "batch. Attach it to ITERATION_COMPLETED."
                 )
-            handle._attachments.append(_Attachment(when, handler, args, kwargs))
+            exception = (None,) if when.event is Events.EXCEPTION_RAISED else ()
+            takes_engine = _takes_engine(handler, (*exception, *args), kwargs)
+            all_args = (self, *args) if takes_engine else args
+            handle._attachments.append(_Attachment(when, handler, all_args, kwargs, takes_engine))
         for added in handle._attachments:
             attached = (*self._attached.get(added.when.event, ()), added)
             self._attached[added.when.event] = tuple(sorted(attached, key=lambda found: -found.when.priority))
@@ -152,6 +156,12 @@ class Dispatcher:
             self._call(attached, event_name)
         if self._on_some_ranks:
             self.pass_over_event(event_name)
+
+    def _fire_exception(self, error: Exception) -> None:
+        attached = self._attached.get(Events.EXCEPTION_RAISED, ())
+        places = [1 if found.takes_engine else 0 for found in attached]
+        with_error = (replace(a, args=(*a.args[:n], error, *a.args[n:])) for a, n in zip(attached, places, strict=True))
+        self._call(tuple(with_error), Events.EXCEPTION_RAISED)
 
     def pass_over_event(self, event_name: EventEnum) -> None:
         """Wait for ranks that have a handler which this one lacks. If it communicates, all raise and none hangs."""

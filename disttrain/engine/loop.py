@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, ClassVar, Protocol
 
@@ -13,8 +14,11 @@ from accelerate import Accelerator
 from disttrain import backends
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.sizes import Sizer
-from disttrain.data.sources import is_same_data
 from disttrain.engine.dispatch import Dispatcher
+from disttrain.engine.failures import Failures
+from disttrain.engine.position import LIMITS, Cut, Position, completed
+from disttrain.engine.reading import Reading
+from disttrain.engine.requests import NO_DATA, Requests
 from disttrain.engine.seeds import Seeds
 from disttrain.engine.state import State
 from disttrain.engine.step import FunctionStep, Step
@@ -75,7 +79,8 @@ class Engine(Dispatcher):
         self.accelerator = backends.join(accelerator)
         self.state = State(seed=torch.initial_seed() if seed is None else require_count("seed", seed, 0))
         self.seeds = Seeds(self.accelerator.device)
-        self.feed: Feed | None = None
+        self._position = Position(self.state)
+        self.reading = Reading(self.step, self._position, self.seeds, self._outer_feeds)
         # The current iteration's batches, on the host.
         self.window: Window | None = None
         self.meters: list[Meter] = []
@@ -86,9 +91,17 @@ class Engine(Dispatcher):
         # Open during a run; what handlers push here is undone however the run ends.
         self.resources = ExitStack()
         self._stop = Stop.NO
-        self._fixed_epoch_length: int | None = None
-        # Windows done in the current epoch; None between epochs.
-        self._in_epoch: int | None = None
+        self._requests = Requests()
+        self._failures: Failures | None = None
+        # What `load_state_dict` was given, until the next run.
+        self._loaded: dict[str, Any] | None = None
+
+    @property
+    def feed(self) -> Feed | None:
+        return self.reading.feed
+
+    def _outer_feeds(self) -> list[Feed]:
+        return [engine.feed for engine in Engine.running if engine is not self and engine.feed is not None]
 
     def run(
         self,
@@ -112,33 +125,69 @@ class Engine(Dispatcher):
         """
         if self in Engine.running:
             raise ConfigurationError("This engine is already running. Use another for the inner run.")
-        with ExitStack() as self.resources:
-            self.resources.enter_context(rng.preserved(self.accelerator.device))
-            if self.step.continues and not Engine.running:
-                self.resources.enter_context(catching_signals(self.request_stop))
-            Engine.running.append(self)
-            self.resources.callback(Engine.running.remove, self)
-            self._stop = Stop.NO
-            self._set_up(data, max_epochs, max_iters, epoch_length)
-            self.fire_event(InnerEvents.PREPARED)
-            self._fire_seeded(Events.STARTED)
-            stop = self._run_epochs()
-            if stop > Stop.TERMINATE:
-                comm.announce(f"stopping after update {self.state.iteration} ({stop.name})")
-                self._fire_seeded(Events.INTERRUPT)
-            else:
-                if stop:
-                    self._fire_seeded(Events.TERMINATE)
-                self._fire_seeded(Events.COMPLETED)
+        self._failures = None
+        try:
+            with ExitStack() as self.resources:
+                stop = self._run(data, {"max_epochs": max_epochs, "max_iters": max_iters, "epoch_length": epoch_length})
+        except Exception as error:
+            if self._failures is None or not self._failures.is_handled(error):
+                raise
+            return self.state
         # The launcher kills the rest as soon as one rank exits with a status, so all finish writing first.
         comm.meet("end the run")
         if stop > Stop.TERMINATE:
             raise stop.exception()
         return self.state
 
+    def _run(self, data: Any, limits: dict[str, Any]) -> Stop:
+        began, times = time.perf_counter(), self.state.times
+        self.resources.enter_context(rng.preserved(self.accelerator.device))
+        if self.step.continues and not Engine.running:
+            self.resources.enter_context(catching_signals(self.request_stop))
+        Engine.running.append(self)
+        self.resources.callback(Engine.running.remove, self)
+        self._stop = Stop.NO
+        self._requests.clear()
+        times.update(dict.fromkeys(times))
+        self._set_up(data, limits)
+        self.fire_event(InnerEvents.PREPARED)
+        self._fire_seeded(Events.STARTED)
+        stop = self._run_epochs()
+        if stop > Stop.TERMINATE:
+            comm.announce(f"stopping after update {self.state.iteration} ({stop.name})")
+            self._fire_seeded(Events.INTERRUPT)
+            return stop
+        if stop:
+            self._fire_seeded(Events.TERMINATE)
+        self._fire_timed(Events.COMPLETED, began)
+        return stop
+
     def terminate(self) -> None:
         """End the run on all ranks after the current iteration. One rank's call is enough."""
         self.request_stop(Stop.TERMINATE)
+
+    def terminate_epoch(self, *, skip_epoch_completed: bool = False) -> None:
+        """End the epoch on all ranks after the current iteration. One rank's call is enough.
+
+        `TERMINATE_SINGLE_EPOCH` and `EPOCH_COMPLETED` fire, and the next epoch starts a new pass over the data.
+
+        Args:
+            skip_epoch_completed: Leave out that event, and with it a schedule's step and a save that it would bring.
+        """
+        if self._position.in_epoch is not None:
+            self._requests.cut = Cut.WITHOUT_EPOCH_COMPLETED if skip_epoch_completed else Cut.WITH_EPOCH_COMPLETED
+
+    def set_data(self, data: Iterable[Any]) -> None:
+        """From a handler, on all ranks: read `data` after the current iteration, from its beginning.
+
+        An epoch that is under way keeps its length. After a resume, call it again in a handler of `STARTED`.
+
+        Args:
+            data: As for `run`.
+        """
+        if self not in Engine.running:
+            raise ConfigurationError("set_data is for a handler, during a run. Pass the first data to run().")
+        self._requests.data = data
 
     @property
     def should_terminate(self) -> bool:
@@ -152,14 +201,23 @@ class Engine(Dispatcher):
         elif self._stop is Stop.TERMINATE:
             self._stop = Stop.NO
 
-    def _refuse_ignite_flag(self, wanted: bool) -> None:
-        if wanted:
-            raise ConfigurationError(
-                "disttrain cannot end one epoch early, or pause a run. Pass epoch_length to run(); or call "
-                "terminate(), and run() again to go on."
-            )
+    @property
+    def should_terminate_single_epoch(self) -> bool:
+        """Whether this rank has asked to end the epoch. Setting it is Ignite's other way to `terminate_epoch`."""
+        return self._requests.cut is not Cut.NO
 
-    should_terminate_single_epoch = should_interrupt = property(lambda self: False, _refuse_ignite_flag)
+    @should_terminate_single_epoch.setter
+    def should_terminate_single_epoch(self, wanted: bool) -> None:
+        if wanted:
+            self.terminate_epoch()
+        else:
+            self._requests.cut = Cut.NO
+
+    def _refuse_a_pause(self, wanted: bool) -> None:
+        if wanted:
+            raise ConfigurationError("disttrain cannot pause a run. Call terminate(), and run() again to go on.")
+
+    should_interrupt = property(lambda self: False, _refuse_a_pause)
 
     def request_stop(self, reason: Stop) -> None:
         self._stop = max(self._stop, reason)
@@ -172,139 +230,170 @@ class Engine(Dispatcher):
     def epoch_may_end(self) -> bool:
         """Whether the current iteration could be its epoch's last."""
         assert self.feed is not None
-        return self._epoch_is_over() or (self._fixed_epoch_length is None and self.feed.length is None)
+        return self._epoch_is_over() or (self._position.length is None and self.feed.length is None)
 
-    def _set_up(self, data: Any, max_epochs: int | None, max_iters: int | None, epoch_length: int | None) -> None:
-        limits = {"max_epochs": max_epochs, "max_iters": max_iters, "epoch_length": epoch_length}
+    def _set_up(self, data: Any, limits: dict[str, Any]) -> None:
         for name, limit in limits.items():
             if limit is not None:
                 require_count(name, limit)
-        state = self.state
+        state, position = self.state, self._position
         comm.look_for_services()
         self._require_same_handlers(
             [f"The metric {meter.name!r}" for meter in self.meters], self.step.events_before_collectives
         )
-        seeds, settings = zip(
-            *comm.gather_objects("compare settings", (state.seed, limits | self.step.settings())), strict=True
-        )
+        state.seed, loaded = self._compare_settings(limits)
+        if loaded is not None:
+            position.restore(loaded)
+            if not any(limits[name] for name in LIMITS):
+                limits |= {name: loaded.get(name) for name in LIMITS}
+            limits["epoch_length"] = limits["epoch_length"] or loaded.get("fixed_length")
+        state.max_iters, position.fixed_length = limits["max_iters"], limits["epoch_length"]
+        state.max_epochs = limits["max_epochs"] or (None if state.max_iters else 1)
+        fresh = position.is_done or not (self.step.continues or loaded)
+        if fresh:
+            position.restart()
+        feed = self.reading.start_run(data, fresh, self.resources)
+        if loaded is not None and not fresh and loaded.get("data") is None:
+            # Ignite's state does not say whether its length was the data's own.
+            is_own = feed.windows_per_pass() in (None, loaded.get("epoch_length"))
+            position.fixed_length = position.fixed_length or (None if is_own else loaded.get("epoch_length"))
+        state.epoch_length = None
+        position.expect(position.length or feed.windows_per_pass())
+        self.step.start(self, feed)
+        if loaded is not None and not fresh:
+            self._continue_from(loaded)
+
+    def _compare_settings(self, limits: dict[str, Any]) -> tuple[int, dict[str, Any] | None]:
+        """Returns rank 0's seed, and the state that any rank has loaded."""
+        loaded, self._loaded = self._loaded, None
+        loaded_at = None if loaded is None else (loaded["iteration"], loaded["epoch"])
+        own = self.state.seed, limits | self.step.settings(), self.has_handlers(Events.EXCEPTION_RAISED), loaded_at
+        seeds, settings, handle_exceptions, places = zip(*comm.gather_objects("compare settings", own), strict=True)
+        if any(handle_exceptions):
+            self._failures = Failures(self._fire_exception)
         for name in settings[0]:
             if len({str(found[name]) for found in settings}) > 1:
                 found = comm.describe_ranks([found[name] for found in settings])
                 raise RankMismatchError(f"The ranks differ in {name} ({found}). Pass the same on every rank.")
-        state.max_epochs, state.max_iters = max_epochs or (None if max_iters else 1), max_iters
-        state.seed, self._fixed_epoch_length = seeds[0], epoch_length
-        fresh = not self.step.continues or self._is_done()
-        if fresh:
-            state.iteration = state.epoch = state.skipped_updates = 0
-            state.metrics, self._in_epoch = {}, None
-        feed = self._feed_for(data, fresh)
-        self.step.size_windows(feed)
-        state.epoch_length = None
-        self._expect(epoch_length or feed.windows_per_pass())
-        self.step.start(self, feed)
+        if len(set(places) - {None}) > 1:
+            found = comm.describe_ranks([place and f"iteration {place[0]}" for place in places])
+            raise RankMismatchError(f"The ranks loaded different states ({found}). Load the same, or on one rank only.")
+        if any(places):
+            source = next(rank for rank, place in enumerate(places) if place)
+            loaded = comm.broadcast_object("share the loaded state", loaded, source)
+        return seeds[0], loaded
 
-    def _feed_for(self, data: Any, fresh: bool) -> Feed:
-        earlier = self.feed
-        if fresh and self.step.continues and earlier is not None:
-            self.seeds.first_pass = earlier.data_pass + (1 if earlier.position else 0)
-        # The feed is kept if it can be, so that its workers live on.
-        is_same = earlier is not None and is_same_data(earlier.data, data)
-        if all(comm.gather_objects("compare the data with the last run's", is_same)) and earlier is not None:
-            feed = earlier
-            if fresh:
-                feed.rewind(self.seeds.first_pass)
-        else:
-            feed = self._new_feed(data)
-            feed.rewind(self.seeds.first_pass + self._epochs_done())
-        self.feed = feed
-        outer = [engine.feed for engine in Engine.running if engine is not self and engine.feed is not None]
-        self.resources.enter_context(feed.inside(outer))
-        feed.start()
-        if earlier is not None and feed is not earlier and self._in_epoch is not None:
-            feed.take_over(earlier)
-        return feed
-
-    def _new_feed(self, data: Any) -> Feed:
-        return Feed(data, self.state.seed, self._measure, self.step.sizer, self.step.checks)
-
-    def _measure(self, micro: MicroBatch, data_pass: int) -> None:
-        self.step.measure(micro, self.state.seed, data_pass)
-
-    def _expect(self, epoch_length: int | None) -> None:
-        """Take this to be the length of the current epoch and of all that follow."""
-        state = self.state
-        state.epoch_length = epoch_length or state.epoch_length
-        if state.epoch_length is not None:
-            before_this_epoch = state.iteration - (self._in_epoch or 0)
-            state.surplus = before_this_epoch - self._epochs_done() * state.epoch_length
-
-    def _epochs_done(self) -> int:
-        return self.state.epoch if self._in_epoch is None else self.state.epoch - 1
-
-    def _is_done(self) -> bool:
-        state = self.state
-        epochs_done = state.max_epochs is not None and self._epochs_done() >= state.max_epochs
-        return epochs_done or self._iterations_are_done()
-
-    def _iterations_are_done(self) -> bool:
-        return self.state.max_iters is not None and self.state.iteration >= self.state.max_iters
+    def _continue_from(self, loaded: dict[str, Any]) -> None:
+        self.restore(loaded)
+        self.step.continue_from(self.state, self._position.epochs_done)
+        for meter in self.meters:
+            meter.reset()
+        if self.meters and self._position.in_epoch:
+            comm.warn(
+                f"The loaded state lies within an epoch, and holds nothing of the metric {self.meters[0].name!r}, so "
+                "this epoch's value covers only the rest of it. Load a state from an epoch's end, or use Checkpoint."
+            )
 
     def _epoch_is_over(self) -> bool:
+        position = self._position
         assert self.feed is not None
-        if self._fixed_epoch_length is None:
-            return self.feed.pass_is_over()
-        return (self._in_epoch or 0) >= self._fixed_epoch_length
+        if position.cut:
+            return True
+        return self.feed.pass_is_over() if position.length is None else (position.in_epoch or 0) >= position.length
+
+    def _own_stop(self) -> Stop:
+        return Stop.REQUEST if self._requests and not self._stop else self._stop
 
     def _agree_on_stop(self) -> Stop:
-        return Stop(int(max(row[0] for row in comm.exchange("go on after an epoch", [self._stop]))))
+        stop = Stop(int(comm.merge("go on after an epoch", [self._own_stop()], [max])[0]))
+        if stop:
+            self._follow_requests()
+        return Stop.NO if stop is Stop.REQUEST else stop
+
+    def _follow_requests(self) -> None:
+        data, cut = self._requests.take()
+        position = self._position
+        if position.in_epoch is not None:
+            position.cut = max(position.cut, cut)
+        if data is not NO_DATA:
+            self.reading.replace(data, self.resources)
 
     def _run_epochs(self) -> Stop:
-        assert self.feed is not None
+        position = self._position
         while True:
-            if self._in_epoch is None:
-                if (stop := self._agree_on_stop()) or self._is_done():
-                    return Stop.NO if self._is_done() and stop > Stop.TERMINATE else stop
-                if self._fixed_epoch_length is None and self.feed.position:
-                    self.feed.next_pass()
-                self.state.epoch += 1
-                self._in_epoch = 0
-                for meter in self.meters:
-                    meter.start_epoch()
-                self.step.start_epoch()
-                self._fire_seeded(Events.EPOCH_STARTED)
-            stop, epoch_is_over = self._run_windows(self.feed)
-            if stop <= Stop.TERMINATE and self._in_epoch:
+            began = time.perf_counter()
+            if position.in_epoch is None:
+                if (stop := self._agree_on_stop()) or position.is_done:
+                    return Stop.NO if position.is_done and stop > Stop.TERMINATE else stop
+                self._start_epoch()
+            stop, epoch_is_over = self._run_windows()
+            if stop <= Stop.TERMINATE and position.in_epoch:
                 for meter in self.meters:
                     meter.end_epoch(self)
             if stop or not epoch_is_over:
                 return stop
-            if self.feed.length is None:
-                self._expect(self._in_epoch)
-            self._in_epoch = None
-            self._fire_seeded(Events.EPOCH_COMPLETED)
+            self._end_epoch(began)
 
-    def _run_windows(self, feed: Feed) -> tuple[Stop, bool]:
+    def _start_epoch(self) -> None:
+        assert self.feed is not None
+        if self._position.fixed_length is None and self.feed.position:
+            self.feed.next_pass()
+        self.state.epoch += 1
+        self._position.in_epoch = 0
+        for meter in self.meters:
+            meter.start_epoch()
+        self.step.start_epoch()
+        self._fire_seeded(Events.EPOCH_STARTED)
+
+    def _end_epoch(self, began: float) -> None:
+        feed, position = self.feed, self._position
+        assert feed is not None
+        if cut := position.cut:
+            if position.fixed_length is not None and feed.position:
+                feed.next_pass()
+            self._fire_seeded(Events.TERMINATE_SINGLE_EPOCH)
+        elif feed.length is None and position.kept_length is None:
+            position.expect(position.in_epoch)
+        position.end_epoch()
+        if cut is not Cut.WITHOUT_EPOCH_COMPLETED:
+            self._fire_timed(Events.EPOCH_COMPLETED, began)
+
+    def _run_windows(self) -> tuple[Stop, bool]:
         """Run until the epoch ends or the run must. Returns why it must, and whether the epoch ended."""
-        state = self.state
-        feed.open_pass()
-        self._expect(self._fixed_epoch_length or feed.windows_per_pass())
-        while not self._epoch_is_over() and not self._iterations_are_done():
+        state, position, feed = self.state, self._position, None
+        if self.reading.awaits_data:
+            self._follow_requests()
+            self.reading.stop_waiting()
+        while True:
+            # Data that is set after an epoch's last update is opened by the next epoch, whose handlers may change it.
+            if feed is not self.feed and not (position.kept_length and self._epoch_is_over()):
+                feed = self.feed
+                assert feed is not None
+                feed.open_pass()
+                position.expect(position.length or feed.windows_per_pass())
+            if self._epoch_is_over() or position.iterations_are_done:
+                is_over = self._epoch_is_over()
+                return self._agree_on_stop(), is_over or position.cut is not Cut.NO
+            assert feed is not None
             asked = time.perf_counter()
-            window, stop = feed.next_window(self._stop)
-            if stop or (window is None and self._fixed_epoch_length is None):
-                return Stop(stop), not stop
-            if window is None:
+            window, stop = feed.next_window(self._own_stop())
+            if stop:
+                self._follow_requests()
+                if stop != Stop.REQUEST:
+                    return Stop(stop), False
+            elif window is not None:
+                state.data_seconds = time.perf_counter() - asked
+                self._iterate(window)
+            elif position.length is None:
+                return Stop.NO, True
+            else:
                 feed.next_pass()
                 feed.open_pass()
-                continue
-            state.data_seconds = time.perf_counter() - asked
-            self._iterate(window)
-        return self._agree_on_stop(), self._epoch_is_over()
 
     def _iterate(self, window: Window) -> None:
         state = self.state
         state.iteration += 1
-        self._in_epoch = (self._in_epoch or 0) + 1
+        self._position.in_epoch = (self._position.in_epoch or 0) + 1
         state.samples, state.targets = window.global_samples, window.global_count
         self.window, state.batch = window, window.local_batches[0].batch
         self.step.begin(self, window)
@@ -320,8 +409,8 @@ class Engine(Dispatcher):
     def run_window_of(self, data: Iterable[Any]) -> None:
         """For `disttrain verify`, from a handler: one more iteration, on the first window of other data."""
         assert self.feed is not None
-        feed = self._new_feed(data)
-        feed.batches_per_rank, self.feed = self.feed.batches_per_rank, feed
+        feed = self.reading.new_feed(data)
+        feed.batches_per_rank, self.reading.feed = self.feed.batches_per_rank, feed
         feed.start()
         window, _ = feed.next_window(Stop.NO)
         assert window is not None
@@ -330,6 +419,12 @@ class Engine(Dispatcher):
     def _fire_seeded(self, event: Events) -> None:
         self.seeds.seed_event(self.state, event)
         self.fire_event(event)
+
+    def _fire_timed(self, event: Events, began: float) -> None:
+        """As in Ignite, the event's handlers see the time without themselves, and later ones see it with them."""
+        self.state.times[event.name] = time.perf_counter() - began
+        self._fire_seeded(event)
+        self.state.times[event.name] = time.perf_counter() - began
 
     def show_to_metrics(self, micro: MicroBatch, output: Any) -> None:
         """For the step. Metrics see fillers too, since they may communicate."""
@@ -343,35 +438,53 @@ class Engine(Dispatcher):
         undo.callback(self.stateful.pop, name, None)
 
     def state_dict(self) -> dict[str, Any]:
-        """The counters and the position in the data, as plain data. Call on all ranks, during a run."""
-        data = self._feed_to_store().state_dict()
-        counters = {name: getattr(self.state, name) for name in _STORED}
-        return counters | {"in_epoch": self._in_epoch, "first_pass": self.seeds.first_pass, "data": data}
+        """The counters, the limits and the place in the data, as plain data. One rank may call it alone.
 
-    def check_state_dict(self, stored: dict[str, Any]) -> None:
-        """Raise if the run's data cannot go on from `stored`. Nothing changes."""
-        self._feed_to_store().check_state_dict(stored["data"], self._is_between_passes(stored))
+        It holds no weights, optimizer, scheduler or metric; `Checkpoint` saves all of those too.
 
-    def _is_between_passes(self, stored: dict[str, Any]) -> bool:
-        return stored["in_epoch"] is None and self._fixed_epoch_length is None
-
-    def load_state_dict(self, stored: dict[str, Any]) -> None:
-        """Call from a handler of `InnerEvents.PREPARED`."""
-        feed = self._feed_to_store()
-        for name in _STORED:
-            setattr(self.state, name, stored[name])
-        self._in_epoch, self.seeds.first_pass = stored["in_epoch"], stored.get("first_pass", 0)
-        feed.source.seed = self.state.seed
-        feed.load_state_dict(stored["data"], self._is_between_passes(stored))
-        self._expect(None)
-
-    def _feed_to_store(self) -> Feed:
+        Example:
+            trainer.run(train_loader)
+            stored = trainer.state_dict()
+        """
+        if self._loaded is not None:
+            return copy.deepcopy(self._loaded)
         if self.feed is None:
             raise DisttrainError(
-                "An engine's state is its position in the data, so it has none before run(). To save and resume a "
-                "run, attach disttrain.handlers.Checkpoint; for the model's weights, call trainer.full_state_dict()."
+                "An engine's state is its position in the data, so it has none before run(). To save and resume a run, "
+                "attach disttrain.handlers.Checkpoint; for the model's weights, call trainer.full_state_dict()."
             )
-        return self.feed
+        limits = {name: getattr(self.state, name) for name in (*LIMITS, "epoch_length")}
+        stored = self._position.capture() | self.reading.capture(alone=True) | limits
+        if self._requests.cut:
+            stored["cut"] = int(self._requests.cut)
+        return copy.deepcopy(stored | {"fixed_length": self._position.fixed_length})
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Have the next `run` go on from there, and to the stored limits if it is given none.
 
-_STORED = ("iteration", "epoch", "seed", "skipped_updates", "loss", "loss_terms", "grad_norm", "learning_rates")
+        One rank's call is enough.
+
+        Args:
+            state_dict: What `state_dict` returned, or Ignite's form, with "epoch_length" and "epoch" or "iteration".
+
+        Example:
+            trainer.load_state_dict({"epoch": 1, "epoch_length": len(train_loader), "max_epochs": 2})
+            trainer.run(train_loader)
+        """
+        if self in Engine.running:
+            raise ConfigurationError("load_state_dict cannot move a run that is under way. Call it before run().")
+        self._loaded = copy.deepcopy(completed(state_dict))
+        self._position.restore(self._loaded)
+        for name in (*LIMITS, "epoch_length"):
+            setattr(self.state, name, self._loaded.get(name))
+
+    def capture(self) -> dict[str, Any]:
+        """For a checkpoint, on all ranks. What the handlers have just asked for is a part of it."""
+        self._follow_requests()
+        return self._position.capture() | self.reading.capture()
+
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        """Once the run is set up, and before STARTED."""
+        self._position.restore(stored)
+        self.reading.restore(stored)
+        self._position.expect(self._position.kept_length)

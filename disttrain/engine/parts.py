@@ -26,7 +26,7 @@ def parts_of(engine: Engine) -> list[Part]:
 
 def position_of(engine: Engine) -> Position:
     """Call on all ranks."""
-    counters = engine.state_dict()
+    counters = engine.capture()
     return Position(counters["iteration"], counters["epoch"], counters["in_epoch"] is None)
 
 
@@ -40,11 +40,11 @@ class _PositionPart(Part):
         return feed.source.batch_size and feed.source.batch_size * feed.batches_per_rank * comm.world.size
 
     def capture(self, contents: Contents) -> None:
-        contents.state["engine"] = self._engine.state_dict()
+        contents.state["engine"] = self._engine.capture()
         contents.summary["global_batch_size"] = self._global_batch_size()
 
     def check(self, stored: Stored) -> None:
-        self._engine.check_state_dict(stored.state["engine"])
+        self._engine.reading.check(stored.state["engine"])
 
     def compare(self, stored: Stored) -> None:
         then, now = stored.manifest["global_batch_size"], self._global_batch_size()
@@ -56,7 +56,7 @@ class _PositionPart(Part):
 
     def restore(self, stored: Stored) -> None:
         with comm.failing_together(f"load {stored.path}", CheckpointError):
-            self._engine.load_state_dict(stored.state["engine"])
+            self._engine.restore(stored.state["engine"])
 
 
 class _MetricsPart(Part):

@@ -11,7 +11,7 @@ from disttrain.data import MicroBatch
 class State:
     """What handlers read as `engine.state`. Its fields are described in docs/api.md.
 
-    All but `batch`, `micro_batch`, `output` and `data_seconds` are the same on every rank.
+    All but `batch`, `micro_batch`, `output`, `data_seconds` and `times` are the same on every rank.
     """
 
     # Updates, from 1, skipped ones included.
@@ -42,6 +42,8 @@ class State:
     output: Any = None
     # How long this rank waited for the latest window.
     data_seconds: float = 0.0
+    # Under Ignite's keys, the seconds that the latest epoch and the run took on this rank. None until they end.
+    times: dict[str, float | None] = field(default_factory=lambda: {"EPOCH_COMPLETED": None, "COMPLETED": None})
 
     # How many more updates the finished epochs had than `epoch_length` each. The engine keeps this up to date.
     surplus = 0
@@ -53,3 +55,11 @@ class State:
         if self.max_epochs and self.epoch_length:
             by_epochs = self.max_epochs * self.epoch_length + self.surplus
         return min((limit for limit in (by_epochs, self.max_iters) if limit), default=None)
+
+    @property
+    def total_epochs(self) -> int | None:
+        """The epoch in which the run will end, if known."""
+        by_iterations = None
+        if self.max_iters and self.epoch_length:
+            by_iterations = math.ceil((self.max_iters - self.surplus) / self.epoch_length)
+        return min((limit for limit in (by_iterations, self.max_epochs) if limit), default=None)

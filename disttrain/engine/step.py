@@ -69,6 +69,12 @@ class Step:
     def start(self, loop: Loop, feed: Feed) -> None:
         """Called once the run's length is known, and before any resume."""
 
+    def continue_from(self, state: State, epochs_done: int) -> None:
+        """Called if the script has moved the counters with the engine's `load_state_dict`."""
+
+    def follow_data(self, feed: Feed) -> None:
+        """Called when `set_data` has replaced the feed."""
+
     def start_epoch(self) -> None:
         """Called before the handlers of EPOCH_STARTED."""
 

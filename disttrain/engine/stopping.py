@@ -12,7 +12,9 @@ class Stop(IntEnum):
     """From `TIME_LIMIT` on, the value is the exit status."""
 
     NO = 0
-    TERMINATE = 1
+    # No stop, but a pause in which the ranks compare their `Requests`.
+    REQUEST = 1
+    TERMINATE = 2
     TIME_LIMIT = 75  # EX_TEMPFAIL: run me again.
     SIGINT = 130
     SIGUSR1 = 138

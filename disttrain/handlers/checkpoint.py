@@ -148,7 +148,9 @@ class Checkpoint:
         return None
 
     def _register_objects(self, trainer: Engine) -> None:
-        included = [trainer, *(getattr(trainer, name, None) for name in ("model", "optimizer", "lr_scheduler"))]
+        included: list[Any] = [trainer]
+        for own in (getattr(trainer, name, None) for name in ("model", "optimizer", "lr_scheduler")):
+            included += own if isinstance(own, (list, tuple)) else [own]
         for name, found in self._to_save.items():
             if any(found is other for other in [*included, *trainer.stateful.values()]):
                 if trainer.stateful.get(name) is not found:

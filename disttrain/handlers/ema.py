@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import backends
-from disttrain.errors import ConfigurationError, require_positive
+from disttrain.backends.follower import Follower
+from disttrain.errors import ConfigurationError, require_flag, require_positive
 from disttrain.events import Events, EventSpec
 from disttrain.runtime import comm
 from disttrain.shards import Shard
@@ -45,6 +46,7 @@ class EMAHandler:
         # A weight that never trained is its own average, and takes no memory here.
         self._averages: dict[str, Shard] = {}
         self._is_applied = self._unpublished = False
+        self._teacher: Follower | None = None
 
     def attach(self, trainer: Trainer, name: str = "ema", event: EventSpec = Events.STEP_COMPLETED) -> "EMAHandler":
         """Average at each `event` of `trainer`. `name` tells several averages apart in a checkpoint."""
@@ -57,6 +59,8 @@ class EMAHandler:
             raise ConfigurationError(f"The name {name!r} is taken on this trainer. Pass another name=.")
         self._backend, trainer.stateful[name] = backend, self
         trainer.add_event_handler(Events.STARTED | Events.ITERATION_STARTED, self._publish)
+        trainer.add_event_handler(Events.STARTED, self._update_all_of_the_teacher)
+        trainer.add_event_handler(Events.ITERATION_STARTED, self._before_update)
         trainer.add_event_handler(Events.GRADIENTS_CLIPPED, self._before_step)
         trainer.add_event_handler(event, self)
         return self
@@ -66,10 +70,51 @@ class EMAHandler:
             raise ConfigurationError("Call EMAHandler.attach(trainer) first.")
         return self._backend
 
+    def teacher(self, shard: bool = True) -> nn.Module:
+        """The average as a model of its own, in eval mode and without gradients. All ranks call this, after `attach`.
+
+        Call it, or any of its modules, from `model_fn` or `loss_fn`, or give it to an evaluator. It has the average
+        from before the current update, and the model's buffers from then.
+
+        Args:
+            shard: Under FSDP and ZeRO, gather each matrix from the average's shards as it is needed. False keeps a
+                whole copy on each rank, which is faster.
+
+        Example:
+            teacher = EMAHandler(model, momentum=0.01).attach(trainer).teacher()
+
+            def both(student, x):
+                return student(x), teacher(x)
+        """
+        if self._teacher is None:
+            comm.expect_all("EMAHandler.teacher")
+            self._teacher = backends.follow(self._attached(), require_flag("shard", shard))
+            self._update_all_of_the_teacher()
+        return self._teacher.model
+
+    def _update_all_of_the_teacher(self) -> None:
+        self._update_the_teacher(self._attached().parameters)
+
+    def _before_update(self) -> None:
+        """A handler may have edited a weight that has no average yet."""
+        if self._teacher is not None:
+            self._update_the_teacher(name for name in self._attached().trainable_names() if name not in self._averages)
+
+    def _update_the_teacher(self, changed: Iterable[str]) -> None:
+        if self._teacher is None:
+            return
+        backend = self._attached()
+        backend.reshard()
+        own = backend.weights(name for name in backend.parameters if name not in self._averages)
+        self._teacher.follow({shard.place.name: shard for shard in own} | self._averages, changed)
+
     def _before_step(self) -> None:
         if self._is_applied:
             raise ConfigurationError("The trainer cannot step inside `with ema.applied()`.")
-        self._begin(name for name in self._attached().trainable_names() if name not in self._averages)
+        new = [name for name in self._attached().trainable_names() if name not in self._averages]
+        self._begin(new)
+        if new:
+            self._update_the_teacher(new)
 
     def _begin(self, names: Iterable[str]) -> None:
         for shard in self._attached().weights(names):
@@ -90,6 +135,7 @@ class EMAHandler:
     def __call__(self) -> None:
         for average, weight in self._pairs():
             average.lerp_(weight.to(average.dtype), self.momentum)
+        self._update_the_teacher(self._averages)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

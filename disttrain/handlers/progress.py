@@ -127,7 +127,8 @@ class _Display:
         state, parts = self._engine.state, []
         if isinstance(self._engine, Trainer):
             parts += [f"loss {state.loss:.4g}", f"grad norm {state.grad_norm:.3g}"]
-            parts.append(f"lr {max(state.learning_rates, default=math.nan):.3g}")
+            if rates := [rate for rate in state.learning_rates if not math.isnan(rate)]:
+                parts.append(f"lr {max(rates):.3g}")
             if state.skipped_updates:
                 parts.append(f"{state.skipped_updates} skipped")
         parts += [f"{name} {value:.4g}" for name, value in self._extras.scalars(self._engine).items()]

@@ -20,7 +20,7 @@ from disttrain.logs.record import Record
 from disttrain.runtime import comm
 from disttrain.supervised import Trainer
 
-_ORDER = list(Events)
+_ORDER: list[EventEnum] = [event for event in Events if event is not Events.EXCEPTION_RAISED]
 _ENDS_OF_A_RUN = (Events.TERMINATE, Events.INTERRUPT, Events.COMPLETED)
 
 
@@ -140,7 +140,7 @@ def _require_trainer(engine: Engine, name: str) -> Trainer:
 
 
 def _require_late_enough(probe: Probe, event: EventEnum) -> None:
-    if not isinstance(event, Events) or _ORDER.index(event) < _ORDER.index(probe.ends_at):
+    if event not in _ORDER or _ORDER.index(event) < _ORDER.index(probe.ends_at):
         raise ConfigurationError(
             f"{type(probe).__name__} has nothing to log at {event.name}. Attach it to {probe.ends_at.name} or to "
             "a later member of Events, such as ITERATION_COMPLETED."

@@ -24,10 +24,8 @@ class Outputs:
     samples: int
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Outputs":
-        def convert(item: Any) -> Any:
-            return function(item) if isinstance(item, Tensor) else nested.DESCEND
-
-        return Outputs(nested.rebuild(convert, self.y_pred), nested.rebuild(convert, self.y), self.samples)
+        y_pred, y = (nested.map_all_tensors(function, value) for value in (self.y_pred, self.y))
+        return Outputs(y_pred, y, self.samples)
 
     def tensors(self) -> list[Tensor]:
         return list(nested.tensors((self.y_pred, self.y)))
@@ -82,8 +80,14 @@ def layouts_of(outputs: Outputs) -> Iterator[Layout]:
         yield Layout(len(outputs.y), (0,), lists_are_rows=False)
 
 
-def has_a_row_per_sample(outputs: Outputs) -> bool:
+def has_a_row_per_sample(outputs: Outputs, lists_are_rows: bool) -> bool:
     """If not, a target may hold indices into the rows of its batch, as edges or boxes do."""
+
+    def without_rows(item: Any) -> Any:
+        return None if is_list_of_like_items(item) and len(item) == outputs.samples else nested.DESCEND
+
+    if lists_are_rows:
+        outputs = Outputs(outputs.y_pred, nested.rebuild(without_rows, outputs.y), outputs.samples)
     return all(outputs.samples in tensor.shape[:2] for tensor in outputs.tensors() if tensor.ndim)
 
 

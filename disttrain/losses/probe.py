@@ -7,7 +7,7 @@ import math
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from disttrain import nested
 from disttrain.data.counting import TargetCounter
 from disttrain.losses.copies import copy_of
 from disttrain.losses.parts import Layout, Outputs, has_a_row_per_sample, joined, layouts_of
+from disttrain.losses.terms import TOTAL, with_total
 from disttrain.runtime import comm, rng
 from disttrain.runtime.placement import MovingOperands
 from disttrain.runtime.user_collectives import CollectiveRefused, refusing_collectives
@@ -40,8 +41,9 @@ _SUM = (
 )
 _COUPLED = (
     "The loss of a batch is not the weighted mean of its parts' losses, so several batches do not add up to one large "
-    "one. Either loss_fn compares samples, as a contrastive or a batch Dice loss does, and needs them all in one "
-    "batch; or its terms have other denominators than the one that count_fn= gives, and must all be divided by that."
+    "one. Either loss_fn compares samples, as a contrastive or a batch Dice loss does: pass "
+    "disttrain.global_loss(loss_fn), around the whole loss. Or its terms have different denominators: return a dict of "
+    "the terms, and one of their counts from count_fn=."
 )
 _STATEFUL = (
     "loss_fn gives another result each time that it is called, so it depends on the number of batches per update. "
@@ -83,6 +85,8 @@ class LossProbe:
         self._seconds = 0.0
         # A trial that stopped short of the loss's own collective.
         self._needs_all_ranks: _Trial | None = None
+        # The term that is being judged. With one count for all, that is their total.
+        self._term = TOTAL
 
     def examine(self, y_pred: Any, y: Any, samples: int, model: nn.Module | None) -> None:
         """Never communicates, so ranks may call it unequally often."""
@@ -97,12 +101,20 @@ class LossProbe:
             if outputs.numel() <= _BUDGET:
                 self._previous = outputs.mapped(Tensor.clone)
             previous = previous if self._previous is not None else None
-            complaint = self._judge_batch(outputs, previous)
-            # A single number may be a term that the model has summed over the whole batch, which cannot be cut.
-            if complaint is not None and any(not tensor.ndim for tensor in nested.tensors(y_pred)):
-                complaint = self._judge_batch(_without_terms(outputs), previous and _without_terms(previous))
-            self.complaint = complaint
+            counts = self._counts(outputs)
+            for name in counts:
+                if (complaint := self._judge_term(name, outputs, previous)) is not None:
+                    self.complaint = complaint if name == TOTAL else f"For the term {name!r}: {complaint}"
+                    break
         self._seconds += time.process_time() - began
+
+    def _judge_term(self, name: str, outputs: Outputs, previous: Outputs | None) -> str | None:
+        self._term = name
+        complaint = self._judge_batch(outputs, previous)
+        # A single number may be a term that the model has summed over the whole batch, which cannot be cut.
+        if complaint is not None and any(not tensor.ndim for tensor in nested.tensors(outputs.y_pred)):
+            return self._judge_batch(_without_terms(outputs), previous and _without_terms(previous))
+        return complaint
 
     def examine_together(self) -> None:
         """Call on all ranks. A loss with a collective is probed only if every rank can do so, on equal shapes."""
@@ -158,7 +170,7 @@ class LossProbe:
                 if (complaint := self._judge(_join(first, second, *how))) is None:
                     return None
                 # Targets may hold indices into their batch, which joining spoils. A batch joined to itself shows that.
-                doubtful = [one for one in (first, second) if not has_a_row_per_sample(one)]
+                doubtful = [one for one in (first, second) if not has_a_row_per_sample(one, lists_are_rows=how[0])]
                 if doubtful and complaint == _COUPLED:
                     continue  # So does any other order of the rows, such as all first views and then all second ones.
                 if {self._judge(_join(one, one, *how)) for one in doubtful} <= {None, _SUM}:
@@ -194,8 +206,14 @@ class LossProbe:
             return _WRONG_COUNT.format(counted=self._counter.describe(trial.whole.y))
         return _COUPLED
 
+    def _counts(self, outputs: Outputs) -> dict[str, float]:
+        if self._counter.adds_up:
+            return {TOTAL: 1.0}
+        found = self._counter(nested.map_all_tensors(Tensor.cpu, outputs.y), outputs.samples)
+        return found if isinstance(found, dict) else {TOTAL: found}
+
     def _count(self, outputs: Outputs) -> float:
-        return 1.0 if self._counter.adds_up else self._counter(outputs.mapped(Tensor.cpu).y, outputs.samples)
+        return self._counts(outputs).get(self._term, 0.0)
 
     def _evaluate(self, outputs: Outputs, trial: _Trial, loss_fn: Any = None, seed: int = 0) -> _Result:
         device = trial.leaves[0].device
@@ -207,8 +225,7 @@ class LossProbe:
         given = outputs.mapped(Tensor.clone)
         with rng.preserved(device), nullcontext() if device.type == "cpu" else MovingOperands():
             rng.seed_all(seed, device)
-            loss = loss_fn(given.y_pred, given.y)
-        loss = loss["loss"] if isinstance(loss, Mapping) else loss
+            loss = with_total(loss_fn(given.y_pred, given.y))[self._term]
         if loss.requires_grad:
             pieces = torch.autograd.grad(loss.sum(), trial.leaves, retain_graph=True, materialize_grads=True)
             gradient = torch.cat([piece.reshape(-1).float() for piece in pieces])

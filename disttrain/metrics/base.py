@@ -160,7 +160,12 @@ class Metric:
 
 
 def _add_by_name(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    return {name: sum(part[name] for part in parts) for name in parts[0]}
+    """A sum may also be a dict of sums, of which a rank need not have all."""
+    sums = {}
+    for name in dict.fromkeys(name for part in parts for name in part):
+        found = [part[name] for part in parts if name in part]
+        sums[name] = _add_by_name(found) if type(found[0]) is dict else sum(found)
+    return sums
 
 
 def _without_graph(update: Callable[..., None]) -> Callable[..., None]:

@@ -1,10 +1,11 @@
 """A loss over all the data."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from disttrain import nested
@@ -15,29 +16,46 @@ from disttrain.data.sizes import Sizer
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.losses import LossProbe
+from disttrain.losses.global_loss import GlobalLoss
 from disttrain.losses.own_loss import own_loss
+from disttrain.losses.terms import TOTAL, named_terms, parts_of_total, require_counts, with_total
 from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
+from disttrain.metrics.whole_loss import WholeLoss
 from disttrain.models.loss_parameters import move_loss
 from disttrain.runtime import comm
+from disttrain.runtime.devices import read_together
 from disttrain.runtime.placement import HostOperands
 
 # How many of a rank's first batches are probed.
 _PROBED_BATCHES = 4
+# Among the terms, what the total holds beside them.
+_REST = ""
 
 
-class Loss(Metric):
+class _OrWholeLoss(Metric):
+    """A `global_loss` needs other state, and all ranks' batches, so `Loss` then makes a metric of another class."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if cls is Loss and isinstance(args[0] if args else kwargs.get("loss_fn"), GlobalLoss):
+            return WholeLoss(*args, **kwargs)
+        return super().__new__(cls)
+
+
+class Loss(_OrWholeLoss):
     """What a loss would give on all the data as one batch.
 
     Args:
-        loss_fn: `(y_pred, y) ->` a mean. Default: the `loss` that the model returns.
+        loss_fn: `(y_pred, y) ->` a mean, or a dict of terms. One in `global_loss` gets all the data at once, which
+            waits on the host until then. Default: the `loss` that the model returns.
         output_transform: `engine.state.output ->` what the metric sees.
-        count_fn: `y ->` the number of items that the loss averaged over.
+        count_fn: `y ->` the number of items that the loss averaged over, or a dict of that for each term. Each
+            term is then stored too, as "<name>/<term>".
 
     Example:
         Loss(loss_fn).attach(evaluator, "loss")
     """
 
-    summed = ("total", "count")
+    summed = ("total", "count", "terms")
 
     def __init__(
         self,
@@ -56,6 +74,8 @@ class Loss(Metric):
         needs_probe = loss_fn is not None and not self._counter.knows_the_loss
         self._probe = LossProbe(self._loss_fn, self._counter) if needs_probe else None
         self._probed = 0
+        # `terms` as `compute` last saw them.
+        self._of_all_ranks: dict[str, list[float]] = {}
         self._for_the_loss, self._for_the_count = HostOperands(), HostOperands()
         # The engine and the batch that `update` is called for, unless the user calls it.
         self._engine: Engine | None = None
@@ -65,6 +85,8 @@ class Loss(Metric):
     def reset(self) -> None:
         self.total: Any = 0.0
         self.count: Any = 0.0
+        # By term: its items, and its value and its part of the total, each times its items.
+        self.terms: dict[str, Tensor] = {}
         self._batches = 0
 
     def attach(self, engine: Engine, name: str) -> None:
@@ -98,7 +120,7 @@ class Loss(Metric):
         first = next(nested.tensors(y_pred), None)
         on_device = first is not None and not first.is_cpu
         count = self._count(y, samples, on_device)
-        if not isinstance(count, Tensor) and not count:
+        if not isinstance(count, (Tensor, dict)) and not count:
             return
         if isinstance(self._loss_fn, nn.Module) and first is not None and not self._batches:
             move_loss(self._loss_fn, getattr(self._engine, "model", None), first.device)
@@ -108,20 +130,43 @@ class Loss(Metric):
             self._probed += 1
             self._probe.examine(y_pred, y, samples, getattr(engine, "model", None))
         with self._for_the_loss.moved_for(self._loss_fn) if on_device else nullcontext():
-            loss = self._loss_fn(y_pred, y)
-        weighted = in_float64(loss["loss"] if isinstance(loss, Mapping) else loss) * count
-        if isinstance(count, Tensor):
-            weighted = weighted.where(count != 0, 0.0)  # The mean of no targets is NaN.
-        self.total, self.count = self.total + weighted, self.count + count
+            if isinstance(count, dict):
+                self._add_terms(y_pred, y, count)
+            else:
+                loss = with_total(self._loss_fn(y_pred, y))[TOTAL]
+                self.total, self.count = self.total + _times(loss, count), self.count + count
 
-    def _count(self, y: Any, samples: int, on_device: bool) -> float | Tensor:
+    def _add_terms(self, y_pred: Any, y: Any, counts: dict[str, Any]) -> None:
+        # Only a graph tells the factor with which a "loss" of the user's own holds each term.
+        with torch.enable_grad():
+            y_pred = nested.map_tensors(
+                lambda t: t.detach().requires_grad_().clone() if t.is_floating_point() else t, y_pred
+            )
+            terms = named_terms(self._loss_fn(y_pred, y))
+            require_counts(terms, counts)
+            parts, rest = parts_of_total(terms, counts)
+        rows = {name: (term, parts.get(name), counts[name]) for name, term in terms.items() if name in counts}
+        if rest is not None:
+            rows[_REST] = (rest, rest, sum(counts.values()))
+        for name, (term, part, count) in rows.items():
+            value = _times(term.detach().reshape(()), count)
+            share = torch.zeros_like(value) if part is None else _times(part.detach(), count).to(value.device)
+            row = torch.stack([torch.zeros_like(value) + count, value, share])
+            self.terms[name] = row + self.terms[name].to(row.device) if name in self.terms else row
+
+    def _count(self, y: Any, samples: int, on_device: bool) -> Any:
         if self._counter.adds_up:
             return 1.0
         if not on_device:
             return self._counter(y, samples)
         with self._for_the_count.moved_for(self._counter):
-            count = self._counter.on_device(y, samples)
-        return in_float64(count) if isinstance(count, Tensor) else count
+            return nested.map_tensors(in_float64, self._counter.on_device(y, samples))
+
+    def _publish(self, engine: Engine, result: Any) -> None:
+        super()._publish(engine, result)
+        for name, (count, value, _) in self._of_all_ranks.items():
+            if name not in (TOTAL, _REST):
+                engine.state.metrics[f"{self.name}/{name}"] = value / count if count else math.nan
 
     def end_epoch(self, engine: Engine) -> None:
         super().end_epoch(engine)
@@ -138,6 +183,17 @@ class Loss(Metric):
     def compute(self) -> float:
         if self._counter.adds_up:
             return float(self.total)
-        if not math.isfinite(count := float(self.count)):
+        self._of_all_ranks = dict(zip(self.terms, read_together(list(self.terms.values())), strict=True))
+        sums = [(count, part) for count, _, part in self._of_all_ranks.values()] or [(float(self.count), self.total)]
+        if not all(math.isfinite(count) for count, _ in sums):
             raise ConfigurationError(f"count_fn must return a finite number from 0 up, and did not for {self.name!r}.")
-        return float(self.total) / count if count else math.nan
+        means = [float(total) / count for count, total in sums if count]
+        return sum(means) if means else math.nan
+
+
+def _times(loss: Tensor, count: float | Tensor) -> Tensor:
+    """The mean of no targets is NaN, but adds nothing."""
+    loss = in_float64(loss)
+    if isinstance(count, Tensor):
+        return (loss * count).where(count != 0, 0.0)
+    return loss * count if count else torch.zeros_like(loss)

@@ -36,6 +36,9 @@ class PowerIteration:
             vector.where((vector != before).any(), after)
             for vector, before, after in zip(now, self._before, self._after, strict=True)
         ]
+        self.rewind()
+
+    def rewind(self) -> None:
         self._put(self._before)
 
     def end_window(self) -> None:

@@ -34,7 +34,7 @@ def move_loss(loss_fn: nn.Module, model: nn.Module | None, device: torch.device)
 class LossParameters:
     """Adds each window's reduced, unscaled gradient to their `.grad`, as a large batch's backward pass would.
 
-    Stepping and clearing them is left to the script.
+    Those that the trainer's optimizers do not hold are left to the script to step and to clear.
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter] = ()) -> None:
@@ -62,7 +62,7 @@ class LossParameters:
         assert self._earlier is not None
         trainable = [parameter for parameter in self.parameters if parameter.requires_grad]
         if trainable and comm.world.size > 1:
-            _sum_over_ranks(trainable, device)
+            sum_gradients(trainable, device)
         for parameter, earlier in zip(self.parameters, self._earlier, strict=True):
             if parameter.grad is None:
                 parameter.grad = earlier
@@ -81,9 +81,10 @@ class LossParameters:
         self._earlier = None
 
 
-def _sum_over_ranks(parameters: list[nn.Parameter], device: torch.device) -> None:
+def sum_gradients(parameters: list[nn.Parameter], device: torch.device) -> None:
+    """Over the ranks, for parameters that no backend reduces. One that no rank has used keeps no gradient."""
     mine = [_ABSENT if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters]
-    kinds = map(max, zip(*comm.exchange("reduce the loss's gradients", mine), strict=True))
+    kinds = comm.merge("reduce the gradients beside the backend's", mine, [max] * len(mine))
     used = [(parameter, kind) for parameter, kind in zip(parameters, kinds, strict=True) if kind != _ABSENT]
     if not used:
         return

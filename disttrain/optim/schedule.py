@@ -1,6 +1,6 @@
-"""The learning-rate schedule of a trainer: a scheduler, or a function that builds one for each total.
+"""One learning-rate schedule: a scheduler, or a function that builds one for each total.
 
-A function's schedule depends only on the total and on the updates applied so far. To follow another total, it is
+A function's schedule depends only on the total and on the steps so far. To follow another total, it is
 built anew from the optimizer's first settings and stepped up to the present.
 """
 
@@ -17,6 +17,8 @@ from torch.optim import Optimizer
 from disttrain.checkpoint.differences import Difference, differences
 from disttrain.engine import State
 from disttrain.errors import CheckpointError, ConfigurationError
+from disttrain.optim import timing
+from disttrain.optim.timing import EPOCH, SCORE, Timed
 from disttrain.runtime import comm, dry_run
 from disttrain.runtime.checks import Checks
 
@@ -24,6 +26,8 @@ _ABSENT = object()
 # Private: where torch's schedulers keep their latest rates. tests/optim/test_schedules.py pins it.
 _LAST_RATES = "_last_lr"
 _AS_A_FUNCTION = "lr_scheduler=lambda optimizer, total_updates: ..."
+# What a plateau's scheduler was built with. The rest of its state follows the scores, which cannot be replayed.
+_PLATEAU_SETTINGS = ("factor", "patience", "cooldown", "mode", "threshold", "threshold_mode", "min_lrs", "eps")
 
 
 @dataclass
@@ -46,18 +50,20 @@ class _Moment:
     groups: list[dict[str, Any]]
 
 
+def is_factory(given: Any) -> bool:
+    return callable(given) and (isinstance(given, type) or not hasattr(given, "step"))
+
+
 class Schedule:
-    def __init__(self, given: Any, optimizer: Optimizer, checks: Checks) -> None:
-        self._optimizer, self._checks = optimizer, checks
-        is_factory = callable(given) and (isinstance(given, type) or not hasattr(given, "step"))
-        self._factory: Any = given if is_factory else None
-        self._origin = _origins.setdefault(optimizer, _Origin()) if is_factory else _Origin()
-        self.scheduler = None if is_factory else given
+    def __init__(self, timed: Timed, optimizer: Optimizer, checks: Checks) -> None:
+        self.timing, self._optimizer, self._checks = timed, optimizer, checks
+        given = timed.scheduler
+        self._factory: Any = given if is_factory(given) else None
+        self._origin = _origins.setdefault(optimizer, _Origin()) if is_factory(given) else _Origin()
+        self.scheduler = None if is_factory(given) else given
         self._starting = False
         # What the script asked for, whatever handlers make of it. A scheduler's rates are compared by themselves.
         self.first_settings = [_numbers_in(group, with_rates=given is None) for group in optimizer.param_groups]
-        if self._scheduler is not None:
-            _check_scheduler(self._scheduler, optimizer)
 
     @property
     def scheduler(self) -> Any:
@@ -65,6 +71,10 @@ class Schedule:
 
     @scheduler.setter
     def scheduler(self, scheduler: Any) -> None:
+        # What the steps and the total count.
+        self.unit = self.timing.unit
+        if scheduler is not None:
+            self.unit = timing.unit_of(scheduler, self.unit, self._optimizer, was_built=False)
         self._scheduler, self._steps = scheduler, 0
         # The total that the function was given. None for the user's own scheduler, and 0 if a checkpoint omits it.
         self._total: int | None = None
@@ -76,15 +86,29 @@ class Schedule:
         self._starting = True
         if self._factory is None or (self._scheduler is not None and state.iteration):
             return
-        if state.total_iterations is None:
+        if (total := self._total_of(state)) is None:
             raise ConfigurationError(
-                "The lr_scheduler function needs the number of updates, but the data has no known length. "
+                f"The lr_scheduler function needs the number of {self.unit}s, but the data has no known length. "
                 "Pass max_iters or epoch_length to run()."
             )
         for first, left, rate in zip(self._origin.settings, self._origin.left, self._rates(), strict=False):
             if rate != left:
                 first["lr"] = rate
-        self._build(state.total_iterations)
+        self._build(total)
+
+    def _total_of(self, state: State) -> int | None:
+        return state.total_epochs if self.unit == EPOCH else state.total_iterations
+
+    def continue_from(self, steps: int) -> None:
+        """After the engine's `load_state_dict`. The script loads its own scheduler, but cannot reach a function's."""
+        if self._total:
+            # It may have loaded the optimizer too, whose rates are then those of the middle of the schedule.
+            for group, first in zip(self._optimizer.param_groups, self._origin.settings, strict=False):
+                first["lr"] = group.get("initial_lr", first["lr"])
+            self._build(self._total)
+            self._advance(steps)
+            self._origin.left = self._rates()
+        self._steps = steps
 
     def before_update(self, state: State) -> None:
         """Only here does a schedule take a new total, so that a resumed run changes when the unbroken one does."""
@@ -94,23 +118,22 @@ class Schedule:
             if self._starting and self._steps and max(map(float, self._rates())) < 1e-15:
                 self._checks.tell(
                     "schedule",
-                    f"This run starts at a learning rate of 0, where {self._name} ended after {self._steps} updates. "
-                    f"Pass a function, whose schedule fits each run: {_AS_A_FUNCTION}.",
+                    f"This run starts at a learning rate of 0, where {self._name} ended after {self._steps} "
+                    f"{self.unit}s. Pass a function, whose schedule fits each run: {_AS_A_FUNCTION}.",
                 )
-        elif (total := state.total_iterations) is not None and total != self._total and total > self._steps:
+        elif (total := self._total_of(state)) is not None and total != self._total and total > self._steps:
             self._follow(total, state.iteration)
         elif self._total and self._steps >= self._total and dry_run.observer is None:
             self._checks.tell(
                 "schedule",
-                f"The lr_scheduler function was given {self._total} updates, but the data has gone on for longer. "
+                f"The lr_scheduler function was given {self._total} {self.unit}s, but the data has gone on for longer. "
                 "Pass max_iters or epoch_length to run().",
             )
         self._starting = False
 
-    def step(self, state: State) -> None:
-        """Called after each applied update."""
+    def step(self, score: float | None = None) -> None:
         if self._scheduler is not None:
-            self._scheduler.step()
+            timing.step(self._scheduler, self.unit, self._steps + 1, score)
             self._steps += 1
             self._origin.left = self._rates()
 
@@ -119,7 +142,7 @@ class Schedule:
         return "no scheduler" if self._scheduler is None else type(self._scheduler).__name__
 
     def _rates(self) -> list[Any]:
-        return [_copy(group["lr"]) for group in self._optimizer.param_groups]
+        return [_copy(group.get("lr")) for group in self._optimizer.param_groups]
 
     def _build(self, total: int) -> None:
         groups, settings = self._optimizer.param_groups, self._origin.settings
@@ -128,7 +151,7 @@ class Schedule:
             _write(group, first)
         before = self._now().groups
         scheduler = self._factory(self._optimizer, total)
-        _check_scheduler(scheduler, self._optimizer)
+        self.unit = timing.unit_of(scheduler, self.timing.unit, self._optimizer, was_built=True)
         self._scheduler, self._total, self._steps = scheduler, total, 0
         for old, new, first in zip(before, self._now().groups, settings, strict=False):
             written = [found.path.partition("[")[0] for found in differences(old, new)]
@@ -140,7 +163,7 @@ class Schedule:
         # torch warns of a scheduler that steps before its optimizer has.
         with warnings.catch_warnings(action="ignore"):
             while self._steps < steps:
-                self._scheduler.step()
+                timing.step(self._scheduler, self.unit, self._steps + 1)
                 self._steps += 1
         return self._now()
 
@@ -148,8 +171,7 @@ class Schedule:
         groups = [{k: _copy(v) for k, v in group.items() if k != "params"} for group in self._optimizer.param_groups]
         if not hasattr(self._scheduler, "state_dict") or not hasattr(self._scheduler, "load_state_dict"):
             return _Moment(None, groups)
-        # Functions that a scheduler keeps come from the script again.
-        return _Moment({k: v for k, v in self._scheduler.state_dict().items() if not callable(v)}, groups)
+        return _Moment(timing.state_of(self._scheduler), groups)
 
     def _follow(self, total: int, iteration: int) -> None:
         steps, live, old = self._steps, self._now(), None
@@ -162,18 +184,18 @@ class Schedule:
         if old is not None and not any(differences(vars(old), vars(new))):
             # The total has not mattered so far, so all stays, with whatever handlers did to the rates.
             if live.state is not None:
-                self._scheduler.load_state_dict(live.state)
+                timing.load_state(self._scheduler, live.state)
             for group, settings in zip(groups, live.groups, strict=True):
                 _write(group, settings)
         elif old is not None:
             for group, found, planned in zip(groups, live.groups, old.groups, strict=True):
                 # A handler has scaled this rate, as ReduceLROnPlateau does.
                 if planned["lr"] and any(differences(found["lr"], planned["lr"])):
-                    _write(group, {"lr": group["lr"] * found["lr"] / planned["lr"]})
+                    set_rate(group, group["lr"] * found["lr"] / planned["lr"])
         self._origin.left = self._rates()
         before = max(float(group["lr"]) for group in live.groups)
         comm.announce(
-            f"the run now has {total} updates, and from update {iteration} on lr_scheduler follows that total "
+            f"the run now has {total} {self.unit}s, and from update {iteration} on lr_scheduler follows that total "
             f"(learning rate {max(map(float, self._rates())):.3g}, not {before:.3g})"
         )
 
@@ -185,13 +207,17 @@ class Schedule:
         if (state := self._now().state) is None:
             raise CheckpointError(f"{self._name} needs state_dict() and load_state_dict() to be resumed.")
         first_rates = [float(first["lr"]) for first in self._origin.settings]
-        return {"class": self._name, "state": state, "steps": self._steps, "total": self._total, "first": first_rates}
+        counts = {"unit": self.unit, "steps": self._steps, "total": self._total}
+        return {"class": self._name, "state": state, "first": first_rates} | counts
 
     def require_same_kind(self, saved: dict[str, Any] | None, source: Any) -> None:
         theirs = saved["class"] if saved else "no scheduler"
-        if theirs != self._name:
+        ours = self._name
+        if saved and theirs == ours and (unit := saved.get("unit", timing.UPDATE)) != self.unit:
+            theirs, ours = f"{theirs} per {unit}", f"{ours} per {self.unit}"
+        if theirs != ours:
             raise CheckpointError(
-                f"{source} was trained with {theirs}, but this trainer has {self._name}. Pass the same lr_scheduler, "
+                f"{source} was trained with {theirs}, but this trainer has {ours}. Pass the same lr_scheduler, "
                 "or take only the weights with disttrain.checkpoint.load_weights."
             )
 
@@ -226,6 +252,8 @@ class Schedule:
         self.first_settings = saved
 
     def _differences(self, stored: dict[str, Any], steps: int) -> list[Difference]:
+        if self.unit == SCORE:
+            return [found for found in differences(stored, self._now().state) if _is_a_plateau_setting(found.path)]
         with suppress(ValueError):  # OneCycleLR refuses to step past its end.
             self._advance(steps)
         found = list(differences(stored, self._now().state))
@@ -237,7 +265,7 @@ class Schedule:
     def _keeps_edits(self) -> bool:
         """Whether each rate is computed from the one before, which a handler may have changed."""
         for group in self._optimizer.param_groups:
-            _write(group, {"lr": math.nan})
+            set_rate(group, math.nan)
         try:
             self._advance(self._steps + 1)
         except ValueError:
@@ -259,7 +287,7 @@ class Schedule:
 
     def restore(self, saved: dict[str, Any] | None) -> None:
         if saved is not None:
-            self._scheduler.load_state_dict(saved["state"])
+            timing.load_state(self._scheduler, saved["state"])
             for first, rate in zip(self._origin.settings, saved.get("first", ()), strict=False):
                 first["lr"] = rate
             self._origin.left = []
@@ -276,6 +304,10 @@ def _copy(value: Any) -> Any:
     return value.clone() if isinstance(value, Tensor) else value
 
 
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    _write(group, {"lr": rate})
+
+
 def _write(group: dict[str, Any], settings: dict[str, Any]) -> None:
     for key, value in settings.items():
         if value is _ABSENT:
@@ -286,12 +318,5 @@ def _write(group: dict[str, Any], settings: dict[str, Any]) -> None:
             group[key] = _copy(value)
 
 
-def _check_scheduler(scheduler: Any, optimizer: Optimizer) -> None:
-    if type(scheduler).__name__ == "ReduceLROnPlateau":
-        raise ConfigurationError("ReduceLROnPlateau needs a metric. Step it from a handler on the evaluator instead.")
-    if not hasattr(scheduler, "step"):
-        raise ConfigurationError(
-            f"lr_scheduler must be a scheduler or (optimizer, total_updates) -> scheduler, but gave {scheduler!r}."
-        )
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-        raise ConfigurationError("lr_scheduler belongs to another optimizer. Build it on the trainer's.")
+def _is_a_plateau_setting(path: str) -> bool:
+    return path.rpartition(".")[2].partition("[")[0] in _PLATEAU_SETTINGS

@@ -1,7 +1,7 @@
 """A schedule's part of a checkpoint."""
 
 from disttrain.checkpoint import plain
-from disttrain.checkpoint.part import Contents, Part
+from disttrain.checkpoint.part import Contents, Part, numbered
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.optim.schedule import Schedule
@@ -14,27 +14,33 @@ _FIRST_SETTINGS = "$optimizer"
 class SchedulePart(Part):
     """Restore it before the optimizer: `compare` steps the scheduler, which writes to the optimizer's groups."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, index: int, count: int) -> None:
+        self._schedule, self._count = schedule, count
+        self._entry, self._first_settings = numbered("scheduler", index), numbered(_FIRST_SETTINGS, index)
 
     def require_plain(self) -> None:
         with comm.failing_together("check the state to save", CheckpointError):
             plain.encode(self._schedule.capture(), "lr_scheduler", {})
 
     def capture(self, contents: Contents) -> None:
-        contents.state["scheduler"] = self._schedule.capture()
-        contents.state["objects"][_FIRST_SETTINGS] = self._schedule.first_settings
+        contents.state[self._entry] = self._schedule.capture()
+        contents.state["objects"][self._first_settings] = self._schedule.first_settings
 
     def check(self, stored: Stored) -> None:
-        self._schedule.require_same_kind(stored.state["scheduler"], stored.path)
+        if sum(key.startswith("scheduler") for key in stored.state) != self._count:
+            raise CheckpointError(
+                f"{stored.path} was trained with another number of optimizers or schedulers. Pass the same ones, or "
+                "take only the weights with disttrain.checkpoint.load_weights."
+            )
+        self._schedule.require_same_kind(stored.state[self._entry], stored.path)
 
     def compare(self, stored: Stored) -> None:
         counters, objects = stored.state["engine"], stored.state["objects"]
         applied_updates = counters["iteration"] - counters["skipped_updates"]
-        self._schedule.compare(stored.state["scheduler"], applied_updates, stored.path)
-        if _FIRST_SETTINGS in objects:
-            self._schedule.compare_settings(objects[_FIRST_SETTINGS], stored.path)
+        self._schedule.compare(stored.state[self._entry], applied_updates, stored.path)
+        if self._first_settings in objects:
+            self._schedule.compare_settings(objects[self._first_settings], stored.path)
 
     def restore(self, stored: Stored) -> None:
         with comm.failing_together(f"load {stored.path}", CheckpointError):
-            self._schedule.restore(stored.state["scheduler"])
+            self._schedule.restore(stored.state[self._entry])

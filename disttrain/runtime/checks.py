@@ -18,6 +18,7 @@ NAMES = (
     "optimizers",
     "replicas",
     "schedule",
+    "second_pass",
     "weight_edits",
 )
 

@@ -48,6 +48,8 @@ class World:
     size: int = 1
     group: Any = None
     timeout: timedelta = TIMEOUT
+    # Why no collective can be made just now, if so.
+    refusal: str | None = None
 
 
 world = World()
@@ -87,6 +89,8 @@ def merge(purpose: str, values: Sequence[float], rules: Sequence[Rule], on: Worl
     """Merge each value over the ranks by its rule, such as `sum`, `max` or `common`. All give the same rules."""
     if on.size == 1:
         return list(values)
+    if on.refusal is not None:
+        raise RankMismatchError(f"{on.refusal} It tried to {purpose}.")
     message, rules = [zlib.crc32(purpose.encode()), *values], [common, *rules]
     padding = [0.0] * (MESSAGE_WIDTH - len(message))
     merged = _merge_numbers(message[:MESSAGE_WIDTH] + padding, rules[:MESSAGE_WIDTH], on)
@@ -159,6 +163,16 @@ def look_for_services() -> None:
 def meet(purpose: str, on: World = world) -> None:
     """Wait for all ranks, and check that they came for the same purpose."""
     merge(purpose, (), (), on)
+
+
+@contextmanager
+def refusing(reason: str) -> Iterator[None]:
+    """Meanwhile a collective raises at once, since the other ranks are known not to come."""
+    world.refusal = reason
+    try:
+        yield
+    finally:
+        world.refusal = None
 
 
 def expect_all(function: str) -> None:

@@ -7,9 +7,10 @@ Private: wrapper subclasses, switching off dispatch modes, and a tensor's count 
 tests/supervised/test_frozen.py pins them.
 """
 
+import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,16 +34,31 @@ _TRANSPOSES = {"T", "mT", "H", "mH", "real", "imag"}
 
 
 class _Unit:
-    """Weights of one type that are gathered together, as one flat tensor of which each rank has an equal part."""
+    """Weights of one type that are gathered together, as one flat tensor."""
 
     def __init__(self, outlines: Mapping[str, Tensor], device: torch.device) -> None:
-        self.outlines, self.offsets, size = outlines, {}, 0
-        for name, outline in outlines.items():
-            self.offsets[name] = size
-            size += math.ceil(outline.numel() / _ALIGNMENT) * _ALIGNMENT
-        dtype = next(iter(outlines.values())).dtype
-        self.part = torch.empty(math.ceil(size / comm.world.size), dtype=dtype, device=device)
-        self.service = comm.Service(self._gather)
+        self.outlines, self.device, self.dtype = outlines, device, next(iter(outlines.values())).dtype
+        self.lengths = [math.ceil(outline.numel() / _ALIGNMENT) * _ALIGNMENT for outline in outlines.values()]
+        self.offsets = dict(zip(outlines, itertools.accumulate(self.lengths, initial=0), strict=False))
+        self.service = comm.Service(self._serve)
+
+    def shard(self, name: str) -> Shard:
+        raise NotImplementedError
+
+    def _serve(self) -> Tensor:
+        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+            return self._gather()
+
+    def _gather(self) -> Tensor:
+        raise NotImplementedError
+
+
+class _OwnUnit(_Unit):
+    """Each rank keeps an equal part of the flat tensor."""
+
+    def __init__(self, outlines: Mapping[str, Tensor], device: torch.device) -> None:
+        super().__init__(outlines, device)
+        self.part = torch.empty(math.ceil(sum(self.lengths) / comm.world.size), dtype=self.dtype, device=device)
 
     def shard(self, name: str) -> Shard:
         outline, first = self.outlines[name], comm.world.rank * len(self.part) - self.offsets[name]
@@ -51,23 +67,49 @@ class _Unit:
         return Shard(Place(name, tuple(outline.shape), start, stop - start, True), data)
 
     def _gather(self) -> Tensor:
-        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
-            whole = self.part.new_empty(len(self.part) * comm.world.size)
-            torch.distributed.all_gather_single(whole.view(torch.uint8), self.part.view(torch.uint8))
+        whole = self.part.new_empty(len(self.part) * comm.world.size)
+        torch.distributed.all_gather_single(whole.view(torch.uint8), self.part.view(torch.uint8))
         return whole
 
 
-class LazyWeights:
-    """All ranks create this for the same `outlines`, and then fill their `shard` of each."""
+class _BorrowedUnit(_Unit):
+    """Its shards belong to another, and are cut in that one's way."""
 
-    def __init__(self, outlines: Mapping[str, Tensor], device: torch.device) -> None:
+    def __init__(self, outlines: Mapping[str, Tensor], device: torch.device, sources: Mapping[str, Shard]) -> None:
+        super().__init__(outlines, device)
+        self._sources = sources
+
+    def shard(self, name: str) -> Shard:
+        return self._sources[name]
+
+    def _gather(self) -> Tensor:
+        return gather_flat([self._sources[name] for name in self.outlines], self.lengths, self.dtype, self.device)
+
+
+def gather_flat(shards: Sequence[Shard], lengths: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Whole tensors on all ranks, one after the other, each in a stretch of its length. The shards may be uneven."""
+    flat = torch.zeros(sum(lengths), dtype=dtype, device=device)
+    for shard, stretch in zip(shards, flat.split(list(lengths)), strict=True):
+        if shard.data is not None and shard.place.owned:
+            stretch.narrow(0, shard.place.start, shard.place.length).copy_(shard.data.reshape(-1))
+    torch.distributed.all_reduce(flat)
+    return flat
+
+
+class LazyWeights:
+    """All ranks create this for the same `outlines`, and then fill their `shard` of each, or else `sources`."""
+
+    def __init__(
+        self, outlines: Mapping[str, Tensor], device: torch.device, sources: Mapping[str, Shard] | None = None
+    ) -> None:
         self.device = device
         self._units: dict[str, _Unit] = {}
         limit = sum(outline.numel() for outline in outlines.values()) // _UNITS_AT_LEAST
         for names in _groups({name: outline.numel() for name, outline in outlines.items()}, limit):
             for dtype in dict.fromkeys(outlines[name].dtype for name in names):
                 members = {name: outlines[name] for name in names if outlines[name].dtype == dtype}
-                self._units |= dict.fromkeys(members, _Unit(members, device))
+                unit = _OwnUnit(members, device) if sources is None else _BorrowedUnit(members, device, sources)
+                self._units |= dict.fromkeys(members, unit)
         # The units that were used last, oldest first, each with its count of writes when it was gathered.
         self._gathered: dict[_Unit, tuple[Tensor, int]] = {}
 

@@ -85,6 +85,8 @@ class LocalNorms:
         return [combine(parts, self._p) / shard.scale for parts, shard in zip(found, self._shards, strict=True)]
 
     def total(self, read: Sequence[float]) -> float:
+        if len({shard.scale for shard in self._shards}) > 1:
+            return combine(self.per_shard(read), self._p)
         return combine(read, self._p) / self._shards[0].scale if read else 0.0
 
 

@@ -1,6 +1,6 @@
 """Checks what lets a window of micro-batches stand for one large batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from disttrain import nested
-from disttrain.backends import DistributedModel
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.sizes import STATE_THE_SIZE
 from disttrain.losses import LossProbe, own_terms
@@ -18,6 +17,7 @@ from disttrain.runtime.checks import Checks
 from disttrain.runtime.user_collectives import noting_collectives
 from disttrain.supervised.objective import Objective
 from disttrain.supervised.options import Options
+from disttrain.supervised.passes import Passes
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # The costly checks run in the first two updates that have several batches, and then 8 times as late each time.
@@ -29,7 +29,8 @@ _NOT_WATCHING = nullcontext()
 class Assumptions:
     """All ranks make the same calls, and warn together."""
 
-    def __init__(self, backend: DistributedModel, objective: Objective, options: Options, checks: Checks) -> None:
+    def __init__(self, passes: Passes, objective: Objective, options: Options, checks: Checks) -> None:
+        backend, self._spanning = passes.backend, passes.norms
         self._backend, self._counter, self._options, self._checks = backend, objective.counter, options, checks
         self._probe = None if self._counter.knows_the_loss else LossProbe(objective.loss_fn, self._counter)
         self._replicas = replicas.ReplicaCheck()
@@ -47,16 +48,18 @@ class Assumptions:
         self._short: tuple[int, int] | None = None
 
     @contextmanager
-    def training(self, feed: Feed, optimizer: Optimizer) -> Iterator[None]:
+    def training(self, optimizers: Sequence[Optimizer]) -> Iterator[None]:
         """Open during a trainer's `run`."""
-        self._feed, self._short = feed, None
+        replicas.trainers_optimizers.update(optimizers)
         if comm.world.size == 1:
             yield
             return
-        replicas.trainers_optimizers.add(optimizer)
         with self._replicas.noting_optimizers(lambda: self._backend.in_window):
             yield
         self._compare_replicas()
+
+    def follow_data(self, feed: Feed) -> None:
+        self._feed, self._short = feed, None
 
     def before_step(self, number: int) -> None:
         """`number` counts the applied updates of this run from 1."""
@@ -108,14 +111,15 @@ class Assumptions:
         return nested.map_tensors(Tensor.clone, micro.y) if self._probes(index, micro) else None
 
     def before_backward(self, index: int, micro: MicroBatch) -> None:
-        if self._probes(index, micro) and micro.weight:
+        if self._probes(index, micro) and micro.weight and micro.term_counts is None:
             self._terms.append(own_terms.watch_terms(micro.y_pred, self._watched))
 
     def probe_loss(self, index: int, micro: MicroBatch, target: Any) -> None:
         """Call after the backward pass, which has freed the memory that this takes."""
         self._watched.clear()
         if self._probe is not None and self._probes(index, micro):
-            self._probe.examine(micro.y_pred, target, micro.samples, self._backend.model)
+            with self._spanning.apart(), self._spanning.frozen():
+                self._probe.examine(micro.y_pred, target, micro.samples, self._backend.model)
 
     def _probes(self, index: int, micro: MicroBatch) -> bool:
         if not self._is_probing or self._probe is None or index >= _PROBED_BATCHES or micro.is_filler:
@@ -165,17 +169,20 @@ class Assumptions:
         each = f"each of an update's {window.global_batches} batches by itself"
         harm = "so the update is not that of one large batch"
         for name, norm in self._norms.items():
-            if isinstance(norm, nn.SyncBatchNorm) and len(window.local_batches) == 1:
+            spans, accumulates = self._spanning.spans_all_ranks(norm), len(window.local_batches) > 1
+            if (spans and not accumulates) or (norm.running_mean is not None and not norm.training):
                 continue
             if norm.running_mean is None:
                 kind, fix = "without running statistics", "Use GroupNorm or LayerNorm."
-            elif norm.training:
-                kind, fix = "in training mode", "Use GroupNorm or LayerNorm, or freeze its statistics with eval()."
             else:
-                continue
-            self._checks.tell(
-                "batchnorm", f"{_called(name)} is a BatchNorm {kind}, which normalises {each}, {harm}. {fix}"
-            )
+                kind, fix = "in training mode", "Use GroupNorm or LayerNorm, or freeze its statistics with eval()."
+            if spans:
+                effect = f"spans the ranks but not the {len(window.local_batches)} accumulation steps"
+                fix = f"Use one batch per rank and update. Or {fix[0].lower()}{fix[1:]}"
+            else:
+                effect = f"normalises {each}"
+                fix += "" if accumulates else " Or pass sync_batchnorm=True."
+            self._checks.tell("batchnorm", f"{_called(name)} is a BatchNorm {kind}, which {effect}, {harm}. {fix}")
             return
         for name, table in self._tables.items():
             if any(parameter.requires_grad for parameter in table.parameters()):

@@ -48,7 +48,7 @@ class BatchEvents(PassObserver):
     def after_backward(self, index: int, micro: MicroBatch, terms: dict[str, Tensor]) -> None:
         self._fire(Events.BACKWARD_COMPLETED, micro)
         if micro.weight:
-            self._losses.add(index, terms | {"loss": micro.loss}, micro.weight)
+            self._losses.add(index, terms | {"loss": micro.loss}, micro)
         self._show_to_metrics(micro)
         target, self._target = self._target, None
         self._assumptions.probe_loss(index, micro, target)

@@ -38,7 +38,7 @@ def replay(passes: Passes, loop: Loop, window: Window) -> Finding | None:
         stack.enter_context(eager.forced())
         stack.callback(setattr, backend.usage, "observer", backend.usage.observer)
         backend.usage.observer = None
-        backend.clear_gradients()
+        passes.parameters.clear_gradients()
         passes.begin(window)
         passes.run(loop, window, tracer)
         passes.end()

@@ -1,7 +1,7 @@
 """The two functions that users start from."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal
 
 from accelerate import Accelerator
@@ -9,17 +9,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from disttrain import backends
+from disttrain.backends.optimizers import as_list
 from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.loading import InitialWeights
+from disttrain.losses.global_loss import GlobalLoss
 from disttrain.metrics import as_metric
 from disttrain.models.loss_parameters import move_loss
-from disttrain.optim.schedule import Schedule
+from disttrain.optim.schedules import Schedules
 from disttrain.runtime import dry_run
 from disttrain.runtime.checks import Checks
 from disttrain.shards.norms import parse_norm_type
 from disttrain.supervised.evaluator import EvaluationStep, Evaluator
-from disttrain.supervised.objective import Objective
+from disttrain.supervised.objective import Objective, WholeBatchCounter
 from disttrain.supervised.options import Options
 from disttrain.supervised.own_objective import OwnObjective
 from disttrain.supervised.recipe import Recipe
@@ -37,7 +39,7 @@ _IGNITE_ARGUMENTS = {
 
 def create_supervised_trainer(
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     loss_fn: Callable[[Any, Any], Any] | None = None,
     *,
     gradient_accumulation_steps: int | None = None,
@@ -61,6 +63,7 @@ def create_supervised_trainer(
     drop_last_window: bool = False,
     weights: str | os.PathLike[str] | None = None,
     skip_weights: str | Collection[str] = (),
+    sync_batchnorm: bool = False,
     **unknown: Any,
 ) -> Trainer:
     """Distribute a plain model and optimizer as the launcher's config says, and return their trainer.
@@ -73,16 +76,18 @@ def create_supervised_trainer(
 
     Args:
         model: Any `nn.Module`, not wrapped or prepared. Build the same one on every rank.
-        optimizer: A plain torch optimizer over the model's parameters.
-        loss_fn: `(y_pred, y) ->` a mean, or a dict of named terms with the total under "loss". Default: the
-            `loss` that the model returns, as Transformers' do.
+        optimizer: A plain torch optimizer over the parameters of the model and of a loss module, or a list of
+            several that share none.
+        loss_fn: `(y_pred, y) ->` a mean, or a dict of named terms whose total is their "loss" or else their sum.
+            One that compares samples needs `global_loss`. Default: the `loss` that the model returns.
         gradient_accumulation_steps: Batches per rank and update. Default: the launcher's value, else 1.
         global_batch_size: Samples per update, instead of the above; the same on any layout.
         max_grad_norm: Clip the total gradient norm to this.
         norm_type: The order of that norm, and of `state.grad_norm`: any p above 0, or "inf".
         max_grad_value: Clip each gradient element to this size, after any clipping by norm.
-        lr_scheduler: A scheduler, or `(optimizer, total_updates) -> scheduler`. Steps per applied update.
-        count_fn: `y ->` the number of items that the loss averaged over.
+        lr_scheduler: A scheduler, or `(optimizer, total_updates) -> scheduler`. Steps per applied update, unless
+            it is wrapped in `per_epoch` or `on_plateau`. Or a list of these.
+        count_fn: `y ->` the number of items that the loss averaged over, or a dict of that for each term.
         on_nonfinite: Whether a NaN or infinite loss or gradient skips the update or raises.
         max_consecutive_skips: This many skipped updates in a row raise.
         sync_each_batch: Reduce gradients after every micro-batch; under FSDP that saves memory. False does so
@@ -100,6 +105,7 @@ def create_supervised_trainer(
         weights: Load these straight into the shards: a safetensors file, a Hugging Face folder or name, or a
             checkpoint. With a model from `empty_weights`, no rank holds all of them.
         skip_weights: Modules or tensors, of the model or of `weights`, that are not to be loaded.
+        sync_batchnorm: BatchNorm takes its statistics over all ranks' batches. That is exact without accumulation.
         unknown: Refused. For Ignite's arguments, such as `device`, the error names what to use instead.
 
     Example:
@@ -126,6 +132,7 @@ def create_supervised_trainer(
         max_consecutive_skips=max_consecutive_skips,
         sync_each_batch=sync_each_batch,
         drop_last_window=drop_last_window,
+        sync_batchnorm=sync_batchnorm,
     )
     recipe = Recipe(prepare_batch, model_fn, model_transform, size_fn, needs_target=loss_fn is not None)
     if seed is not None:
@@ -133,26 +140,29 @@ def create_supervised_trainer(
     checks = Checks(skip_checks)
     if loss_fn is None:
         objective: Objective = OwnObjective(recipe, count_fn, checks)
+    elif isinstance(loss_fn, GlobalLoss):
+        objective = Objective(recipe, loss_fn.function, WholeBatchCounter(loss_fn.function, count_fn))
     else:
         objective = Objective(recipe, loss_fn, TargetCounter(loss_fn, count_fn))
-    schedule = Schedule(lr_scheduler, optimizer, checks)
+    optimizers = as_list(optimizer)
+    schedule = Schedules(lr_scheduler, optimizers, checks)
     accelerator = backends.join(accelerator)
     options.merge(backends.settings_of(accelerator))
-    if isinstance(loss_fn, nn.Module) and isinstance(model, nn.Module):
+    if isinstance(objective.loss_fn, nn.Module) and isinstance(model, nn.Module):
         # The loss is moved first, since FSDP replaces the model's parameters, and the loss may hold some.
-        move_loss(loss_fn, model, accelerator.device)
+        move_loss(objective.loss_fn, model, accelerator.device)
     initial = InitialWeights(model, weights, skip_weights, seed)
-    updater = backends.prepare(accelerator, model, optimizer, initial.release)
-    initial.fill(updater.backend)
+    updaters = backends.prepare(accelerator, model, optimizers, objective.loss_fn, initial.release)
+    initial.fill(updaters.backend)
     step = TrainingStep(
-        updater=updater,
+        updaters=updaters,
         objective=objective,
         schedule=schedule,
         options=options,
         checks=checks,
         output_transform=output_transform,
     )
-    trainer = Trainer(step, accelerator, seed)
+    trainer = Trainer(step, accelerator, seed, optimizer, objective.loss_fn if loss_fn is None else loss_fn)
     if dry_run.observer is not None:
         dry_run.observer.attach(trainer)
     return trainer

@@ -54,12 +54,13 @@ class IncidentLog:
         self.incidents: list[Incident] = []
         # False once the messages would only fill the terminal.
         self.is_news = True
+        self.limit = MAX_RECORDS
 
     def record(self, loop: Loop, window: Window, local_losses: dict[int, float], spike: str | None) -> str:
         """Call on all ranks, after the update was discarded. Returns the message."""
         state = loop.state
         what = spike or f"loss {state.loss:.6g}, gradient norm {state.grad_norm:.6g}"
-        self.is_news = len(self.incidents) < MAX_RECORDS
+        self.is_news = len(self.incidents) < self.limit
         if not self.is_news:
             return f"Update {state.iteration}: {what}."
         incident = Incident(state.iteration, state.epoch, "spike" if spike else "nonfinite", "unknown")

@@ -1,9 +1,8 @@
 """What training minimises: how a batch is counted, how it becomes a prediction, and how that becomes a loss."""
 
-from collections.abc import Mapping
+import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from disttrain.backends.model import DistributedModel, LossFn
@@ -12,6 +11,8 @@ from disttrain.data import MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.engine import Loop
 from disttrain.errors import ConfigurationError
+from disttrain.losses.terms import TOTAL, named_terms, require_counts, weighted_total, with_total
+from disttrain.runtime import comm
 from disttrain.runtime.placement import HostOperands
 from disttrain.supervised.recipe import Recipe
 
@@ -26,8 +27,13 @@ class Objective:
     def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
         """On the host: split the batch, and count the items that its loss will average over."""
         self.recipe.split(micro, seed, data_pass)
-        if not micro.is_filler:
-            micro.count = self.counter(micro.y, micro.samples)
+        if micro.is_filler:
+            return
+        count = self.counter(micro.y, micro.samples)
+        if isinstance(count, dict):
+            micro.term_counts, micro.count = count, math.fsum(count.values())
+        else:
+            micro.count = count
 
     def confirm_counts(self, loop: Loop, backend: DistributedModel | Borrowed, window: Window, joined: bool) -> None:
         """All ranks call this before a window runs. `joined` says whether its losses are added to other batches'."""
@@ -40,6 +46,9 @@ class Objective:
                 micro.weight = 0.0 if micro.is_filler else 1.0
             else:
                 micro.weight = micro.count / window.global_count if micro.count else 0.0
+        # A filler is a copy of a batch that was counted, so all ranks agree on this.
+        if window.local_batches[0].term_counts is not None and not adds_up:
+            _weigh_terms(window)
 
     def forward(self, backend: DistributedModel, micro: MicroBatch) -> MicroBatch:
         """Return a copy of `micro` on the device, with `y_pred`."""
@@ -47,27 +56,58 @@ class Objective:
 
     def terms(self, backend: DistributedModel, micro: MicroBatch) -> dict[str, Tensor]:
         """The named terms of a batch's loss, with their total under "loss"."""
-        if backend.device.type == "cpu":
-            return _named_scalars(backend.compute_loss(self.loss_fn, micro.y_pred, micro.y))
-        return _named_scalars(backend.compute_loss(self._loss_on_device, micro.y_pred, micro.y))
+        loss_fn = self.loss_fn if backend.device.type == "cpu" else self._loss_on_device
+        result = backend.compute_loss(loss_fn, micro.y_pred, micro.y)
+        if micro.term_weights is None:
+            return with_total(result)
+        terms, counts = named_terms(result), micro.term_counts or {}
+        require_counts(terms, counts)
+        # The total is scaled so that the batch's one weight gives each term its own.
+        factors = {name: weight / (micro.weight or 1.0) for name, weight in micro.term_weights.items()}
+        return {name: term.reshape(()) for name, term in terms.items()} | {
+            TOTAL: weighted_total(terms, counts, factors)
+        }
 
     def _loss_on_device(self, y_pred: Any, y: Any) -> Any:
         with self._host_operands.moved_for(self.loss_fn):
             return self.loss_fn(y_pred, y)
 
 
-def _named_scalars(result: Any) -> dict[str, Tensor]:
-    """Check what `loss_fn` returned, and give it as named zero-dimensional tensors."""
-    if isinstance(result, Tensor) and not result.ndim:
-        return {"loss": result}
-    terms = dict(result) if isinstance(result, Mapping) else {"loss": result}
-    if "loss" not in terms:
-        raise ConfigurationError(f'loss_fn returned the terms {list(terms)}. Put their total under "loss".')
-    for name, term in terms.items():
-        if isinstance(term, (int, float)):
-            term = torch.tensor(float(term))
-        if not isinstance(term, Tensor) or term.numel() != 1:
-            found = f"has the shape {list(term.shape)}" if isinstance(term, Tensor) else f"is a {type(term).__name__}"
-            raise ConfigurationError(f"loss_fn must return a scalar, but its {name!r} {found}. Return the mean.")
-        terms[name] = term.reshape(())
-    return terms
+def _weigh_terms(window: Window) -> None:
+    """A term that has no item in the whole window gets no weight at all."""
+    for micro in window.local_batches:
+        if micro.is_filler:
+            micro.term_counts = dict.fromkeys(micro.term_counts or (), 0.0)
+    local = _add_by_name([micro.term_counts or {} for micro in window.local_batches])
+    totals = comm.merge_objects("count the terms", local, _add_by_name)
+    for micro in window.local_batches:
+        counts = micro.term_counts or {}
+        micro.term_weights = {name: counts.get(name, 0.0) / total for name, total in totals.items() if total}
+
+
+def _add_by_name(parts: list[dict[str, float]]) -> dict[str, float]:
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: math.fsum(part.get(name, 0.0) for part in parts) for name in names}
+
+
+class WholeBatchCounter(TargetCounter):
+    """For `global_loss`, which takes its own mean. A batch's weight only says which share of it the batch reports."""
+
+    def __init__(self, loss_fn: LossFn, count_fn: Any) -> None:
+        if count_fn is not None:
+            raise ConfigurationError("global_loss sees the whole global batch, so it needs no count_fn. Leave it out.")
+        super().__init__(loss_fn)
+        self.knows_the_loss = True
+
+    @property
+    def adds_up(self) -> bool:
+        return False
+
+    def settings(self) -> tuple[Any, ...]:
+        return ()
+
+    def counts_samples(self, y: Any) -> bool:
+        return False
+
+    def __call__(self, y: Any, samples: int) -> float:
+        return max(samples, 1)

@@ -19,6 +19,7 @@ class Options:
     max_consecutive_skips: int
     sync_each_batch: bool | Literal["never"]
     drop_last_window: bool = False
+    sync_batchnorm: bool = False
     # The loader's batch size, where the config file states one.
     batch_size: int | None = None
 
@@ -30,6 +31,7 @@ class Options:
             if getattr(self, name) is not None:
                 setattr(self, name, require_positive(name, getattr(self, name)))
         self.drop_last_window = require_flag("drop_last_window", self.drop_last_window)
+        self.sync_batchnorm = require_flag("sync_batchnorm", self.sync_batchnorm)
         if self.sync_each_batch not in (True, False, "never"):
             raise ConfigurationError(
                 f'sync_each_batch must be True or False, but is {self.sync_each_batch!r}. It may also be "never".'

@@ -14,6 +14,7 @@ from disttrain.backends.parts import Borrowed
 from disttrain.data import MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.engine import Loop
+from disttrain.errors import ConfigurationError
 from disttrain.losses.kinds import Kind, Measured, kind_of
 from disttrain.losses.own_loss import own_loss
 from disttrain.losses.rules import TOLERANCE, Rules, candidates
@@ -31,12 +32,12 @@ _HARM = "so several batches do not add up to one large one"
 _COMPLAINTS = {
     Kind.MIXED: (
         "The model's loss has terms with different denominators, as with a router's auxiliary loss or a detector's "
-        f"boxes, {_HARM}. Batches are weighted for its first mean. Switch the other terms off, or use one batch per "
-        "update."
+        f"boxes, {_HARM}. Batches are weighted for its first mean. Switch the other terms off, use one batch per "
+        "update, or return the terms from a loss_fn and their counts from count_fn."
     ),
     Kind.COUPLED: (
-        f"The model's loss compares the samples of a batch, as a contrastive loss does, {_HARM}. Use one batch per "
-        "update."
+        f"The model's loss compares the samples of a batch, as a contrastive loss does, {_HARM}. Have the model "
+        "return its embeddings, and compute the loss from them in disttrain.global_loss(loss_fn)."
     ),
     Kind.UNKNOWN: (
         "The model's loss is not made of means or sums that disttrain can follow, so batches are weighted by "
@@ -71,6 +72,15 @@ class OwnCounter(TargetCounter):
     @property
     def adds_up(self) -> bool:
         return self.kind is Kind.SUM
+
+    def __call__(self, y: Any, samples: int) -> float:
+        count = super().__call__(y, samples)
+        if isinstance(count, dict):
+            raise ConfigurationError(
+                "count_fn returns a dict of terms, but the model's own loss is one number. Pass a loss_fn that "
+                "returns those terms."
+            )
+        return count
 
     def counts_samples(self, y: Any) -> bool:
         return self.kind is Kind.UNKNOWN and super().counts_samples(y)

@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from torch import Tensor, nn
 
 from disttrain import graphs, nested
-from disttrain.backends import DistributedModel, parts
+from disttrain.backends import Parameters, parts
 from disttrain.data import MicroBatch, Window
 from disttrain.engine import Loop
 from disttrain.errors import ConfigurationError
+from disttrain.models.batch_norm import SpanningNorms
 from disttrain.models.cuda_graphs import check_cuda_graphs
 from disttrain.models.gradient_hooks import checking_linearity
 from disttrain.models.layers import PowerIteration, check_max_norm
@@ -45,8 +46,10 @@ class Passes:
     It also looks after what a pass changes beside the gradients: buffers, modes, and a loss's own parameters.
     """
 
-    def __init__(self, backend: DistributedModel, objective: Objective, checks: Checks) -> None:
-        self.backend, self._objective, self._checks = backend, objective, checks
+    def __init__(self, parameters: Parameters, objective: Objective, checks: Checks, sync_batchnorm: bool) -> None:
+        backend = self.backend = parameters.backend
+        self.parameters, self._objective, self._checks = parameters, objective, checks
+        self.norms = SpanningNorms(backend.inventory.modules | self._modules_of_the_loss(), sync_batchnorm)
         self.sync_each_batch = False
         # Entered around the model, the loss and the backward pass, but no handler or check. It gets True for the last.
         self.around_computing: Callable[[bool], AbstractContextManager[object]] = nullcontext
@@ -62,18 +65,24 @@ class Passes:
         backend = self.backend
         backend.modes.start_run()
         self._is_first_update = True
-        self._loss_parameters = LossParameters(self._parameters_of_the_loss())
+        self._loss_parameters = LossParameters(self.parameters_of_the_loss())
         if backend.sharded or comm.world.size > 1:
             check_max_norm(self._checks, backend.inventory.modules)
         if comm.world.size > 1:
             self._loss_parameters.start_from_first_rank(backend.device)
         try:
-            yield
+            with self.norms.installed():
+                yield
         finally:
             # An exception may have left half a window's gradient in them.
             self._loss_parameters.discard()
 
-    def _parameters_of_the_loss(self) -> list[nn.Parameter]:
+    def _modules_of_the_loss(self) -> dict[str, nn.Module]:
+        loss_fn, of_model = self._objective.loss_fn, set(map(id, self.backend.model.modules()))
+        found = loss_fn.named_modules(prefix="loss_fn") if isinstance(loss_fn, nn.Module) else []
+        return {name: module for name, module in found if id(module) not in of_model}
+
+    def parameters_of_the_loss(self) -> list[nn.Parameter]:
         loss_fn = self._objective.loss_fn
         if not isinstance(loss_fn, nn.Module):
             return []
@@ -97,13 +106,27 @@ class Passes:
         for index, waiting in enumerate(window.local_batches):
             with backend.accelerator.accumulate(backend.module):
                 loop.seeds.seed_batch(loop.state, waiting, window)
-                if waiting.is_filler:
-                    # Buffers such as BatchNorm's must never learn of a filler.
-                    buffers = backend.inventory.copy_buffers()
+                with self.running(waiting):
                     self._run_batch(index, window, observer)
-                    backend.inventory.restore_buffers(buffers)
-                else:
-                    self._run_batch(index, window, observer)
+
+    def running(self, micro: MicroBatch) -> AbstractContextManager[object]:
+        """Around the passes over one batch. Buffers such as BatchNorm's must never learn of a filler."""
+        if not micro.is_filler and not self.norms.modules:
+            return nullcontext()
+        return self._minding_the_buffers(micro.is_filler)
+
+    @contextmanager
+    def _minding_the_buffers(self, is_filler: bool) -> Iterator[None]:
+        norms, inventory = self.norms, self.backend.inventory
+        buffers = inventory.copy_buffers() if is_filler else {}
+        with norms.passing(is_filler):
+            yield
+        # Statistics that span the ranks have followed the others' real batches.
+        slots = inventory.buffer_table.slots
+        inventory.restore_buffers({name: values for name, values in buffers.items() if slots[name][0] not in norms})
+
+    def _terms(self, index: int, micro: MicroBatch) -> dict[str, Tensor]:
+        return self._objective.terms(self.backend, micro)
 
     def _run_batch(self, index: int, window: Window, observer: PassObserver) -> None:
         waiting = window.local_batches[index]
@@ -111,10 +134,10 @@ class Passes:
             micro = self._objective.forward(self.backend, waiting)
         observer.after_forward(index, micro)
         with observer.around_loss(), self.around_computing(False):
-            terms = self._objective.terms(self.backend, micro)
+            terms = self._terms(index, micro)
         micro.loss = terms["loss"]
         observer.after_loss(index, micro)
-        loss = _loss_to_differentiate(micro)
+        loss = _loss_to_differentiate(micro, has_other_ranks_gradient=bool(self.norms.modules))
         with self.around_computing(True):
             if index == 0 and self._is_first_update:
                 self._checked_backward(loss, micro.weight, len(window.local_batches))
@@ -170,13 +193,14 @@ class Passes:
         self.backend.discard_update(overflow)
 
 
-def _loss_to_differentiate(micro: MicroBatch) -> Tensor:
+def _loss_to_differentiate(micro: MicroBatch, has_other_ranks_gradient: bool) -> Tensor:
     loss = micro.loss
     if not micro.weight:
         # A batch without weight still runs its backward pass, since the other ranks wait in its collectives.
         if not loss.requires_grad:
             loss = sum(output.sum() for output in nested.tensors(micro.y_pred) if output.requires_grad)
-        graphs.silence(loss)
+        # A real one without targets is still a part of the statistics that span the ranks.
+        graphs.silence(loss, keeps_finite=has_other_ranks_gradient and not micro.is_filler)
     elif not loss.requires_grad:
         raise ConfigurationError("The loss has no gradient. Compute it from the model's output, without detaching.")
     return loss

@@ -112,4 +112,6 @@ class Recipe:
             y_pred=y_pred,
             origin=micro.origin,
             size_is_known=micro.size_is_known,
+            term_counts=micro.term_counts,
+            term_weights=micro.term_weights,
         )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from disttrain import nested
 from disttrain.backends import DistributedModel
 from disttrain.backends.parts import Borrowed
+from disttrain.backends.precision import computes_in_16_bits
 from disttrain.data import MicroBatch
 from disttrain.data.keywords import Keywords
 from disttrain.losses.kinds import Kind, Measured, kind_from_parts, kind_of
@@ -48,7 +49,7 @@ class Rehearsal:
 
     def measure(self, micro: MicroBatch) -> Measured:
         # The model gets copies, since it may write to its input.
-        x = nested.rebuild(lambda item: item.clone() if isinstance(item, Tensor) else nested.DESCEND, micro.x)
+        x = nested.map_all_tensors(Tensor.clone, micro.x)
         buffers = self._buffers.copy()
         try:
             with Reductions(x) as reductions:
@@ -74,16 +75,14 @@ class Rehearsal:
     def _examine_parts(self, micro: MicroBatch) -> Kind:
         whole, *parts = _whole_and_parts(micro)
         measured, measured_parts = self.measure(whole), [self.measure(part) for part in parts]
-        tolerance = _TOLERANCE_IN_16_BITS if self._computes_in_16_bits() else _TOLERANCE
+        tolerance = (
+            _TOLERANCE_IN_16_BITS if computes_in_16_bits(self._backend.model, self._backend.low_dtype) else _TOLERANCE
+        )
         kind = _of_first_rank(kind_from_parts(measured, measured_parts, tolerance))
         if kind in (Kind.MEAN, Kind.SUM):
             return kind
         is_random = not math.isclose(self.measure(whole).loss, measured.loss, rel_tol=1e-6)
         return kind_from_parts(measured, measured_parts, None) if is_random else kind
-
-    def _computes_in_16_bits(self) -> bool:
-        stored = {parameter.dtype for parameter in self._backend.model.parameters()}
-        return self._backend.low_dtype is not None or bool(stored & {torch.bfloat16, torch.float16})
 
 
 def _of_first_rank(kind: Kind) -> Kind:

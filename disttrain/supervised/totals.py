@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from disttrain.data import MicroBatch
 from disttrain.runtime import comm
 from disttrain.runtime.devices import read_together
 from disttrain.shards.norms import LocalNorms, combine
@@ -34,13 +35,15 @@ class LossAccumulator:
         self._entries: list[tuple[int, str, float]] = []
         self._values: list[Tensor] = []
 
-    def add(self, index: int, terms: dict[str, Tensor], weight: float) -> None:
+    def add(self, index: int, terms: dict[str, Tensor], micro: MicroBatch) -> None:
         for name, value in terms.items():
-            self._entries.append((index, name, weight))
-            self._values.append(value.detach())
+            weight = micro.weight if micro.term_weights is None or name == "loss" else micro.term_weights.get(name)
+            if weight:
+                self._entries.append((index, name, weight))
+                self._values.append(value.detach())
 
     def finish(self, passes: Passes, norm_type: float, known_norm: Tensor | None) -> Totals:
-        local_norms = LocalNorms(passes.backend.gradients(), norm_type) if known_norm is None else None
+        local_norms = LocalNorms(passes.parameters.gradients(), norm_type) if known_norm is None else None
         read = read_together([*self._values, *(local_norms.tensors if local_norms else [known_norm])])
         losses, norms = read[: len(self._values)], read[len(self._values) :]
         if local_norms:

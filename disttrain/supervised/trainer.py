@@ -17,19 +17,21 @@ class Trainer(Engine):
 
     Attributes:
         model, optimizer, loss_fn: The objects that it was given.
-        weights: The master weights by plain parameter name, on any backend.
+        weights: The master weights by plain parameter name, on any backend. The loss's begin with "loss_fn.".
         gradients: The reduced gradients likewise, at `GRADIENTS_COMPUTED` and `GRADIENTS_CLIPPED`.
     """
 
     step: TrainingStep
 
-    def __init__(self, step: TrainingStep, accelerator: Accelerator, seed: int | None) -> None:
+    def __init__(
+        self, step: TrainingStep, accelerator: Accelerator, seed: int | None, optimizer: Any, loss_fn: Any
+    ) -> None:
         super().__init__(step, seed=seed, accelerator=accelerator)
         self.backend, self.options, self.guard = step.backend, step.options, step.guard
-        self.model, self.loss_fn = step.backend.model, step.objective.loss_fn
-        self.optimizer = step.updater.optimizer
-        self.gradients, self.weights = step.gradients, Weights(step.backend)
+        self.model, self.optimizer, self.loss_fn = step.backend.model, optimizer, loss_fn
+        self.gradients, self.weights = step.gradients, Weights(step.parameters)
         self.stateful["guard"] = step.guard
+        step.schedule.attach(self)
 
     @property
     def run_dir(self) -> Path | None:
@@ -42,7 +44,7 @@ class Trainer(Engine):
 
     @property
     def lr_scheduler(self) -> Any:
-        """The scheduler that steps after each applied update. One that a function builds exists once a run starts."""
+        """The scheduler, or a list if there are several. One that a function builds exists once a run starts."""
         return self.step.schedule.scheduler
 
     @lr_scheduler.setter

@@ -1,4 +1,4 @@
-"""The training step: a window's passes, clipping, a verdict, and the optimizer's step."""
+"""The training step: a window's passes, clipping, a verdict, and the optimizers' steps."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,25 +6,26 @@ from typing import Any
 
 import torch
 
-from disttrain.backends import Updater
+from disttrain.backends import Updaters
+from disttrain.checkpoint.loss_state import LossPart
 from disttrain.checkpoint.model_state import ModelPart
-from disttrain.checkpoint.optimizer_state import OptimizerPart
+from disttrain.checkpoint.optimizer_state import optimizer_parts
 from disttrain.checkpoint.part import Part
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.engine import Loop, State, Step
 from disttrain.errors import ConfigurationError
 from disttrain.events import PER_MICRO_BATCH, Events
-from disttrain.optim.schedule import Schedule
-from disttrain.optim.schedule_part import SchedulePart
+from disttrain.optim.schedules import Schedules
 from disttrain.runtime import comm, dry_run, rng
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.placement import packing_by_device_lengths
 from disttrain.shards.norms import clip_factor
 from disttrain.supervised.assumptions import Assumptions
 from disttrain.supervised.batch_events import BatchEvents
+from disttrain.supervised.caching import CachingPasses
 from disttrain.supervised.guard import Guard
-from disttrain.supervised.objective import Objective
+from disttrain.supervised.objective import Objective, WholeBatchCounter
 from disttrain.supervised.options import Options
 from disttrain.supervised.own_objective import OwnCounter
 from disttrain.supervised.passes import Passes
@@ -40,21 +41,22 @@ class TrainingStep(Step):
     def __init__(
         self,
         *,
-        updater: Updater,
+        updaters: Updaters,
         objective: Objective,
-        schedule: Schedule,
+        schedule: Schedules,
         options: Options,
         checks: Checks,
         output_transform: Callable[..., Any] | None,
     ) -> None:
         super().__init__(objective.recipe.sizer, checks)
-        self.backend, self.updater = updater.backend, updater
+        self.backend, self.parameters, self.updaters = updaters.backend, updaters.parameters, updaters
         self.objective, self.schedule, self.options = objective, schedule, options
-        self.gradients = Gradients(self.backend)
+        self.gradients = Gradients(self.parameters)
         self.backend.checks = checks
-        self.passes = Passes(self.backend, objective, checks)
+        kind = CachingPasses if isinstance(objective.counter, WholeBatchCounter) else Passes
+        self.passes = kind(self.parameters, objective, checks, options.sync_batchnorm)
         self.guard = Guard(self.passes, options)
-        self._assumptions = Assumptions(self.backend, objective, options, checks)
+        self._assumptions = Assumptions(self.passes, objective, options, checks)
         self._losses = LossAccumulator()
         self._output_transform = output_transform
 
@@ -62,7 +64,7 @@ class TrainingStep(Step):
         state, passes = loop.state, self.passes
 
         # Accumulate the window's gradient.
-        self.updater.begin_update()
+        self.updaters.begin_update()
         passes.begin(window)
         self._assumptions.before_passes(window, batch_was_replaced=state.batch is not window.local_batches[0].batch)
         with _generators_alike_afterwards(loop):
@@ -84,13 +86,13 @@ class TrainingStep(Step):
             self.gradients.available = False
 
         # Apply it, or skip it.
-        state.learning_rates = [float(group["lr"]) for group in self.updater.optimizer.param_groups]
+        state.learning_rates = self.updaters.rates()
         if state.skip_reason is None:
             usage_agrees = passes.usage_agrees(totals.checksums_agree)
-            self._assumptions.before_step(self.updater.steps + 1)
-            self.updater.step(usage_agrees)
+            self._assumptions.before_step(self.updaters.steps + 1)
+            self.updaters.step(usage_agrees)
             passes.keep(totals.checksums_agree)
-            self.schedule.step(state)
+            self.schedule.step()
             loop.fire_event(Events.STEP_COMPLETED)
         else:
             state.skipped_updates += 1
@@ -100,7 +102,7 @@ class TrainingStep(Step):
     def _clip_and_total(self, state: State) -> Totals:
         """Clip the gradient, and put the loss and the norm of all ranks in the state."""
         limit, norm_type, bound = self.options.max_grad_norm, self.options.norm_type, self.options.max_grad_value
-        norm = None if limit is None else self.backend.clip_with_accelerate(limit, norm_type)
+        norm = None if limit is None else self.parameters.clip_with_accelerate(limit, norm_type)
         totals = self._losses.finish(self.passes, norm_type, norm)
         state.loss, state.grad_norm = totals.terms.pop("loss"), totals.grad_norm
         state.loss_terms = totals.terms
@@ -119,7 +121,8 @@ class TrainingStep(Step):
     # What leads up to an update
 
     def parts(self) -> list[Part]:
-        return [ModelPart(self.backend), SchedulePart(self.schedule), OptimizerPart(self.updater)]
+        weights = [ModelPart(self.backend), LossPart(self.parameters)]
+        return [*weights, *self.schedule.parts(), *optimizer_parts(self.updaters)]
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | vars(self.options)
@@ -141,9 +144,9 @@ class TrainingStep(Step):
 
     def start(self, loop: Loop, feed: Feed) -> None:
         resources = loop.resources
-        resources.enter_context(self._assumptions.training(feed, self.updater.optimizer))
+        resources.enter_context(self._assumptions.training(self.updaters.optimizers))
         resources.enter_context(self.backend.training(self.checks))
-        resources.enter_context(self.updater.training())
+        resources.enter_context(self.updaters.training())
         resources.enter_context(self.passes.training())
         resources.enter_context(packing_by_device_lengths(self.backend.device))
         resources.enter_context(torch.enable_grad())
@@ -152,6 +155,10 @@ class TrainingStep(Step):
         resources.callback(plugin.update, {"num_steps": 1, "sync_with_dataloader": True} | plugin)
         self.schedule.start_run(loop.state)
         comm.announce(self._describe_layout(feed))
+        self.follow_data(feed)
+
+    def follow_data(self, feed: Feed) -> None:
+        self._assumptions.follow_data(feed)
         self.passes.sync_each_batch = self._syncs_each_batch(feed)
 
     def _syncs_each_batch(self, feed: Feed) -> bool:
@@ -174,6 +181,9 @@ class TrainingStep(Step):
         layout = f"{backend.name}, {counted(comm.world.size, 'rank')}, {backend.place}, {backend.precision}"
         return f"{layout}, global batch {size} ({factors})"
 
+    def continue_from(self, state: State, epochs_done: int) -> None:
+        self.schedule.continue_from(state, epochs_done)
+
     def start_epoch(self) -> None:
         # This comes before the handlers, so that their `bn.eval()` has the last word after an earlier `model.eval()`.
         self.backend.modes.train()
@@ -186,7 +196,7 @@ class TrainingStep(Step):
         self.schedule.before_update(loop.state)
         self.backend.iteration = loop.state.iteration
         # Gradients are cleared now and not after the step, so that the last update's handlers could still read them.
-        self.backend.clear_gradients()
+        self.parameters.clear_gradients()
         self.objective.confirm_counts(loop, self.backend, window, joined=window.global_batches > 1)
         self._assumptions.begin_window()
         self._losses.clear(self.objective.counter.adds_up)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain.backends import DistributedModel, state_dicts
+from disttrain.backends import Parameters, state_dicts
 from disttrain.errors import ConfigurationError, DisttrainError
 from disttrain.runtime import comm
 from disttrain.shards import Shard
@@ -17,8 +17,8 @@ from disttrain.shards.norms import combine, global_norms, parse_norm_type
 class TensorView:
     """Every method but `names` needs all ranks, and gives each of them the same result."""
 
-    def __init__(self, backend: DistributedModel) -> None:
-        self._backend = backend
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters, self._backend = parameters, parameters.backend
 
     def names(self) -> list[str]:
         """The parameters' names. A tied parameter appears once, under its first."""
@@ -40,7 +40,7 @@ class TensorView:
     def full(self, name: str) -> Tensor:
         """A copy of the whole tensor `name`, in master precision. An absent gradient reads as zeros."""
         (shard,) = self.shards([name])
-        return self._backend.gather(shard)
+        return self._parameters.gather(shard)
 
     def set(self, name: str, value: Tensor) -> None:
         """Replace the tensor `name`. Every rank passes the same whole `value`."""
@@ -85,7 +85,7 @@ class TensorView:
         resolved = [aliases.get(name, name) for name in ([names] if isinstance(names, str) else names)]
         for name in resolved:
             if name not in known:
-                reason = "is frozen" if name in self._backend.parameters else "is no parameter of the model"
+                reason = "is frozen" if name in self._parameters.by_name else "is no parameter of the model"
                 raise ConfigurationError(f"{name!r} {reason}. Choose from names(), such as {next(iter(known))!r}.")
         return list(dict.fromkeys(resolved))
 
@@ -95,10 +95,10 @@ class Weights(TensorView):
 
     def names(self) -> list[str]:
         """The names of all parameters. A tied parameter appears once, under its first."""
-        return list(self._backend.parameters)
+        return list(self._parameters.by_name)
 
     def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
-        return self._backend.weights(self._resolve(names))
+        return self._parameters.weights(self._resolve(names))
 
     def state_dict(self) -> dict[str, Tensor]:
         """The whole model on rank 0's CPU, and {} on the other ranks."""
@@ -124,7 +124,7 @@ class Gradients(TensorView):
 
     def names(self) -> list[str]:
         """The names of the trainable parameters. A tied parameter appears once, under its first."""
-        return self._backend.trainable_names()
+        return self._parameters.trainable_names()
 
     def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
         if not self.available:
@@ -132,11 +132,11 @@ class Gradients(TensorView):
                 "Gradients are whole only between the backward pass and the step. Use trainer.gradients in a "
                 "handler on Events.GRADIENTS_COMPUTED."
             )
-        return self._backend.gradients(None if names is None else self._resolve(names))
+        return self._parameters.gradients(None if names is None else self._resolve(names))
 
     def set(self, name: str, value: Tensor) -> None:
         """Replace the gradient of `name`, also if it had none. Every rank passes the same whole `value`."""
-        self._backend.mark_used(self.shards([name])[0].place.name)
+        self._parameters.mark_used(self.shards([name])[0].place.name)
         super().set(name, value)
 
     @torch.no_grad()

@@ -55,8 +55,8 @@ FAILURE = Cause(
 )
 _LOSS_WEIGHTS = Cause(
     "loss parameters",
-    "Nothing reduces the gradients of parameters outside the model, so each rank trains its own. Move them into the "
-    "model and its optimizer.",
+    "Nothing reduces the gradients of parameters outside the model, so each rank trains its own. Give them to one "
+    "of the trainer's optimizers.",
 )
 _PRECISION = Cause(
     "precision",
@@ -100,9 +100,9 @@ def of_update(config: Record, reference: Record, number: int, quantity: str, err
                 "parameter's .grad is a shard or absent: edit through trainer.gradients, alike on all ranks.",
             )
     pairs = paired(first.batches, second.batches)
-    if reference.batch_norms and len(pairs) < len(first.batches):
+    if reference.batch_norms and (config.spans_batch_norms or len(pairs) < len(first.batches)):
         return _batch_norm(reference)
-    if not pairs:
+    if not pairs or reference.normalises_whole_windows:
         return _weighting(reference, "The runs cut the window into different batches. ")
     scale, by_rank = measure.loss_scale(second.batches), defaultdict(list)
     for batch, same in pairs:
@@ -185,7 +185,8 @@ def _batch_norm(record: Record) -> Cause:
     return Cause(
         "BatchNorm",
         f"{record.batch_norms[0]} normalises each micro-batch by itself, so the update depends on the loader's batch "
-        "size. Use GroupNorm or LayerNorm; or keep that size fixed and pass --no_plain_check.",
+        "size. Use GroupNorm or LayerNorm; pass sync_batchnorm=True, and use no accumulation; or keep that size "
+        "fixed and pass --no_plain_check.",
     )
 
 
@@ -194,9 +195,11 @@ def _weighting(reference: Record, opening: str) -> Cause:
     if in_parts and measure.beyond_any_weighting(in_parts[0]) > measure.TOLERANCES[reference.precision].loss * 10:
         return Cause(
             "coupled samples",
-            f"{opening}No weighting of the batches gives the gradient of one large batch, so no count_fn can help. "
-            "Samples affect each other, as with a contrastive loss, batch Dice or unmasked padding; or the loss adds "
-            "means over different items. If that is intended, keep the batch size fixed and pass --no_plain_check.",
+            f"{opening}No weighting of the batches gives the gradient of one large batch, so no one count can help. "
+            "A loss that compares samples, such as a contrastive one or batch Dice, needs disttrain.global_loss. One "
+            "that adds means over different items needs a dict from count_fn. Otherwise samples affect each other in "
+            "the model, as with unmasked padding; if that is intended, keep the batch size fixed and pass "
+            "--no_plain_check.",
         )
     return Cause(
         "count_fn",

@@ -93,6 +93,10 @@ class _Comparison:
         notes.append("Dropout was switched off in both runs.")
         if config.file_max_grad_norm is not None:
             notes.append(f"The config file clips at {config.file_max_grad_norm:g}, so the reference did too.")
+        if config.widens_muon:
+            notes.append("Muon iterated in the gradients' own type in both runs, and not in bfloat16.")
+        if self._reference.normalises_whole_windows and self._reference.ranks == 1:
+            notes.append("BatchNorm spans the ranks, so the reference ran each window as one batch.")
         if config.mixed_precision == "fp16":
             notes.append(f"A dynamic loss scale started at {FP16_LOSS_SCALE:g}.")
         if self._precision != "fp32":

@@ -46,9 +46,7 @@ def plain_gradient(
     `loaded` has each batch's samples, where they are known. `in_parts` also takes each batch's own gradient.
     """
     try:
-        with rng.preserved(trainer.backend.device), untouched.attributes_kept(trainer.model, trainer.loss_fn):
-            # A handler may have left the model in eval mode, which the trainer is about to undo.
-            trainer.backend.modes.train()
+        with _no_trace(trainer):
             return _Plain(trainer, batches, precision).gradient(loaded, in_parts)
     except _Impossible as reason:
         return str(reason)
@@ -57,7 +55,27 @@ def plain_gradient(
     except Exception as error:  # The script's code need not work at another batch size.
         return f"the large batch raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
     finally:
-        trainer.backend.clear_gradients()
+        trainer.step.parameters.clear_gradients()
+
+
+def as_one_batch(
+    trainer: Trainer, batches: list[MicroBatch], loaded: list[Loaded | None], precision: str
+) -> Pair | None:
+    """The input and target of the window as one batch, if it can be made one."""
+    with suppress(Exception), _no_trace(trainer):
+        return _Plain(trainer, batches, precision).one_batch(loaded)[0]
+    return None
+
+
+@contextmanager
+def _no_trace(trainer: Trainer) -> Iterator[None]:
+    with (
+        rng.preserved(trainer.backend.device),
+        untouched.attributes_kept(trainer.model, trainer.step.objective.loss_fn),
+    ):
+        # A handler may have left the model in eval mode, which the trainer is about to undo.
+        trainer.backend.modes.train()
+        yield
 
 
 class _Plain:
@@ -66,16 +84,16 @@ class _Plain:
         self._pairs = [(micro.x, micro.y) for micro in batches]
         self._tolerance = TOLERANCES[precision].loss
 
-    def gradient(self, loaded: list[Loaded | None], in_parts: bool) -> Gradient:
-        sizes: list[tuple[int, ...]] = []
+    def one_batch(self, loaded: list[Loaded | None]) -> tuple[Pair, list[tuple[int, ...]]]:
         if not self._pairs:
             raise _Impossible("the window has no samples")
         if len(self._pairs) == 1:
-            pair = self._pairs[0]
-        elif (collated := self._collated(loaded)) is not None:
-            pair = collated
-        else:
-            pair, sizes = self._joined()
+            return self._pairs[0], []
+        collated = self._collated(loaded)
+        return self._joined() if collated is None else (collated, [])
+
+    def gradient(self, loaded: list[Loaded | None], in_parts: bool) -> Gradient:
+        pair, sizes = self.one_batch(loaded)
         loss, sketches, changed = self._backward(pair)
         if not math.isfinite(loss):
             raise _Impossible("its loss is not finite")
@@ -96,14 +114,13 @@ class _Plain:
             raise _Impossible(RANDOM)
 
     def _backward(self, pair: Pair) -> tuple[float, Sketches, list[str]]:
-        backend = self._trainer.backend
-        scale = backend.loss_scale.value()
-        backend.clear_gradients()
+        parameters, scale = self._trainer.step.parameters, self._trainer.backend.loss_scale.value()
+        parameters.clear_gradients()
         with self._buffers_kept() as changed:
             _, loss = self._forward(pair)
             with untouched.gradients_kept(loss):
                 (loss * scale).backward()
-                sketches = {name: row / scale for name, row in sketch_all(backend.gradients()).items()}
+                sketches = {name: row / scale for name, row in sketch_all(parameters.gradients()).items()}
         return loss.item(), sketches, changed
 
     def _forward(self, pair: Pair, seed: int = 0) -> tuple[Any, Tensor]:
@@ -121,10 +138,19 @@ class _Plain:
             y_pred = recipe.model_transform(output) if recipe.model_transform else output
             with nullcontext() if device.type == "cpu" else MovingOperands():
                 loss = trainer.loss_fn(y_pred, y)
-        return output, (loss["loss"] if isinstance(loss, Mapping) else loss).reshape(())
+        return output, self._total(loss, pair[1]).reshape(())
+
+    def _total(self, loss: Any, y: Any) -> Tensor:
+        if not isinstance(loss, Mapping) or "loss" in loss:
+            return loss["loss"] if isinstance(loss, Mapping) else loss
+        # A term without items is the mean of nothing. The counts are trusted no further than that.
+        counter = self._trainer.step.objective.counter
+        counts: Any = counter(y, 1) if counter.is_by_term else {}
+        terms = {name: torch.as_tensor(term) for name, term in loss.items()}
+        return torch.as_tensor(sum(t for name, t in terms.items() if not (counts.get(name) == 0 and t.isnan())))
 
     def _buffers_kept(self) -> AbstractContextManager[list[str]]:
-        return untouched.buffers_kept(self._trainer.model, self._trainer.loss_fn)
+        return untouched.buffers_kept(self._trainer.model, self._trainer.step.objective.loss_fn)
 
     def _collated(self, loaded: list[Loaded | None]) -> Pair | None:
         """What the loader would give at a larger batch size; None if that would not be the window's data."""

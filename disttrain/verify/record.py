@@ -39,6 +39,8 @@ class Request:
     batch_size: int | None = None
     max_grad_norm: float | None = None
     windows: list[AddedWindow] = field(default_factory=list)
+    # Whether to run each window as one batch, as BatchNorm that spans the ranks saw it.
+    joins_windows: bool = False
 
 
 @dataclass
@@ -146,6 +148,11 @@ class Record:
     windows: list[AddedWindow] | str = "none was asked for"
     # How the run failed in the first of `windows` that has no update.
     failure: str | None = None
+    # Whether BatchNorm saw each window whole: across the ranks, or since the reference joined its batches.
+    normalises_whole_windows: bool = False
+    # Whether all of `batch_norms` span the ranks.
+    spans_batch_norms: bool = False
+    widens_muon: bool = False
 
     @property
     def script_updates(self) -> list[Update]:
@@ -159,6 +166,7 @@ class Record:
             batch_size=self.batch_size,
             max_grad_norm=self.file_max_grad_norm,
             windows=[] if isinstance(self.windows, str) else self.windows,
+            joins_windows=self.normalises_whole_windows,
         )
 
     def describe(self) -> str:

@@ -1,5 +1,6 @@
 """Watches the first run of a script's trainer, on every rank, and adds updates of its own at the end."""
 
+import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -16,9 +17,9 @@ from disttrain.errors import ConfigurationError
 from disttrain.events import Events, Priority
 from disttrain.runtime import comm, dry_run, rng
 from disttrain.supervised.trainer import Trainer
-from disttrain.verify import added, dropout, snapshots
-from disttrain.verify.loading import Loaders
-from disttrain.verify.plain import BATCH_NORMS, plain_gradient
+from disttrain.verify import added, dropout, rounding, snapshots
+from disttrain.verify.loading import Loaded, Loaders
+from disttrain.verify.plain import BATCH_NORMS, as_one_batch, plain_gradient
 from disttrain.verify.record import SWITCHED_OFF, AddedWindow, Gradient, Record, Request, Update
 from disttrain.verify.samples import describe_batch
 from disttrain.verify.sketch import sketch_all
@@ -150,6 +151,7 @@ class _Recorder:
             initial_weights=sketch_all(backend.weights()),
             initial_loss_weights=sketch_all(snapshots.loss_weights(trainer)),
             warnings=self._observer.warnings,
+            widens_muon=rounding.widen_muon(trainer.step.updaters.optimizers),
         )
 
     def _begin_update(self) -> None:
@@ -176,6 +178,22 @@ class _Recorder:
         if isinstance(self._plain, Gradient) and self._plain.sizes:
             for batch, sizes_by_axis in zip(self._batches.values(), zip(*self._plain.sizes, strict=True), strict=True):
                 batch.sizes = batch.sizes or list(sizes_by_axis)
+        self._fillers = comm.world.size * len(window.local_batches) - window.global_batches
+        if self._request.joins_windows and comm.world.size == 1:
+            self._join_window(real, loaded)
+
+    def _join_window(self, real: list[MicroBatch], loaded: list[Loaded | None]) -> None:
+        window, record = self._trainer.window, self._record
+        assert window is not None and record is not None
+        if (pair := as_one_batch(self._trainer, real, loaded, record.precision)) is None:
+            return
+        whole = dataclasses.replace(real[0], x=pair[0], y=pair[1], samples=window.global_samples)
+        whole.count, whole.weight = window.global_count, 1.0 if window.global_count else 0.0
+        if whole.term_weights is not None:
+            whole.term_weights = dict.fromkeys(whole.term_weights, 1.0)
+            whole.term_counts = dict.fromkeys(whole.term_counts or (), 0.0) | whole.term_weights
+        window.local_batches[:], window.global_batches = [whole], 1
+        record.normalises_whole_windows = True
 
     def _micro_batch(self) -> MicroBatch:
         micro = self._trainer.state.micro_batch
@@ -203,12 +221,20 @@ class _Recorder:
         backend, record = self._trainer.backend, self._record
         assert record is not None
         if not record.updates:
-            record.batch_norms = [name for name, module in backend.inventory.modules.items() if _uses_the_batch(module)]
-        self._raw_gradients = sketch_all(backend.gradients())
+            self._note_batch_norms(record)
+        self._raw_gradients = sketch_all(self._trainer.step.parameters.gradients())
         self._weights_before_step, self._step = sketch_all(backend.weights()), snapshots.Step(self._trainer)
 
+    def _note_batch_norms(self, record: Record) -> None:
+        step = self._trainer.step
+        norms = {name: module for name, module in step.backend.inventory.modules.items() if _uses_the_batch(module)}
+        if norms and record.ranks > 1:
+            record.spans_batch_norms = all(map(step.passes.norms.spans_all_ranks, norms.values()))
+            record.normalises_whole_windows = record.spans_batch_norms and record.global_batches == record.ranks
+        record.batch_norms = [] if record.normalises_whole_windows else list(norms)
+
     def _note_edited_gradients(self) -> None:
-        shards = self._trainer.backend.gradients()
+        shards = self._trainer.step.parameters.gradients()
         self._gradients = sketch_all(shards)
         self._step.weigh_by(shards)
 
@@ -228,7 +254,7 @@ class _Recorder:
             added=self._adding,
             data_pass=trainer.window.data_pass,
             batches=batches,
-            fillers=comm.world.size * len(trainer.window.local_batches) - len(batches),
+            fillers=self._fillers,
             samples=state.samples,
             loss=state.loss,
             skip_reason=state.skip_reason,

@@ -25,12 +25,13 @@ def weights_and_drift(shards: list[Shard]) -> tuple[Sketches, list[str]]:
 
 def loss_weights(trainer: Trainer) -> list[Shard]:
     """The trainable parameters of a loss module, less any that it shares with the model."""
-    if not isinstance(trainer.loss_fn, nn.Module):
+    loss_fn = trainer.step.objective.loss_fn
+    if not isinstance(loss_fn, nn.Module):
         return []
     in_model = {id(part) for part in (*trainer.model.modules(), *trainer.model.parameters())}
     return [
         _whole(".".join(filter(None, ("loss_fn", path, name))), parameter)
-        for path, module in trainer.loss_fn.named_modules()
+        for path, module in loss_fn.named_modules()
         for name, parameter in module.named_parameters(recurse=False)
         if id(module) not in in_model and id(parameter) not in in_model and parameter.requires_grad
     ]

@@ -20,6 +20,7 @@ from disttrain.handlers import (
 )
 from disttrain.metrics import Accuracy, Average, Loss
 from disttrain.shards import moments
+from tests import features
 from tests.layouts import ONE_SIM, SIM, SIM_LOW_PRECISION
 from tests.ranks import on_ranks
 from tests.simdevice.runtime import counting_waits
@@ -137,6 +138,22 @@ def test_a_plain_update_waits_once_whatever_is_attached(ranks):
     model = Net()
     (waits,) = waits_per_update(ranks, model, steps=4, loss_fn=with_a_python_number, prepare=prepare, max_grad_value=1)
     assert len(ours(waits)) == 1, ours(waits)
+
+
+@on_ranks(SIM, kind=features.ALL)
+def test_other_losses_and_optimizers_add_no_wait_but_a_global_loss_one(ranks, kind):
+    feature = kind()
+    trainer = feature.trainer()
+    found, counting = [], ExitStack()
+    trainer.add_event_handler(
+        Events.ITERATION_COMPLETED(once=4), lambda: found.append(counting.enter_context(counting_waits()))
+    )
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=5), counting.close)
+    with counting:
+        trainer.run(feature.loader(), max_epochs=features.EPOCHS)
+    # torch's own BatchNorm reads its count of batches when it has no momentum, as one of these has not.
+    waits = [wait for wait in ours(found[0]) if not wait.function.startswith("SpanningNorms._make_subclass")]
+    assert len(waits) == 1 + issubclass(kind, features.Contrastive), waits
 
 
 def waits_of_the_backend(layout):

@@ -28,7 +28,7 @@ def test_zero_s_local_pieces_are_those_of_its_public_getters(ranks):
             assert torch.equal(trainer.gradients.full(name), safe_get_full_grad(parameter))
             assert torch.equal(trainer.weights.full(name), safe_get_full_fp32_param(parameter))
             moment = safe_get_full_optimizer_state(parameter, "exp_avg").flatten()
-            if shard := trainer.step.updater.state_of(name).get("exp_avg"):
+            if shard := trainer.step.updaters.members[0].state_of(name).get("exp_avg"):
                 assert torch.equal(shard.data, moment[shard.place.start :][: shard.place.length])
             checked.append(name)
 

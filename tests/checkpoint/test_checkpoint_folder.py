@@ -163,8 +163,8 @@ def test_all_ranks_fall_back_when_one_shard_is_damaged(ranks):
 
 def test_a_newer_format_is_an_error_and_no_reason_to_fall_back(tmp_path):
     train(tmp_path, 2)
-    (tmp_path / name(2) / "manifest.json").write_text('{"format": "disttrain checkpoint", "format_version": 2}')
-    with pytest.raises(CheckpointError, match=r"format version 2, but this disttrain reads version 1\. Upgrade"):
+    (tmp_path / name(2) / "manifest.json").write_text('{"format": "disttrain checkpoint", "format_version": 3}')
+    with pytest.raises(CheckpointError, match=r"format version 3, but this disttrain reads up to version 2\. Upgrade"):
         train(tmp_path, 3)
 
 

@@ -381,8 +381,8 @@ def test_ignite_s_flags_are_honoured_or_refused(ranks):
         Events.ITERATION_COMPLETED(once=2), lambda: setattr(trainer, "should_terminate", not ranks.rank)
     )
     assert trainer.run(toy_batches(*[[1]] * 12)).iteration == 2
-    with pytest.raises(ConfigurationError, match="cannot end one epoch early"):
-        trainer.should_terminate_single_epoch = True
+    with pytest.raises(ConfigurationError, match="cannot pause a run"):
+        trainer.should_interrupt = True
 
 
 def test_small_mistakes_get_clear_errors():

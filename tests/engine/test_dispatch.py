@@ -92,7 +92,7 @@ def test_ignite_s_events_join_ours_and_the_rest_is_told():
     engine.run(range(3))
     assert seen == [0, 2]
     refused = {
-        "EXCEPTION_RAISED. Put try and except": lambda: engine.on(theirs.STARTED | theirs.EXCEPTION_RAISED)(print),
+        "GET_BATCH_STARTED": lambda: engine.on(theirs.STARTED | theirs.GET_BATCH_STARTED)(print),
         "GET_BATCH_COMPLETED. Use ITERATION_STARTED": lambda: engine.on(theirs.GET_BATCH_COMPLETED(every=2))(print),
         "subclass disttrain.EventEnum": lambda: engine.fire_event(Custom.BACKWARD_COMPLETED),
         "Accuracy cannot attach itself": lambda: ignite.metrics.Accuracy().attach(engine, "accuracy"),

@@ -1,5 +1,6 @@
 """The examples that fine-tune real pretrained models, which these tests download."""
 
+import math
 import re
 import sys
 
@@ -45,6 +46,15 @@ def test_the_student_comes_closer_to_its_teacher(tmp_path):
     output = output_of("distil", "fsdp", "--samples", 72, cwd=tmp_path)
     before, after = map(float, re.search(r"(\S+) before, (\S+) after", output).groups())
     assert after < 0.97 * before
+
+
+def test_preference_tuning_lowers_both_terms_and_verify_passes(tmp_path):
+    output = output_of("preference", "fsdp", "--pairs", 60, cwd=tmp_path)
+    (nll, tuned_nll), (dpo, tuned_dpo) = (map(float, pair) for pair in re.findall(r"(\S+) before, (\S+) after", output))
+    assert tuned_nll < nll and dpo == pytest.approx(math.log(2), abs=1e-3) and tuned_dpo < 0.6
+    command = [sys.executable, "-m", "disttrain", "verify", "--config_file", ROOT / "configs" / "fsdp.yaml"]
+    command += ["--updates", 2, ROOT / "examples" / "preference.py", "--pairs", 40]
+    assert "and each matches one plain large batch" in run(command, cwd=tmp_path, timeout=800).output
 
 
 @pytest.mark.parametrize(("name", "config"), [("dates", "fsdp"), ("classify", "fsdp"), ("distil", "deepspeed_zero3")])

@@ -25,6 +25,8 @@ class Handler:
     evaluates: str | None = None
     # "ema" or "logger": one of disttrain's handlers, which must change nothing.
     attaches: str | None = None
+    # "set_data", which it calls with the same data in each epoch, or "terminate_epoch", after `EVALUATED_UPDATE`.
+    calls: str | None = None
     told: Told | None = None
 
 
@@ -83,6 +85,8 @@ HANDLERS = {
     "freeze": Handler("EPOCH_COMPLETED", _freeze, told=Told("[Ff]r[eo]e?z|requires_grad", on("deepspeed"))),
     "validate": Handler(evaluates="validation"),
     "evaluate_training_data": Handler(evaluates="training"),
+    "set_data": Handler(calls="set_data"),
+    "terminate_epoch": Handler(calls="terminate_epoch"),
     "ema": Handler(attaches="ema"),
     "logger": Handler(attaches="logger"),
 }

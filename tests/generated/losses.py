@@ -14,6 +14,7 @@ CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 3.0, 0.5, 2.0])
 HIDDEN_COUNT = Told("count_fn", with_several_micro_batches)
 HIDDEN_SUM = Told("count_fn|sum", with_several_micro_batches)
 COUPLED = Told(r'"loss"', with_several_micro_batches)
+HIDDEN_PARAMETER = Told("do not belong", lambda script: script.wraps_loss)
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,9 @@ class Loss:
     # Whether the script passes `count` as its count_fn, even where the trainer could see the loss itself.
     states_count: bool = False
     adds_up: bool = False
+    # Whether the script wraps it in global_loss, and whether `count` gives a dict.
+    is_global: bool = False
+    is_by_term: bool = False
     told: Told | None = None
 
 
@@ -99,6 +103,18 @@ def _terms(out, y):
 def _terms_with_two_counts(out, y):
     nll, size = cross_entropy(out, y), out.square().mean()
     return {"loss": nll + size, "nll": nll, "size": size}
+
+
+def _rare_terms(out, y):
+    return {
+        "nll": cross_entropy(out, y),
+        "late": 0.5 * cross_entropy(out[:, :, -1], y[:, -1]),
+        "size": out.square().mean(),
+    }
+
+
+def _rare_counts(y):
+    return {"nll": _labelled(y), "late": _labelled(y[:, -1]), "size": len(y)}
 
 
 def _info_nce(out, y):
@@ -169,11 +185,22 @@ LOSSES = {
     "sample_means_counted": Loss(STEP_LABELS, _function(_mean_of_sample_means), len, states_count=True),
     "terms": Loss(VECTOR, _function(_terms)),
     "terms_with_two_counts": Loss(STEP_LABELS, _function(_terms_with_two_counts), told=COUPLED),
+    "terms_counted": Loss(SOME_UNLABELLED, _function(_rare_terms), _rare_counts, states_count=True, is_by_term=True),
+    "terms_with_a_total_counted": Loss(
+        STEP_LABELS,
+        _function(_terms_with_two_counts),
+        lambda y: {"nll": _labelled(y), "size": len(y)},
+        states_count=True,
+        is_by_term=True,
+    ),
+    "global_info_nce": Loss(VECTOR, _function(_info_nce), is_global=True),
+    "global_dice": Loss(FLAGS, _function(_batch_dice), is_global=True),
+    "global_own_parameter": Loss(VECTOR, _module(Uncertainty), is_global=True, told=HIDDEN_PARAMETER),
     "info_nce": Loss(VECTOR, _function(_info_nce), told=COUPLED),
     "batch_dice": Loss(FLAGS, _function(_batch_dice), told=COUPLED),
     "root_mean_square": Loss(VECTOR, _function(lambda out, y: mse_loss(out, y).sqrt()), told=COUPLED),
     "edits_output": Loss(VECTOR, _function(lambda out, y: mse_loss(out.mul_(0.5), y))),
     "edits_unpooled_output": Loss(STEP_VALUES, _function(lambda out, y: out.sub_(y).square().mean())),
     "stateful": Loss(VECTOR, _module(Counting)),
-    "own_parameter": Loss(VECTOR, _module(Uncertainty), told=Told("parameter", lambda script: True)),
+    "own_parameter": Loss(VECTOR, _module(Uncertainty), told=HIDDEN_PARAMETER),
 }

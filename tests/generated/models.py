@@ -1,6 +1,4 @@
-"""Kinds of model, and of optimizer."""
-
-from dataclasses import dataclass, field
+"""Kinds of model."""
 
 import torch
 from torch import nn
@@ -10,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.generated.samples import CLASSES, FEATURES, FIRST_FEATURE, STEPS, TOKEN, VOCABULARY
 from tests.generated.told import Told, on, on_several_ranks, when_sharded, with_several_micro_batches
 
-WIDTH = 7
+WIDTH, TEACHERS_MOMENTUM = 7, 0.3
 
 
 class Block(nn.Module):
@@ -30,6 +28,9 @@ class Plain(nn.Module):
     model_fn = model_transform = None
     # Whether `forward` leaves a `penalty` on the module, which the loss adds.
     has_penalty = False
+    # Whether `model_fn` also calls `teachers[0]`, the average of the weights.
+    has_teacher = False
+    sync_batchnorm = False
 
     def __init__(self, read, shape):
         super().__init__()
@@ -133,8 +134,6 @@ class Unused(Plain):
 
 
 class Scalar(Plain):
-    told = Told("dimension", on("fsdp", "hsdp"))
-
     def change(self):
         self.scale = nn.Parameter(torch.tensor(0.8))
 
@@ -150,6 +149,23 @@ class BatchNorm(Plain):
 
     def mix(self, hidden, tokens):
         return self.blocks(self.norm(hidden.transpose(1, 2)).transpose(1, 2))
+
+
+class SyncedBatchNorm(BatchNorm):
+    told = Told("BatchNorm", lambda script: script.accumulation > 1)
+    sync_batchnorm = True
+
+
+class ConvertedBatchNorm(SyncedBatchNorm):
+    sync_batchnorm = False
+
+    def change(self):
+        self.norm = nn.SyncBatchNorm(WIDTH)
+
+
+class Taught(Plain):
+    has_teacher = True
+    model_fn = staticmethod(lambda model, x: 1.5 * model(x) - 0.5 * model.teachers[0](x))
 
 
 class FrozenBatchNorm(BatchNorm):
@@ -246,6 +262,9 @@ MODELS = {
     "unused": Unused,
     "scalar": Scalar,
     "batchnorm": BatchNorm,
+    "synced_batchnorm": SyncedBatchNorm,
+    "converted_batchnorm": ConvertedBatchNorm,
+    "taught": Taught,
     "frozen_batchnorm": FrozenBatchNorm,
     "layernorm": LayerNorm,
     "max_norm": MaxNorm,
@@ -258,37 +277,4 @@ MODELS = {
     "recomputed": Recomputed,
     "packed_lstm": PackedLstm,
     "attention": Attention,
-}
-
-
-@dataclass(frozen=True)
-class Optimizer:
-    kind: type = torch.optim.SGD
-    settings: dict = field(default_factory=dict)
-    # Whether the biases are a group with half the rate.
-    groups: bool = False
-    max_grad_norm: float | None = None
-    # The factor on the rate after each update.
-    decay: float | None = None
-
-    def build(self, model, loss_fn, lr):
-        """The optimizer, and its scheduler or None."""
-        parameters = [*model.parameters(), *(loss_fn.parameters() if isinstance(loss_fn, nn.Module) else [])]
-        parameters = [p for p in parameters if p.requires_grad]
-        if self.groups:
-            biases = {"params": [p for p in parameters if p.ndim < 2], "lr": lr / 2}
-            parameters = [{"params": [p for p in parameters if p.ndim >= 2]}, biases]
-        optimizer = self.kind(parameters, lr=lr, **self.settings)
-        return optimizer, self.decay and torch.optim.lr_scheduler.ExponentialLR(optimizer, self.decay)
-
-
-# Clipping and Adam hide a wrong scale, so most are plain SGD.
-OPTIMIZERS = {
-    "sgd": Optimizer(),
-    "momentum": Optimizer(settings={"momentum": 0.5, "weight_decay": 0.05}),
-    "groups": Optimizer(groups=True),
-    "scheduled": Optimizer(decay=0.8),
-    "clipped": Optimizer(max_grad_norm=0.5),
-    # A large eps, since a small one blows up the rounding of gradients near zero.
-    "adamw": Optimizer(torch.optim.AdamW, {"eps": 0.1}),
 }

@@ -1,11 +1,13 @@
 """The script in plain PyTorch: one process, and one large batch per update. Nothing here comes from disttrain."""
 
+import copy
 from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from tests.generated.handlers import EVALUATED_UPDATE
+from tests.generated.models import TEACHERS_MOMENTUM
 from tests.generated.samples import sample
 
 
@@ -23,7 +25,10 @@ def train(script, epochs, evaluated_ids, dtype=torch.float64):
     model = script.build_model(read=lambda rows: rows).to(dtype)
     loss_fn = script.kind("loss").make(dtype)
     optimizer, scheduler = script.kind("optimizer").build(model, loss_fn, script.lr)
-    handler = script.kind("handler")
+    handler, per = script.kind("handler"), scheduler and script.kind("optimizer").per
+    # torch's SyncBatchNorm would look for the other ranks.
+    if isinstance(getattr(model, "norm", None), nn.SyncBatchNorm):
+        model.norm.__class__ = nn.BatchNorm1d
 
     def fire(when):
         if handler.when == when:
@@ -34,6 +39,9 @@ def train(script, epochs, evaluated_ids, dtype=torch.float64):
     for windows in epochs:
         for ids in windows:
             fire("ITERATION_STARTED")
+            if model.has_teacher and not any(expected.losses):
+                model.teachers = []
+                model.teachers = [copy.deepcopy(model).requires_grad_(False)]
             model.zero_grad()
             optimizer.zero_grad()
             loss = _loss(script, model, loss_fn, ids, dtype)
@@ -45,12 +53,19 @@ def train(script, epochs, evaluated_ids, dtype=torch.float64):
                 fire("GRADIENTS_COMPUTED")
                 _clip(optimizer, script.kind("optimizer").max_grad_norm)
                 optimizer.step()
-                if scheduler:
+                if per == "update":
                     scheduler.step()
                 fire("STEP_COMPLETED")
+                if per == "plateau":
+                    scheduler.step(1.0)
+                if model.has_teacher:
+                    for average, weight in zip(model.teachers[0].parameters(), model.parameters(), strict=True):
+                        average.lerp_(weight.detach(), TEACHERS_MOMENTUM)
             if handler.evaluates and len(expected.losses) == EVALUATED_UPDATE:
                 expected.evaluation = _mean_square_output(script, model, evaluated_ids, dtype)
         fire("EPOCH_COMPLETED")
+        if per == "epoch":
+            scheduler.step()
     expected.weights = _weights(model, loss_fn)
     return expected
 
@@ -64,7 +79,8 @@ def _predict(script, model, ids, dtype):
 def _loss(script, model, loss_fn, ids, dtype):
     y = torch.stack([script.kind("loss").task.target(sample(script.seed, id)) for id in ids])
     loss = loss_fn(_predict(script, model, ids, dtype), y.to(dtype) if y.is_floating_point() else y)
-    loss = loss["loss"] if isinstance(loss, dict) else loss
+    if isinstance(loss, dict):
+        loss = loss["loss"] if "loss" in loss else sum(term for term in loss.values() if not term.isnan())
     return loss + model.penalty if model.has_penalty else loss
 
 

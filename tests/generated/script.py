@@ -8,17 +8,20 @@ from itertools import chain
 import torch
 
 from tests.generated.batches import BATCHES, COLLATES
-from tests.generated.handlers import HANDLERS
+from tests.generated.handlers import EVALUATED_UPDATE, HANDLERS
 from tests.generated.losses import HIDDEN_SUM, LOSSES
-from tests.generated.models import MODELS, OPTIMIZERS
+from tests.generated.models import MODELS
+from tests.generated.optimizers import OPTIMIZERS
 from tests.generated.samples import sample
 from tests.generated.sources import SOURCES
 from tests.generated.told import Told
 from tests.layouts import Layout
 
 EPOCHS = 2
-# One call of `run`; one call per epoch; a second call with a higher limit; a new trainer from a checkpoint.
-RUNS = ("once", "loop", "continued", "resumed")
+# One call of `run`; one call per epoch; a second call with a higher limit; the same after the engine has loaded its
+# own state; a new trainer from a checkpoint.
+RUNS = ("once", "loop", "continued", "loaded", "resumed")
+_IN_TWO_PARTS = RUNS[2:]
 TABLES = {
     "batch": BATCHES,
     "collate": COLLATES,
@@ -78,7 +81,8 @@ class Script:
         """The ids of each update, before shuffling. A window of which nothing could be read is no update."""
         batches, size = self.index_batches(epoch), self.batches_per_window
         windows = (chain(*batches[first : first + size]) for first in range(0, len(batches), size))
-        return [kept for ids in windows if (kept := self.kind("collate").kept(ids))]
+        found = [kept for ids in windows if (kept := self.kind("collate").kept(ids))]
+        return found[:EVALUATED_UPDATE] if self.handler == "terminate_epoch" and epoch == 0 else found
 
     def item(self, id):
         one = sample(self.seed, id)
@@ -116,20 +120,23 @@ class Script:
 
     def makes_sense(self):
         """False where plain PyTorch fails too, or where the script leaves open what it means."""
-        if self.model == "sparse" and self.optimizer in ("momentum", "adamw"):
+        if self.model == "sparse" and self.optimizer in ("momentum", "adamw", "adafactor", "muon"):
             return False
-        if self.kind("model").has_penalty and self.kind("loss").adds_up:
+        if self.kind("model").has_penalty and (self.kind("loss").adds_up or self.kind("loss").is_by_term):
+            return False
+        # The judge must know which samples the shortened epoch had.
+        if self.handler == "terminate_epoch" and (self.kind("source").shuffled or self.collate.startswith("drops")):
             return False
         # With time first in every part, a batch looks just like an ordinary one of other sizes.
         if self.batch == "time_first_target_too" and self.leaves_size_open:
             return False
+        # A global loss joins along the first dimension, and says so.
+        if self.batch == "time_first_target_too" and self.kind("loss").is_global:
+            return False
         # A second `run` continues only an unfinished one, and an epoch with dropped batches may be one update.
-        if self.run in ("continued", "resumed") and self.collate.startswith("drops") and self.stop_after >= EPOCHS:
+        if self.run in _IN_TWO_PARTS and self.collate.startswith("drops") and self.stop_after >= EPOCHS:
             return False
-        if self.run in ("continued", "resumed") and self.stop_after >= sum(len(self.windows(e)) for e in range(EPOCHS)):
-            return False
-        # A checkpoint holds a loss only if it is in `to_save`.
-        return not (self.run == "resumed" and self.loss == "own_parameter")
+        return self.run not in _IN_TWO_PARTS or self.stop_after < sum(len(self.windows(e)) for e in range(EPOCHS))
 
 
 def draw(seed, layout):

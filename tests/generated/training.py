@@ -9,10 +9,12 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+import disttrain
 from disttrain import DisttrainError, DisttrainWarning, Events, create_supervised_evaluator, create_supervised_trainer
 from disttrain.handlers import Checkpoint, EMAHandler, TensorboardLogger
 from disttrain.metrics import Loss
 from tests.generated.handlers import EVALUATED_UPDATE
+from tests.generated.models import TEACHERS_MOMENTUM
 from tests.generated.samples import ids_in
 from tests.generated.script import EPOCHS, VALIDATION_IDS
 from tests.generated.sources import Growth, Items
@@ -80,13 +82,13 @@ class _Training:
             else:
                 if script.run != "once":
                     trainer.run(self.data, max_epochs=EPOCHS, max_iters=script.stop_after)
+                if script.run == "loaded":
+                    trainer.load_state_dict(trainer.state_dict())
                 if script.run == "resumed":
                     self.closing.close()
                     trainer = self.build(seed=1)
                 trainer.run(self.data, max_epochs=EPOCHS)
         self.seen.weights = {name: trainer.weights.full(name).cpu() for name in trainer.weights.names()}
-        if isinstance(self.losses[-1], nn.Module):
-            self.seen.weights |= {name: p.detach() for name, p in self.losses[-1].named_parameters("loss_fn")}
         self.seen.loss_calls = sum(getattr(loss, "calls", 0) for loss in self.losses)
 
     def build(self, seed=0):
@@ -95,10 +97,16 @@ class _Training:
         loss = script.kind("loss").make(torch.float32)
         self.losses.append(loss)
         optimizer, scheduler = script.kind("optimizer").build(model, loss, script.lr)
+        loss_fn = self.wrapped(loss, model) if script.wraps_loss else loss
+        if script.kind("optimizer").per == "epoch":
+            scheduler = disttrain.per_epoch(scheduler)
+        elif script.kind("optimizer").per == "plateau":
+            scheduler = disttrain.on_plateau(scheduler, lambda _: 1.0, Events.STEP_COMPLETED)
         trainer = create_supervised_trainer(
             model,
             optimizer,
-            self.wrapped(loss, model) if script.wraps_loss else loss,
+            disttrain.global_loss(loss_fn) if script.kind("loss").is_global else loss_fn,
+            sync_batchnorm=model.sync_batchnorm,
             count_fn=self.count_fn(),
             lr_scheduler=scheduler,
             max_grad_norm=script.kind("optimizer").max_grad_norm,
@@ -111,6 +119,8 @@ class _Training:
         if event := script.kind("source").grows_at:
             trainer.add_event_handler(Events[event], self.grow, event == "EPOCH_COMPLETED")
         self.attach_handler(trainer, model, optimizer)
+        if model.has_teacher:
+            model.teachers = [EMAHandler(model, TEACHERS_MOMENTUM).attach(trainer, "teacher").teacher()]
         if script.run == "resumed":
             checkpoint = Checkpoint(self.folder / "checkpoints", to_save={"growth": Growth(self.items)})
             checkpoint.attach(trainer, Events.ITERATION_COMPLETED(once=script.stop_after))
@@ -161,11 +171,23 @@ class _Training:
             trainer.add_event_handler(Events[handler.when], lambda: handler.edit(model, optimizer))
         if handler.evaluates:
             trainer.add_event_handler(Events.ITERATION_COMPLETED, self.evaluate, model, handler.evaluates)
+        if handler.calls == "set_data":
+            trainer.add_event_handler(Events.EPOCH_STARTED | Events.STARTED, self.set_data)
+        if handler.calls == "terminate_epoch":
+            trainer.add_event_handler(Events.ITERATION_COMPLETED, self.terminate_epoch)
         if handler.attaches == "ema":
             EMAHandler(model).attach(trainer)
         if handler.attaches == "logger":
             logger = self.closing.enter_context(TensorboardLogger(self.folder / "logs"))
             logger.watch(trainer, norms_every=1, histograms_every=2)
+
+    def set_data(self, trainer):
+        if trainer.last_event_name is Events.EPOCH_STARTED or self.script.run in ("loaded", "resumed"):
+            trainer.set_data(self.data)
+
+    def terminate_epoch(self, trainer):
+        if len(self.seen.updates) == EVALUATED_UPDATE and trainer.accelerator.is_last_process:
+            trainer.terminate_epoch()
 
     def evaluate(self, trainer, model, which):
         if len(self.seen.updates) != EVALUATED_UPDATE:

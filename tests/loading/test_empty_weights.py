@@ -139,9 +139,10 @@ def test_the_type_of_the_block_and_a_later_cast_hold():
     assert_same_state(model, numbered_build(build).float())
 
 
-def test_the_block_touches_no_memory():
+def test_the_block_touches_no_memory(monkeypatch):
     import psutil
 
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     built_empty(Odd)
     before = psutil.Process().memory_info().rss
     torch.use_deterministic_algorithms(True)

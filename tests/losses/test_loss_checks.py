@@ -138,6 +138,20 @@ def test_faulty_losses_are_told_once_on_every_rank(ranks):
         train(lambda p, y: cross_entropy(p, y))
 
 
+@pytest.mark.parametrize("wrap", [lambda y: y, lambda y: {"labels": y}], ids=["tensors", "dicts"])
+def test_single_samples_with_a_list_of_targets_are_joined_too(wrap):
+    def run(loss_fn):
+        def on_a_list(y_pred, y):
+            return loss_fn(y_pred, torch.stack([one["labels"] if isinstance(one, dict) else one for one in y]))
+
+        train(on_a_list, Y.clamp(min=0), 1, count_fn=len, prepare_batch=lambda batch: (batch[0], [wrap(batch[1][0])]))
+
+    with told(COUPLED):
+        run(lambda y_pred, y: cross_entropy(y_pred, y) + y_pred.softmax(1).mean((0, 2)).square().sum())
+    with told():
+        run(cross_entropy)
+
+
 def test_batches_of_one_sample_are_joined_to_find_a_coupled_loss():
     def smoothed_dice(y_pred, y):
         scores, truth = y_pred.sigmoid(), functional.one_hot(y.clamp(min=0), CLASSES).transpose(1, 2)

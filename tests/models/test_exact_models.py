@@ -275,13 +275,6 @@ def test_each_batch_draws_its_own_dropout_mask_from_the_seed(ranks):
     assert len(set(masks.values())) == 12 and masks == masks_of(1) != masks_of(2)
 
 
-@on_ranks([FSDP, FSDP1, ZERO3])
-def test_optimizers_that_need_whole_tensors_are_refused(ranks):
-    model = Net()
-    with pytest.raises(ConfigurationError, match="Adafactor needs whole tensors"):
-        create_supervised_trainer(model, torch.optim.Adafactor(model.parameters()), nn.CrossEntropyLoss())
-
-
 @on_ranks([CPU, DDP])
 def test_replicated_backends_take_any_optimizer(ranks):
     check_against_reference(Net(), make_optimizer=lambda model: torch.optim.Adafactor(model.parameters(), lr=0.1))

@@ -14,10 +14,11 @@ from tests.launching import ROOT
 MODULES = ("disttrain", "disttrain.handlers", "disttrain.metrics", "disttrain.checkpoint")
 # Public methods of classes that also have methods for the package's own use.
 METHODS = {
-    "Engine": "run terminate on add_event_handler remove_event_handler has_event_handler fire_event",
+    "Engine": "run terminate on add_event_handler remove_event_handler has_event_handler fire_event "
+    "terminate_epoch set_data state_dict load_state_dict",
     "Metric": "attach reset update compute",
     "Checkpoint": "attach",
-    "EMAHandler": "attach applied",
+    "EMAHandler": "attach applied teacher",
     "TensorboardLogger": "attach attach_output_handler attach_opt_params_handler watch close",
     "EarlyStopping": "attach",
     "ProgressBar": "attach log_message",
@@ -49,7 +50,7 @@ def surface():
                 described(f"{path}.{method}", getattr(value, method)) for method in METHODS.get(name, "").split()
             )
     yield from (f"state.{field}" for field in State.__dataclass_fields__)
-    internal = ("order_checksum", "origin", "size_is_known")
+    internal = ("order_checksum", "origin", "size_is_known", "term_counts", "term_weights")
     yield from (f"micro_batch.{field}" for field in MicroBatch.__dataclass_fields__ if field not in internal)
     yield described("trainer.full_state_dict", Trainer.full_state_dict)
     for method in ("names", "norms", "total_norm", "full", "set", "apply_"):

@@ -74,7 +74,6 @@ def test_prepared_objects_are_refused():
     ("attempt", "message"),
     [
         (lambda data: trainer_for(nn.CrossEntropyLoss(reduction="none")), 'reduction="none"'),
-        (lambda data: trainer_for(lambda y_pred, y: {"a": y_pred.mean()}).run(data), 'total under "loss"'),
         (lambda data: trainer_for(lambda y_pred, y: y_pred.mean().detach()).run(data), "no gradient"),
         (lambda data: trainer_for(count_fn=lambda y: y).run(data), "count_fn must return one"),
         (lambda data: trainer_for().run([{"x": 1, "y": 2}]), "prepare_batch"),

@@ -77,8 +77,8 @@ def test_copies_that_drift_apart_are_caught(verdict, script, layout):
     assert_caught(verdict, script)
 
 
-@verified_on([ZERO2], [scripts.optimizer_that_needs_whole_tensors])
-def test_an_optimizer_that_needs_whole_tensors_is_caught(verdict, script, layout):
+@verified_on([ZERO2], [scripts.step_hook_that_needs_whole_tensors])
+def test_a_step_hook_that_needs_whole_tensors_is_caught(verdict, script, layout):
     assert_caught(verdict, script)
 
 

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from disttrain import graphs, nested
-from disttrain.backends.fsdp.units import Unit, is_freed, next_operation_number, number_of
+from disttrain.backends.fsdp.units import Unit, is_freed
 from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
 from disttrain.errors import ConfigurationError
 from disttrain.models.layers import has_max_norm
@@ -193,7 +193,7 @@ class Gathering:
     def _before_call(self, unit: Unit, *_: Any) -> None:
         self._unwatch(unit)
         unit.close()
-        self._running.append(_Call(unit, next_operation_number()))
+        self._running.append(_Call(unit, graphs.next_operation_number()))
 
     def _entered(self, unit: Unit, *_: Any) -> None:
         self._hook_gradients(unit)
@@ -214,7 +214,7 @@ class Gathering:
         if unit is not self._root and (unit in self._held or any(map(is_freed, outputs))):
             self.hold(unit)
         if call is not None and torch.is_grad_enabled():
-            call.end = next_operation_number()
+            call.end = graphs.next_operation_number()
             self._calls.append(call)
             for tensor in outputs:
                 if tensor.grad_fn is not None:
@@ -299,7 +299,7 @@ class Gathering:
         for unit in self._held:  # The root comes first.
             loss.register_hook(unit.start_backward)
         readers = graphs.readers(loss)
-        numbers = {node: number_of(node) for node in readers}
+        numbers = {node: graphs.number_of(node) for node in readers}
         ordered = sorted(readers, key=numbers.__getitem__)
         for call in sorted(self._calls, key=lambda call: call.start):
             if call.unit not in self._held:

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,14 +12,18 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.distributed.fsdp.wrap import size_based_auto_wrap_policy
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from disttrain.backends.fsdp.gathering import Gathering
+from disttrain.backends.fsdp.scalars import Scalars
 from disttrain.backends.fsdp.units import Unit
 from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
 from disttrain.backends.fsdp.wrapping import Wrapping
 from disttrain.backends.inventory import Inventory
 from disttrain.backends.model import ON_META_DEVICE, DistributedModel, LossFn, ModelFn, Progress
 from disttrain.errors import ConfigurationError, DisttrainError
+from disttrain.models import replicas
 from disttrain.runtime import capacity, comm
 from disttrain.runtime.checks import Checks
 
@@ -40,13 +44,16 @@ class Fsdp(DistributedModel):
             )
         self._refuse_unusual_parameters()
         self.clear_gradients()
+        self._scalars = Scalars(inventory, self.device)
+        self.left_whole = set(self._scalars.parameters)
         with self._own_plugin() as plugin:
             self._configure(plugin)
             wrapping = Wrapping(inventory)
             if plugin.transformer_cls_names_to_wrap is None:
                 plugin.transformer_cls_names_to_wrap = wrapping.block_classes()
             by_size = plugin.auto_wrap_policy is size_based_auto_wrap_policy
-            with wrapping.embeddings_hidden_if_unfit(None if by_size else plugin.transformer_cls_names_to_wrap):
+            blocks = None if by_size else plugin.transformer_cls_names_to_wrap
+            with wrapping.embeddings_hidden_if_unfit(blocks), self._scalars.hidden():
                 self.module = self._prepare()
         self._units = self._find_units()
         if untied := self._untied():
@@ -57,6 +64,7 @@ class Fsdp(DistributedModel):
         originals = self.parameters
         self._locate_shards()
         self._watch_weights(originals)
+        self._follow_freezing()
         self._note_placement()
 
     def _refuse_unusual_parameters(self) -> None:
@@ -67,9 +75,7 @@ class Fsdp(DistributedModel):
                     "torch.jit.script or trace, or use DDP."
                 )
         for name, parameter in self.parameters.items():
-            if not parameter.ndim:
-                raise ConfigurationError(f"FSDP cannot shard {name}, which has no dimension. Give it the shape (1,).")
-            if not self._can_shard(parameter):
+            if parameter.ndim and not self._can_shard(parameter):
                 raise ConfigurationError(
                     f"{type(self).__name__.upper()} cannot shard {name}, which is {parameter.dtype}. Make a constant a "
                     "buffer, store complex weights as real pairs for torch.view_as_complex, or use DDP."
@@ -92,6 +98,9 @@ class Fsdp(DistributedModel):
         self.reshard()  # After a bare forward pass, the model lists gathered stand-ins.
         return super().is_unchanged()
 
+    def _follow_freezing(self) -> None:
+        self.usage.watch(self._scalars.parameters)
+
     def _forget_unfinished_update(self) -> None:
         if self._progress is Progress.ACCUMULATING:
             raise DisttrainError(
@@ -108,6 +117,8 @@ class Fsdp(DistributedModel):
         for alias, name in self.inventory.aliases.items():
             owners[name].append(self.inventory.owner(alias))
         for name, place in self.places.items():
+            if name in self.left_whole:
+                continue
             unit = self._units[self._unit_of(name)]
             self._weights[name] = Weight(self.gathering, unit, place, owners[name], originals[name])
             self.gathering.weights[unit].append(self._weights[name])
@@ -157,11 +168,23 @@ class Fsdp(DistributedModel):
     def training(self, checks: Checks) -> Iterator[None]:
         # FSDP2 warns that it loses track of an output that is edited in place. Gathering does not lose it.
         warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
-        with super().training(checks):
+        with super().training(checks), register_optimizer_step_pre_hook(self._check_other_optimizer):
             try:
                 yield
             finally:
                 self.gathering.reset()
+
+    def _check_other_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
+        if optimizer in replicas.trainers_optimizers or not self.checks.wants("optimizers"):
+            return
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            if weight := weight_behind(parameter, Role.REPLACED):
+                self.checks.tell(
+                    "optimizers",
+                    f"A second {type(optimizer).__name__} holds {weight.name} from before FSDP replaced it, so its "
+                    "step moves nothing. Give the trainer a list of optimizers, or create that one after the trainer.",
+                )
+                return
 
     def foreign(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
         # One that FSDP replaced still stands for the model's own.
@@ -205,6 +228,7 @@ class Fsdp(DistributedModel):
             super()._backward(anchored, factor)
 
     def end_window(self) -> None:
+        self._scalars.average_gradients()
         super().end_window()
         self.gathering.in_window = self.gathering.looks_for_edits = False
         self.gathering.look_for_unreduced()
@@ -213,11 +237,11 @@ class Fsdp(DistributedModel):
                 self._run_accumulation_hooks(weight)
         self._share_findings()
 
-    def clip_with_accelerate(self, limit: float, norm_type: float) -> Tensor | None:
+    def clip_with_accelerate(self, limit: float, norm_type: float, others: Sequence[Tensor] = ()) -> Tensor | None:
         # Private: Accelerate finds the model by comparing lists of parameters, which raises at any other model's.
         everything, self.accelerator._models = self.accelerator._models, [self.module]
         try:
-            return super().clip_with_accelerate(limit, norm_type)
+            return super().clip_with_accelerate(limit, norm_type, others)
         finally:
             self.accelerator._models = everything
 
@@ -232,7 +256,15 @@ class Fsdp(DistributedModel):
     def _run_accumulation_hooks(self, weight: Weight) -> None:
         raise NotImplementedError
 
-    def agree_on_usage(self, usage_agrees: bool) -> None:
+    @contextmanager
+    def stepping(self, usage_agrees: bool, number: int) -> Iterator[None]:
+        self._agree_on_usage(usage_agrees)
+        # A handler may have called the model since the backward pass.
+        self.reshard()
+        with self.gathering.unwatched(), super().stepping(True, number):
+            yield
+
+    def _agree_on_usage(self, usage_agrees: bool) -> None:
         """Make `usage.used` that of all ranks, and warn of the findings that travelled in it."""
         self.usage.used = self.usage.used_on_any_rank(usage_agrees)
         for finding in sorted(self.usage.used - self.parameters.keys()):
@@ -244,4 +276,4 @@ class Fsdp(DistributedModel):
         self.gathering.reshard()
 
     def _weight(self, name: str) -> Tensor:
-        return self._weights[name].local()
+        return self.parameters[name] if name in self.left_whole else self._weights[name].local()

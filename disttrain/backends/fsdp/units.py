@@ -266,15 +266,6 @@ def _show_shards(state: Any, handle: Any) -> None:
         runtime._reshard(state, handle, free_unsharded_flat_param=False)
 
 
-def next_operation_number() -> int:
-    """Autograd numbers its operations in the order in which this thread records them."""
-    return torch.autograd._get_sequence_nr()
-
-
-def number_of(operation: Any) -> int:
-    return operation._sequence_nr()
-
-
 def is_freed(tensor: Tensor) -> bool:
     """Whether this is a whole weight, or a view of one, whose memory FSDP has taken back."""
     shares = tensor._base is not None or type(tensor) is nn.Parameter

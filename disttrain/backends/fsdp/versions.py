@@ -141,7 +141,8 @@ class Fsdp1(Fsdp):
     def _untied(self) -> set[str]:
         # Each unit flattens a copy of its own, while the names still show one parameter.
         units, aliases = self._units, self.inventory.aliases
-        return {path for path in aliases if units[self._unit_of(path)] is not units[self._unit_of(aliases[path])]}
+        flattened = [path for path, name in aliases.items() if name not in self.left_whole]
+        return {path for path in flattened if units[self._unit_of(path)] is not units[self._unit_of(aliases[path])]}
 
     def stepped_tensor(self, name: str) -> Tensor | None:
         return self.parameters[name] if self.places[name].length else None

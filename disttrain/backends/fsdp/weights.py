@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode  # Private: 
 from torch.utils.hooks import RemovableHandle
 
 from disttrain import nested
-from disttrain.backends.fsdp import operations as operations
+from disttrain.backends.fsdp import operations
 from disttrain.backends.fsdp.units import Unit
 from disttrain.errors import ConfigurationError
 from disttrain.runtime.user_collectives import refusing_collectives

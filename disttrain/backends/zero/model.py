@@ -6,6 +6,7 @@ parameter; the local pieces are reached through its private attributes, pinned b
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,14 +16,15 @@ from disttrain.backends.model import DistributedModel, ModelFn
 from disttrain.backends.zero import precision as zero_precision
 from disttrain.backends.zero.edits import Edits
 from disttrain.backends.zero.order import ReductionOrder
-from disttrain.errors import ConfigurationError
+from disttrain.errors import ConfigurationError, RankMismatchError
+from disttrain.models import replicas
 from disttrain.shards import Shard
 
 
 class Zero(DistributedModel):
     """DeepSpeed shards a model together with its optimizer, so it runs only once an updater has called `start`."""
 
-    sharded = runs_parts = True
+    sharded = runs_parts = takes_one_optimizer = True
     accelerate_clips = ()
     # DeepSpeed's engine.
     module: Any = None
@@ -172,7 +174,19 @@ class Zero(DistributedModel):
     def usage_checksum(self) -> int:
         return self._order.checksum ^ super().usage_checksum()
 
-    def tell_of_missed_gradients(self) -> None:
+    def stepping(self, usage_agrees: bool, number: int) -> AbstractContextManager[Any]:
+        if not usage_agrees:
+            raise RankMismatchError(
+                "The ranks used different parameters in this update, or their modules in a different order, so ZeRO "
+                "mixed up their gradients. Use DDP for a model whose branches depend on the batch."
+            )
+        self._tell_of_missed_gradients()
+        self.edits.sync()
+        if replicas.is_due(number):
+            self.edits.check()
+        return nullcontext()
+
+    def _tell_of_missed_gradients(self) -> None:
         if name := self._stray_gradient:
             self.checks.tell(
                 "gradients",

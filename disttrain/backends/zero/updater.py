@@ -9,11 +9,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from disttrain.backends.updater import Updater, WholeState
+from disttrain.backends.updater import Idle, Updater, WholeState
 from disttrain.backends.zero import config as zero_config
 from disttrain.backends.zero.model import Zero
 from disttrain.backends.zero.stages import Zero3
-from disttrain.errors import ConfigurationError, NonFiniteError, RankMismatchError
+from disttrain.errors import ConfigurationError, NonFiniteError
 from disttrain.models import replicas
 from disttrain.runtime import comm
 from disttrain.shards import Shard
@@ -131,19 +131,10 @@ class ZeroUpdater(Updater):
         # DeepSpeed builds an Adagrad anew, so the optimizer that steps may not be the user's.
         return self.backend.zero.optimizer.state
 
-    def _step(self, usage_agrees: bool) -> None:
-        if not usage_agrees:
-            raise RankMismatchError(
-                "The ranks used different parameters in this update, or their modules in a different order, so ZeRO "
-                "mixed up their gradients. Use DDP for a model whose branches depend on the batch."
-            )
+    def step(self) -> None:
         backend = self.backend
-        backend.tell_of_missed_gradients()
-        backend.edits.sync()
-        if replicas.is_due(self.steps + 1):
-            backend.edits.check()
         # ZeRO steps one flat tensor, unused parameters included. Put those back afterwards.
-        unused = sorted(backend.stepped - backend.usage.used)
+        unused = [] if isinstance(self.optimizer, Idle) else sorted(backend.stepped - backend.usage.used)
         self._tell_of_shared_step_count()
         self._behind.update(unused)
         before = [self._copy_of(name) for name in unused]
@@ -208,8 +199,8 @@ class Zero3Updater(ZeroUpdater):
         for index, master in enumerate(self.backend.masters()):
             groups[self.backend.zero.sub_group_to_group_id[index]]["params"].append(master)
 
-    def _step(self, usage_agrees: bool) -> None:
-        super()._step(usage_agrees)
+    def step(self) -> None:
+        super().step()
         self._show_masters()
         self.backend.note_gradient_buffers()
 

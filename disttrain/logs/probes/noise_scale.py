@@ -16,6 +16,7 @@ from disttrain.logs import tags
 from disttrain.logs.probes.base import Probe
 from disttrain.logs.record import Record
 from disttrain.logs.tags import tag_for
+from disttrain.losses.global_loss import GlobalLoss
 from disttrain.runtime import comm
 from disttrain.runtime.devices import read_together
 from disttrain.shards import whole_shard
@@ -54,6 +55,11 @@ class NoiseScaleHandler(Probe):
 
     def check_run(self, trainer: Trainer) -> None:
         assert trainer.feed is not None
+        if isinstance(trainer.loss_fn, GlobalLoss):
+            raise ConfigurationError(
+                "NoiseScaleHandler takes an update's batches for independent samples of the gradient, but under "
+                "global_loss they share one loss. Remove the handler."
+            )
         if comm.world.size * trainer.feed.batches_per_rank < 2:
             raise ConfigurationError(
                 "NoiseScaleHandler compares the batches of an update, but there is only one. Use more ranks, or "
@@ -95,7 +101,8 @@ class NoiseScaleHandler(Probe):
                 "happens to a module that runs twice under FSDP1 or under reentrant activation checkpointing. "
                 "Use FSDP2 or DDP with use_reentrant=False, or remove the handler."
             )
-        squared_norm = trainer.gradients.total_norm() ** 2
+        # A backend shows the parts of the model's gradient only, and not those of the loss's parameters.
+        squared_norm = math.hypot(*trainer.gradients.norms(2, trainer.backend.trainable_names()).values()) ** 2
         if batches < 2 or not math.isfinite(weighted_squares + squared_norm):
             return Record()
         variance = max(0.0, weighted_squares - squared_norm) / (batches - 1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from disttrain.logs.probes.base import Reading
 from disttrain.logs.record import Record
 from disttrain.logs.tags import tag_for
 from disttrain.runtime import comm
+from disttrain.supervised import Trainer
 
 _AFTER_THE_STEP = list(Events)[list(Events).index(Events.STEP_COMPLETED) :]
 
@@ -113,9 +115,11 @@ class OptimizerParamsHandler(Reading):
 
     def read(self, engine: Engine, event_name: Any) -> Record:
         values = [group[self.param_name] for group in self.optimizer.param_groups]
-        stepped = getattr(engine, "optimizer", None) is self.optimizer and event_name in _AFTER_THE_STEP
-        if self.param_name == "lr" and stepped:
-            values = engine.state.learning_rates or values
+        optimizers = engine.step.updaters.optimizers if isinstance(engine, Trainer) else []
+        if self.param_name == "lr" and self.optimizer in optimizers and event_name in _AFTER_THE_STEP:
+            first = sum(len(earlier.param_groups) for earlier in optimizers[: optimizers.index(self.optimizer)])
+            used = engine.state.learning_rates[first : first + len(values)]
+            values = [None if math.isnan(rate) else rate for rate in used] or values
         by_group = {tags.group(index): value for index, value in enumerate(values)}
         return Record(dict(_flatten(tag_for(self.tag, self.param_name), by_group)))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import backends
-from disttrain.backends import DistributedModel, parts
+from disttrain.backends import DistributedModel, Parameters, parts
 from disttrain.backends.inventory import plain_name, refuse_wrapped
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
@@ -61,15 +61,18 @@ def choose(whitelist: Whitelist, candidates: Mapping[str, Any], what: str) -> li
 
 
 class Selection:
-    """The chosen parameters of a model or of a part of one, by the names that the model gives them."""
+    """The chosen parameters of a model or of a part of one, by the names that the model gives them.
+
+    A trainer's whole model also stands for those of the loss that its optimizers hold.
+    """
 
     def __init__(self, model: nn.Module, whitelist: Whitelist, depth: int | None) -> None:
         self._model, self._whitelist = require_module(model), whitelist
         self._depth = None if depth is None else require_count("depth", depth)
-        self._backend = backends.backend_of(model)
+        self._parameters = backends.parameters_of(model)
         # From each chosen parameter's name in the backend to its name in `model`, as that is logged.
         self._names: dict[str, str] = {}
-        if self._backend is not None:
+        if self._parameters is not None:
             self._select()
             return
         # The whitelist is checked now, for an early error. But flat or empty parameters may be shards, whose shapes
@@ -79,38 +82,48 @@ class Selection:
         if look_whole or not callable(whitelist):
             self._choose({name: _stand_in(p.shape, p.dtype, p.requires_grad) for name, p in found.items()})
 
-    def locate(self, engine: Engine) -> DistributedModel | None:
-        """Find the backend that holds the model. None means that no trainer has prepared it."""
-        backend = backends.backend_of(self._model)
-        if backend is None:
+    def locate(self, engine: Engine) -> Parameters | None:
+        """Find the parameters that hold the model's. None means that no trainer has prepared it."""
+        trainers = (found.step.parameters for found in (engine, *Engine.running) if isinstance(found, Trainer))
+        own = backends.parameters_of(self._model)
+        parameters: Parameters | None
+        if own is not None:
+            parameters = next((found for found in trainers if found.backend is own.backend), own)
+        else:
             around = (getattr(found.step, "backend", None) for found in (engine, *Engine.running))
-            running = (found for found in around if isinstance(found, DistributedModel))
-            backend = next((b for b in running if path_in(b, self._model) is not None), None)
-        if backend is None:
-            backend = next((b for b in parts.owners_of(self._model) if path_in(b, self._model) is not None), None)
-        if backend is not self._backend or not self._names:
-            self._backend = backend
+            others = [found for found in around if isinstance(found, DistributedModel)] + parts.owners_of(self._model)
+            candidates = [*trainers, *map(Parameters, others)]
+            parameters = next((found for found in candidates if self._path_in(found) is not None), None)
+        if parameters != self._parameters or not self._names:
+            self._parameters = parameters
             self._select()
-        return backend
+        return parameters
+
+    def _path_in(self, parameters: Parameters) -> str | None:
+        """As `path_in`, but the module may also be the loss, or a part of it."""
+        if (path := path_in(parameters.backend, self._model)) is not None:
+            return path
+        names = {id(parameter): plain_name(name) for name, parameter in self._model.named_parameters()}
+        return next((path.removesuffix(names[id(p)]) for path, p in parameters.of_loss.items() if id(p) in names), None)
 
     def require_trained_by(self, trainer: Trainer, handler: object) -> None:
-        if self.locate(trainer) is not trainer.backend:
+        if self.locate(trainer) != trainer.step.parameters:
             raise ConfigurationError(
                 f"{type(handler).__name__} was given a model that this trainer does not train. Pass the "
                 "trainer's model, or one of its modules."
             )
 
     def _select(self) -> None:
-        backend = self._backend
-        if backend is None:
+        parameters = self._parameters
+        if parameters is None:
             parts.refuse_shards(self._model, "Pass the trainer's model, and choose with a whitelist.")
             refuse_wrapped(self._model)
             first = {id(parameter): name for name, parameter in self._model.named_parameters()}
             found = self._model.named_parameters(remove_duplicate=False)
             stored = {plain_name(name): first[id(parameter)] for name, parameter in found}
         else:
-            prefix = path_in(backend, self._model) or ""
-            everything = {name: name for name in backend.parameters} | backend.inventory.aliases
+            prefix = self._path_in(parameters) or ""
+            everything = {name: name for name in parameters.by_name} | parameters.backend.inventory.aliases
             stored = {path.removeprefix(prefix): name for path, name in everything.items() if path.startswith(prefix)}
         asks = callable(self._whitelist)
         candidates = {shown: self._stand_in_for(name) if asks else None for shown, name in stored.items()}
@@ -132,28 +145,28 @@ class Selection:
             ) from error
 
     def _stand_in_for(self, name: str) -> nn.Parameter:
-        if (backend := self._backend) is None:
+        if (parameters := self._parameters) is None:
             real = self._model.get_parameter(name)
             return _stand_in(real.shape, real.dtype, real.requires_grad)
-        shape, dtype = backend.inventory.shapes[name], backend.master_dtype(name)
-        return _stand_in(shape, dtype, backend.parameters[name].requires_grad)
+        shape, dtype = parameters.place(name).shape, parameters.master_dtype(name)
+        return _stand_in(shape, dtype, parameters.by_name[name].requires_grad)
 
     def names(self) -> list[str]:
         return list(self._names)
 
     def trainable_names(self) -> list[str]:
-        assert self._backend is not None
-        return [name for name in self._backend.trainable_names() if name in self._names]
+        assert self._parameters is not None
+        return [name for name in self._parameters.trainable_names() if name in self._names]
 
     def weights(self) -> list[Shard]:
-        if self._backend is not None:
-            return self._backend.weights(self._names)
+        if self._parameters is not None:
+            return self._parameters.weights(self._names)
         owned = comm.world.rank == 0
         return [whole_shard(self._model.get_parameter(name).detach(), name, owned) for name in self._names]
 
     def whole_weight(self, name: str) -> Tensor:
-        if self._backend is not None:
-            return Weights(self._backend).full(name)
+        if self._parameters is not None:
+            return Weights(self._parameters).full(name)
         return self._model.get_parameter(name).detach().clone()
 
     def group(self, shards: Iterable[Shard]) -> dict[str, list[int]]:

@@ -1,5 +1,6 @@
 """The scalars of `TensorboardLogger.watch`. An ordinary update's come from the state, at no further cost."""
 
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -113,9 +114,9 @@ class TrainingSignals:
         state, options = self._trainer.state, self._trainer.options
         scalars = {tags.LOSS: state.loss, tags.GRAD_NORM: state.grad_norm}
         scalars |= {f"{tags.LOSS}/{name}": value for name, value in state.loss_terms.items()}
-        scalars |= {
-            f"{tags.LEARNING_RATE}/{tags.group(index)}": rate for index, rate in enumerate(state.learning_rates)
-        }
+        for index, rate in enumerate(state.learning_rates):
+            if not math.isnan(rate):  # The optimizer chooses that one itself.
+                scalars[f"{tags.LEARNING_RATE}/{tags.group(index)}"] = rate
         scalars[tags.SKIPPED_UPDATES] = state.skipped_updates
         if state.skip_reason is None and options.max_grad_value is None:
             limit = options.max_grad_norm

@@ -63,9 +63,9 @@ class _OfWeights(_TensorHandler, Reading):
     _kind = tags.WEIGHTS
 
     def read(self, engine: Engine, event_name: Any) -> Record:
-        backend = self._selection.locate(engine)
+        parameters = self._selection.locate(engine)
         shards = self._selection.weights()
-        complete = backend is not None and len(shards) == len(backend.parameters)
+        complete = parameters is not None and len(shards) == len(parameters.by_name)
         return self._summarise(shards, self._selection.whole_weight, complete)
 
 

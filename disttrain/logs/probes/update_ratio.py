@@ -56,7 +56,7 @@ class UpdateRatioHandler(Probe):
     @torch.no_grad()
     def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
         self._selection.locate(trainer)
-        shards = trainer.backend.weights(self._selection.trainable_names())
+        shards = trainer.step.parameters.weights(self._selection.trainable_names())
         strides = strides_within([shard.place.numel for shard in shards], self._max_elements)
         self._before = [
             (Shard(shard.place, _sample(shard, stride).clone() if shard.place.owned else None), stride)
@@ -70,7 +70,7 @@ class UpdateRatioHandler(Probe):
         if not copies:
             return Record()
         sizes = global_norms(copies, 2)
-        after = trainer.backend.weights([copy.place.name for copy in copies])
+        after = trainer.step.parameters.weights([copy.place.name for copy in copies])
         for (copy, stride), shard in zip(self._before, after, strict=True):
             if copy.data is not None:
                 copy.data.sub_(_sample(shard, stride))
