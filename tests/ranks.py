@@ -165,6 +165,7 @@ def _run_cases(folder):
         ranks.tmp.mkdir(exist_ok=True)
         result = folder / f"{key}.{ranks.rank}.result"
         if comm.Service.may_exist:
+            gc.unfreeze()
             gc.collect()  # An earlier case's sharded teacher would add collectives to all later ones.
         gc.freeze()  # DeepSpeed collects garbage many times per engine, which would take most of the time.
         faulthandler.dump_traceback_later(CASE_TIMEOUT, exit=True)
