@@ -60,7 +60,7 @@ def _stand_in_for_the_other_writers(saver: Saver, snapshot: Snapshot, everyone: 
     global _seconds_of_simulation
     began = time.process_time()
     for rank, (blocks, _) in enumerate(everyone[1:], 1):
-        (saver._folder.unfinished(snapshot.position) / tensors.file_of_rank(rank)).touch()
+        (saver._folder.unfinished(snapshot.position) / tensors.file_of_rank(rank)).write_bytes(b"")
         sharded = (block for block in blocks if block.sizes != block.shape)
         blocks[:] = [block._replace(offsets=(rank * block.sizes[0], *block.offsets[1:])) for block in sharded]
     _seconds_of_simulation += time.process_time() - began

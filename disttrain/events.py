@@ -91,6 +91,7 @@ class Events(EventEnum):
     STEP_COMPLETED = "step_completed"
     STEP_SKIPPED = "step_skipped"
     ITERATION_COMPLETED = "iteration_completed"
+    ROLLED_BACK = "rolled_back"
     TERMINATE_SINGLE_EPOCH = "terminate_single_epoch"
     EPOCH_COMPLETED = "epoch_completed"
     TERMINATE = "terminate"

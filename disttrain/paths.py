@@ -5,10 +5,16 @@ import re
 from pathlib import Path
 from typing import Any
 
+from fsspec.implementations.local import LocalFileSystem
+
 from disttrain.errors import ConfigurationError
+from disttrain.stores import Location, RemotePath
 
 # One slash is enough, since Path("s3://x") has already dropped the other. One letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(:|[/\\])")
+_WHOLE_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://.+")
+# What a user may pass as a location.
+GIVEN = (str, os.PathLike, RemotePath)
 
 
 def local_path(name: str, value: Any) -> Path:
@@ -22,3 +28,26 @@ def typed_path(name: str, value: Any) -> Path:
     """The same rule for a command, which never changes its folder: a relative path stays as the user typed it."""
     local_path(name, value)
     return Path(os.path.expanduser(value))
+
+
+def location(name: str, value: Any) -> Location:
+    """As `local_path`, or the URL of a store."""
+    return _at_a_url(name, value) or local_path(name, value)
+
+
+def typed_location(name: str, value: Any) -> Location:
+    return _at_a_url(name, value) or typed_path(name, value)
+
+
+def _at_a_url(name: str, value: Any) -> Location | None:
+    if isinstance(value, RemotePath):
+        return value
+    if not isinstance(value, GIVEN) or not _URL.match(text := str(value)):
+        return None
+    if not isinstance(value, str) or not _WHOLE_URL.fullmatch(text):
+        raise ConfigurationError(
+            f"{name} is {text!r:.80}, which is neither a local or mounted path nor a URL such as 's3://bucket/run'. "
+            "Pass a URL as a str, since a Path drops one of its slashes."
+        )
+    found = RemotePath.of(name, text)
+    return Path(found.key) if isinstance(found.client, LocalFileSystem) else found

@@ -1,8 +1,10 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
-from tests.launching import share_cores
+from tests.launching import CLIENT_SETTINGS, share_cores
 from tests.ranks import Case, Launches
 from tests.selection import SLOW_LAUNCHES
 
@@ -10,6 +12,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 share_cores()
+os.environ.update(CLIENT_SETTINGS)
 
 
 def _case_of(item):

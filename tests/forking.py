@@ -17,7 +17,7 @@ from tests.launching import environment
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["tests.stoppable", "torch._dynamo", "disttrain.backends.fsdp.model", "deepspeed", "transformers"]
+    ["tests.stoppable", "torch._dynamo", "disttrain.backends.fsdp.model", "deepspeed", "transformers", "s3fs"]
 )
 
 _FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_AUTO_WRAP_POLICY": "TRANSFORMER_BASED_WRAP"}

@@ -147,7 +147,7 @@ def assert_identical(found, expected):
 
 
 def names_in(folder):
-    return sorted(path.name for path in folder.iterdir() if path.name != ".lock")
+    return sorted(path.name for path in folder.iterdir() if path.name not in (".lock", ".lease"))
 
 
 def edit_state(folder, edit):

@@ -49,6 +49,8 @@ _QUICK_ONLY_ON = {
     "test_find_lr": [CPU, ZERO2],
     "test_teacher": [CPU, FSDP],
     "test_control": [CPU, DDP],
+    "test_long_runs": [CPU],
+    "test_roll_back": [CPU],
 }
 # These layouts differ little from another. They run the essential cases, and these modules.
 _ONLY_THESE_MODULES_ON = {
@@ -87,6 +89,7 @@ _ALSO_ON = {
     "test_own_loss.test_a_rule_that_a_later_batch_refutes": [DDP, ZERO3],
     "test_features.test_the_update_is_that_of_one_large_batch": [DDP, FSDP, ZERO2, ZERO3],
     "test_features.test_an_overflow_in_fp16_skips_everything_together": [_ZERO2_FP16],
+    "test_roll_back.test_it_ends_as_a_plain_loop_without_the_bad_data_whichever_checkpoints_there_are": [FSDP],
     "test_global_loss.test_dropout_and_ragged_batches_with_fillers": [FSDP, ZERO2, ZERO3],
 }
 # Tests with launches of their own, each of which takes many seconds. A sibling of each stays in `make test`.

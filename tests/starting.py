@@ -17,11 +17,8 @@ class Launcher:
         self._store = dist.TCPStore("127.0.0.1", self._port, is_master=True, master_listen_fd=listener.detach())
         self._attempt = 0
 
-    def run(self, function, *args, config="ddp", ranks=2, timeout=120, **variables):
-        """Run `function(*args)`, which must succeed, on each rank, and return each one's output.
-
-        A list as a variable gives each rank its own value.
-        """
+    def start(self, function, *args, config="ddp", ranks=2, **variables):
+        """A `Forked` for each rank. A list as a variable gives each rank its own value."""
         shared = {
             **{"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": self._port, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks},
             **{"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": self._attempt},
@@ -30,8 +27,13 @@ class Launcher:
         jobs = []
         for rank in range(ranks):
             own = {name: value[rank] if isinstance(value, list) else value for name, value in variables.items()}
-            environment = shared | {"RANK": rank, "LOCAL_RANK": rank} | own
+            environment = own if config == "cpu" else shared | {"RANK": rank, "LOCAL_RANK": rank} | own
             jobs.append(Forked(_with_variables, environment, function, args, config=config))
+        return jobs
+
+    def run(self, function, *args, timeout=120, **settings):
+        """Run `function(*args)`, which must succeed, on each rank, and return each one's output."""
+        jobs = self.start(function, *args, **settings)
         try:
             for job in jobs:
                 assert job.wait(timeout) == [0], job.output

@@ -1,4 +1,4 @@
-"""One rule for every path: `~` is the home folder, a URL is refused, and a later chdir moves nothing."""
+"""One rule for every path: `~` is the home folder, a mangled URL is refused, and a later chdir moves nothing."""
 
 import math
 import os
@@ -51,8 +51,8 @@ def test_files_go_where_the_path_pointed_when_it_was_given(places, kind, root):
     assert [path for folder in places for path in folder.iterdir()] == [base / "x"]
 
 
-@pytest.mark.parametrize("url", ["s3://x", Path("s3://x"), Path("gs://bucket/x")])
-def test_a_url_is_refused_everywhere(places, capsys, url):
+@pytest.mark.parametrize("url", ["s3:/x", Path("s3://x"), Path("gs://bucket/x")])
+def test_a_url_that_has_lost_a_slash_is_refused_everywhere(places, capsys, url):
     trainer = toy_trainer()
     for use in (
         TensorboardLogger,

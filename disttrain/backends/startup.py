@@ -16,7 +16,7 @@ from disttrain.backends.fsdp import mesh_sizes
 from disttrain.backends.settings import FileSettings
 from disttrain.backends.zero import config as zero_config
 from disttrain.errors import ConfigurationError, require_count
-from disttrain.runtime import comm, hardware, process_group, roll_call, shutdown, watchdog
+from disttrain.runtime import comm, hardware, process_group, roll_call, shutdown, stalls, watchdog
 
 _LAUNCHED_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 # Accelerate keeps one accumulation setting per process, and each new Accelerator resets it.
@@ -89,6 +89,10 @@ def _start(kwargs: dict[str, Any]) -> None:
     _take_roll_call(device, check_machine, backend, timeout)
     if note := mesh_sizes.fit(kwargs.get("parallelism_config"), ranks):
         _notes.append(note)
+    if handler is None and device.type != "cpu":
+        # NCCL's own time-out is 10 minutes, and would end a stalled job before the watchdog has named the cause.
+        timeout = timeout or comm.TIMEOUT
+        kwargs["kwargs_handlers"] = [*(kwargs.get("kwargs_handlers") or ()), InitProcessGroupKwargs(timeout=timeout)]
     restart = process_group.restart_arguments(timeout)
     if device.type == "cpu" and (ranks > 1 or not torch.accelerator.is_available()):
         _start_cpu_ranks(kwargs, timeout or comm.TIMEOUT, restart)
@@ -115,7 +119,7 @@ def _asked_timeout(handler: InitProcessGroupKwargs | None, deepspeed: bool) -> t
         return handler.timeout
     if deepspeed and "DEEPSPEED_TIMEOUT" in os.environ:
         return timedelta(minutes=int(os.environ["DEEPSPEED_TIMEOUT"]))
-    return None
+    return stalls.group_timeout()
 
 
 def _device_to_come(kwargs: dict[str, Any]) -> torch.device:

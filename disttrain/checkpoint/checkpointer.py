@@ -42,6 +42,12 @@ class Checkpointer:
             }
         return Snapshot(position, owned, encoded, contents.summary)
 
+    def go_back(self, stored: Stored) -> None:
+        """Restore a checkpoint that the run itself has left behind."""
+        for part in self._parts:
+            part.undo_changes()
+        self.restore(stored)
+
     def restore(self, stored: Stored) -> None:
         with comm.failing_together(f"load {stored.path}", CheckpointError):
             for part in self._parts:

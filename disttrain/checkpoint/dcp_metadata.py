@@ -6,14 +6,15 @@ torch's own reader hands the file to `pickle.load`.
 # Private: three of the names below. They stand in every such file, so torch cannot drop them.
 # tests/checkpoint/test_checkpoint_format.py pins them.
 
+import io
 import pickle
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed.checkpoint import Metadata
 
 from disttrain.errors import CheckpointError
+from disttrain.stores import Location
 
 _ALLOWED = {
     "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
@@ -38,9 +39,9 @@ class _DataOnlyUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def read_metadata(path: Path) -> tuple[Metadata, set[str]]:
+def read_metadata(path: Location) -> tuple[Metadata, set[str]]:
     """Return the metadata, and the names of the files that it points to."""
-    with path.open("rb") as file:
+    with io.BytesIO(path.read_bytes()) as file:
         try:
             metadata = _DataOnlyUnpickler(file).load()
             return metadata, {entry.relative_path for entry in metadata.storage_data.values()}

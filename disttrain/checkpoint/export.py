@@ -18,7 +18,7 @@ from disttrain.checkpoint.streaming import Staging
 from disttrain.checkpoint.weights import average_named, kind_of_weights
 from disttrain.errors import CheckpointError, ConfigurationError, require_count
 from disttrain.models.buffers import is_sparse
-from disttrain.paths import local_path
+from disttrain.paths import GIVEN, location
 from disttrain.runtime import comm, dry_run
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -55,7 +55,7 @@ def export_weights(
         export_weights(trainer, "model.safetensors")
     """
     _check_source("export_weights", source)
-    path, dtype = local_path("file", file), _parse_dtype(dtype)
+    path, dtype = location("file", file), _parse_dtype(dtype)
     if dry_run.observer is not None:
         return
     comm.expect_all("export_weights")
@@ -91,7 +91,7 @@ def export_pretrained(
         export_pretrained(tuner, "tuned", dtype=torch.bfloat16)
     """
     _check_source("export_pretrained", source)
-    path, dtype = local_path("folder", folder), _parse_dtype(dtype)
+    path, dtype = location("folder", folder), _parse_dtype(dtype)
     require_count("max_file_bytes", max_file_bytes)
     if dry_run.observer is not None:
         return
@@ -124,7 +124,7 @@ def export_pretrained(
 
 
 def _check_source(function: str, source: Any) -> None:
-    if not isinstance(source, (str, os.PathLike)) and not hasattr(source, "full_state_dict"):
+    if not isinstance(source, GIVEN) and not hasattr(source, "full_state_dict"):
         raise ConfigurationError(f"{function} takes a trainer or a path, but got a {type(source).__name__}.")
 
 
@@ -142,8 +142,8 @@ def _cast(outline: Tensor, dtype: torch.dtype | None) -> Tensor:
 @contextmanager
 def _opened(source: _Trained | str | os.PathLike[str], ema: bool | str) -> Iterator[tuple[Stored | _Trained, str]]:
     """The checkpoint, or the trainer with the chosen weights in its model; and its name for messages."""
-    if isinstance(source, (str, os.PathLike)):
-        stored = open_checkpoint(find(local_path("source", source)), torch.device("cpu"))
+    if isinstance(source, GIVEN):
+        stored = open_checkpoint(find(location("source", source)), torch.device("cpu"))
         yield stored, str(stored.path)
         return
     with ExitStack() as stack:

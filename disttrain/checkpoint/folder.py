@@ -1,4 +1,4 @@
-"""A folder of checkpoints: their names, its lock, and what may be deleted. Only rank 0 changes it."""
+"""A folder of checkpoints: their names, and how they come and go. Only rank 0 changes it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ import errno
 import itertools
 import os
 import re
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
-from disttrain.checkpoint.manifest import OUR_FILES, read_manifest
+from disttrain.checkpoint.manifest import MANIFEST, OUR_FILES, read_manifest
+from disttrain.checkpoint.retention import Retention
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
+from disttrain.stores import Location, RemotePath
 
+P = TypeVar("P", Path, RemotePath)
 _NAME = re.compile(r"update-(\d{8,})-epoch-(\d{4,})(-end)?")
 _UNFINISHED, _DISCARDED, _DAMAGED = ".partial", ".discarded", ".damaged"
-# A process never conflicts with its own POSIX lock.
-_locked_here: set[Path] = set()
 
 
 class Position(NamedTuple):
@@ -40,55 +39,87 @@ class Position(NamedTuple):
         return position if position and position.name == name else None
 
 
-class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._reported: set[Path] = set()
+def position_of_path(path: Location) -> Position:
+    position = Position.parse(path.name)
+    assert position is not None
+    return position
 
-    def checkpoints(self) -> list[Path]:
+
+class _Folder(Generic[P]):
+    """A save is `begin`, the files in `unfinished`, of which the manifest is the last, and `commit`."""
+
+    def __init__(self, path: P) -> None:
+        self.path: P = path
+        self._reported: set[P] = set()
+
+    def checkpoints(self) -> list[P]:
         """Oldest first. They were complete once, but may have been damaged since."""
-        found = {position: path for path in self.path.glob("update-*") if (position := Position.parse(path.name))}
-        return [path for _, path in sorted(found.items()) if path.is_dir() and _our_files(path)]
+        raise NotImplementedError
 
-    def best(self) -> list[Path]:
+    def best(self) -> list[P]:
         """The checkpoints that have a score, highest first; of equal ones, the oldest first."""
         scores = {path: score for path, score in self._scores().items() if score is not None}
         return sorted(scores, key=lambda path: -scores[path])
 
-    def _scores(self) -> dict[Path, float | None]:
+    def _scores(self) -> dict[P, float | None]:
         scores = {}
         for path in self.checkpoints():
             with suppress(CheckpointError):
                 scores[path] = read_manifest(path).get("score")
         return scores
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The system frees the lock when its process dies. Unlike `flock`, forked loader workers do not inherit it."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        path = self.path.resolve() / ".lock"
-        if path in _locked_here:
-            raise CheckpointError(f"Another Checkpoint in this process is using {self.path}. Give each its own folder.")
-        with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0) as file:
-            try:
-                os.lockf(file.fileno(), os.F_TLOCK, 0)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    owner = file.read(200).decode(errors="replace").strip() or "unknown process"
-                    raise CheckpointError(
-                        f"Another run ({owner}) is using {self.path}. Stop it, or choose another folder."
-                    ) from None
-                comm.announce(f"{self.path} cannot be locked ({error.strerror}), so a second run would go unnoticed")
-            with suppress(OSError):  # On a full disk, it is the save that should complain.
-                file.truncate(file.write(f"process {os.getpid()} on {socket.gethostname()}\n".encode()))
-            _locked_here.add(path)
-            try:
-                yield
-            finally:
-                _locked_here.remove(path)
+    def prune(self, retention: Retention) -> None:
+        if retention.keep_last is None:
+            return
+        scores = self._scores()
+        kept = retention.survivors([position_of_path(path).iteration for path in scores], list(scores.values()))
+        for place, path in enumerate(scores):
+            if place in kept or path in self._reported:
+                continue
+            if self._is_all_ours(path):
+                self._discard(path)
+            else:
+                self._reported.add(path)
+                comm.announce(f"keeping {path}, since it is a link or holds files that disttrain did not write")
+
+    def give_up_after(self, position: Position) -> None:
+        """The newest go first, so that a kill leaves a run that once existed."""
+        for path in reversed(self.checkpoints()):
+            if position_of_path(path) <= position:
+                return
+            if self._is_all_ours(path):
+                self._discard(path)
+            else:
+                comm.announce(f"renamed {path.name} to {self.set_aside(path).name}")
+
+    def _name_for_a_damaged(self, damaged: P) -> P:
+        names = (self.path / f"{damaged.name}{_DAMAGED}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
+        return next(path for path in names if not path.exists())
+
+    def set_aside(self, damaged: P) -> P:
+        """Keep it for a look, under a name that neither blocks a new save nor counts towards `keep_last`."""
+        raise NotImplementedError
+
+    def _is_all_ours(self, checkpoint: P) -> bool:
+        raise NotImplementedError
+
+    def _discard(self, checkpoint: P) -> None:
+        """A kill must never leave half a checkpoint that looks like one."""
+        raise NotImplementedError
+
+
+class DiskFolder(_Folder[Path]):
+    """A checkpoint gets its name, and loses it, in one rename."""
+
+    def checkpoints(self) -> list[Path]:
+        found = {position: path for path in self.path.glob("update-*") if (position := Position.parse(path.name))}
+        return [path for _, path in sorted(found.items()) if path.is_dir() and _our_files(path)]
 
     def unfinished(self, position: Position) -> Path:
         return self.path / (position.name + _UNFINISHED)
+
+    def begin(self, position: Position) -> None:
+        self.unfinished(position).mkdir(parents=True, exist_ok=True)
 
     def commit(self, position: Position) -> None:
         _sync(self.unfinished(position))
@@ -104,23 +135,92 @@ class Folder:
         return [path.stem for path in left if path.suffix == _UNFINISHED]
 
     def set_aside(self, damaged: Path) -> Path:
-        """Keep it for a look, under a name that neither blocks a new save nor counts towards `keep_last`."""
-        names = (damaged.with_suffix(_DAMAGED + (f"-{n}" if n > 1 else "")) for n in itertools.count(1))
-        return damaged.rename(next(path for path in names if not path.exists()))
+        return damaged.rename(self._name_for_a_damaged(damaged))
 
-    def prune(self, keep_last: int | None, keep_best: int) -> None:
-        if keep_last is None:
-            return
-        best = self.best()[:keep_best]
-        for path in list(self._scores())[:-keep_last]:
-            if path in best or path in self._reported:
-                continue
-            if path.is_symlink() or set(path.iterdir()) != set(_our_files(path)):
-                self._reported.add(path)
-                comm.announce(f"keeping {path}, since it is a link or holds files that disttrain did not write")
-            else:
-                # It is renamed first, so that a kill never leaves half a checkpoint under a checkpoint's name.
-                _delete(path.rename(path.with_suffix(_DISCARDED)))
+    def _is_all_ours(self, checkpoint: Path) -> bool:
+        return not checkpoint.is_symlink() and set(checkpoint.iterdir()) == set(_our_files(checkpoint))
+
+    def _discard(self, checkpoint: Path) -> None:
+        _delete(checkpoint.rename(checkpoint.with_suffix(_DISCARDED)))
+
+
+class StoreFolder(_Folder[RemotePath]):
+    """A store cannot rename, so a checkpoint counts once its manifest is there.
+
+    While one is written or deleted, an empty object `NAME.partial` lies beside it. That tells the remains of a kill,
+    which are deleted, from a checkpoint that has lost its manifest, which is damaged.
+    """
+
+    def _listing(self) -> tuple[dict[Position, list[str]], set[Position]]:
+        """Each checkpoint's own files, and those that are marked."""
+        files: dict[Position, list[str]] = {}
+        marked = set()
+        for key in self.path.objects():
+            name, _, file = key.partition("/")
+            if position := Position.parse(name.removesuffix(_UNFINISHED)):
+                if name.endswith(_UNFINISHED) and not file:
+                    marked.add(position)
+                elif name == position.name and OUR_FILES.fullmatch(file):
+                    files.setdefault(position, []).append(file)
+        return files, marked
+
+    def checkpoints(self) -> list[RemotePath]:
+        files, marked = self._listing()
+        return [self.path / found.name for found in sorted(files) if found not in marked or MANIFEST in files[found]]
+
+    def _mark(self, position: Position) -> RemotePath:
+        return self.path / (position.name + _UNFINISHED)
+
+    def unfinished(self, position: Position) -> RemotePath:
+        return self.path / position.name
+
+    def begin(self, position: Position) -> None:
+        self._mark(position).write_bytes(b"")
+        self.unfinished(position).mkdir()
+        # An earlier attempt may have succeeded without our hearing of it.
+        (self.unfinished(position) / MANIFEST).unlink()
+
+    def commit(self, position: Position) -> None:
+        with suppress(OSError):  # The manifest has made it count, and the next sweep takes the mark away.
+            self._mark(position).unlink()
+
+    def sweep(self) -> list[str]:
+        files, marked = self._listing()
+        remains = [position for position in sorted(marked) if MANIFEST not in files.get(position, ())]
+        for position in remains:
+            self.path.abort_uploads(f"{position.name}/")
+            for name in files.get(position, ()):
+                (self.path / position.name / name).unlink()
+        for position in marked:
+            self._mark(position).unlink()
+        # Older ones were being deleted.
+        newest = max(files.keys() - set(remains), default=None)
+        return [position.name for position in remains if newest is None or position > newest]
+
+    def set_aside(self, damaged: RemotePath) -> RemotePath:
+        target = self._name_for_a_damaged(damaged)
+        target.mkdir()
+        for name in filter(OUR_FILES.fullmatch, damaged.objects()):
+            (damaged / name).copy(target / name)
+        self._discard(damaged)
+        return target
+
+    def _is_all_ours(self, checkpoint: RemotePath) -> bool:
+        return all(map(OUR_FILES.fullmatch, checkpoint.objects()))
+
+    def _discard(self, checkpoint: RemotePath) -> None:
+        position = position_of_path(checkpoint)
+        self.begin(position)
+        for name in filter(OUR_FILES.fullmatch, checkpoint.objects()):
+            (checkpoint / name).unlink()
+        self._mark(position).unlink()
+
+
+Folder = DiskFolder | StoreFolder
+
+
+def folder_at(path: Location) -> Folder:
+    return DiskFolder(path) if isinstance(path, Path) else StoreFolder(path)
 
 
 def _our_files(folder: Path) -> list[Path]:
@@ -135,6 +235,8 @@ def _delete(folder: Path) -> None:
 
 
 def _sync(folder: Path) -> None:
+    if not hasattr(os, "O_DIRECTORY"):
+        return  # Windows cannot open a folder.
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -42,6 +42,10 @@ class LossPart(Part):
                     "disttrain.checkpoint.load_weights."
                 )
 
+    def undo_changes(self) -> None:
+        for name, trainable in self._trainable_at_first.items():
+            self._parameters.of_loss[name].requires_grad_(trainable)
+
     def restore(self, stored: Stored) -> None:
         with comm.failing_together(f"load {stored.path}", CheckpointError):
             stored.tensors.read_into(self._shards())

@@ -86,6 +86,12 @@ class ModelPart(Part):
         if body := left_out.left_out_of(stored):
             left_out.require_same_body(stored, self._checksums(body))
 
+    def undo_changes(self) -> None:
+        self._backend.reshard()
+        for name, trainable in self._trainable_at_first.items():
+            self._backend.parameters[name].requires_grad_(trainable)
+        self._backend.modes.undo_changes()
+
     def restore(self, stored: Stored) -> None:
         backend, state = self._backend, stored.state
         backend.reshard()

@@ -46,5 +46,8 @@ class Part:
     def compare(self, stored: Stored) -> None:
         """Warn of what differs from the run that was saved. Raise, on all ranks, what only they together can find."""
 
+    def undo_changes(self) -> None:
+        """Before a run goes back: undo what a checkpoint holds only as a change since the run's start."""
+
     def restore(self, stored: Stored) -> None:
         raise NotImplementedError

@@ -1,23 +1,27 @@
 """Finding a sound checkpoint, and opening it. Under a launcher, all ranks call these."""
 
 import json
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from disttrain.checkpoint import plain
-from disttrain.checkpoint.folder import Folder, Position
+from disttrain.checkpoint.folder import Folder, Position, folder_at
 from disttrain.checkpoint.manifest import MANIFEST, STATE, Damaged, check_file, read_manifest
-from disttrain.checkpoint.tensors import TensorReader
+from disttrain.checkpoint.tensors import INDEX, TensorReader
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
+from disttrain.stores import Location
 
 
 class Stored:
     """A checkpoint whose files were checked. Opening and reading it need no other rank."""
 
-    def __init__(self, path: Path, device: torch.device) -> None:
+    # Whether the script's optimizer settings and schedule win over the stored ones.
+    prefer_script = False
+
+    def __init__(self, path: Location, device: torch.device) -> None:
         self.path, self.device = path, device
         self.manifest = read_manifest(path)
         self.tensors = TensorReader(path, self.manifest["files"])
@@ -25,12 +29,14 @@ class Stored:
         self.state: dict[str, Any] = plain.decode(json.loads((path / STATE).read_bytes()), arrays, device)
 
 
-def damage_of(path: Path) -> str | None:
+def damage_of(path: Location) -> str | None:
     """Check every file against the manifest, each on one rank, and say what is wrong."""
     damage = None
     with comm.failing_together(f"read {path}", CheckpointError):
         try:
             files = read_manifest(path)["files"]
+            if INDEX not in files:
+                raise Damaged(f"{MANIFEST} does not list {INDEX}")
             for name in list(files)[comm.world.rank :: comm.world.size]:
                 check_file(path / name, files[name])
         except Damaged as error:
@@ -38,7 +44,7 @@ def damage_of(path: Path) -> str | None:
     return next(filter(None, comm.gather_objects("check a checkpoint", damage)), None)
 
 
-def list_checkpoints(folder: Folder) -> list[Path]:
+def list_checkpoints(folder: Folder) -> list[Location]:
     """As rank 0 sees them, oldest first."""
     names: list[str] = []
     with comm.failing_together(f"list {folder.path}", CheckpointError):
@@ -47,7 +53,7 @@ def list_checkpoints(folder: Folder) -> list[Path]:
     return [folder.path / name for name in comm.broadcast_object("list the checkpoints", names)]
 
 
-def newest_sound(checkpoints: list[Path]) -> Path:
+def newest_sound(checkpoints: Sequence[Location]) -> Location:
     damages: list[str] = []
     for path in reversed(checkpoints):
         if (damage := damage_of(path)) is None:
@@ -61,19 +67,20 @@ def newest_sound(checkpoints: list[Path]) -> Path:
     )
 
 
-def find(path: Path) -> Path:
+def find(path: Location) -> Location:
     """`path` names a checkpoint, or a folder of them whose newest sound one is meant."""
-    is_one = (path / MANIFEST).exists() or (path.is_dir() and Position.parse(path.name) is not None)
+    with comm.failing_together(f"read {path}", CheckpointError):
+        is_one = (path / MANIFEST).exists() or (path.is_dir() and Position.parse(path.name) is not None)
     if comm.broadcast_object("find a checkpoint", is_one):
         if damage := damage_of(path):
             raise CheckpointError(f"{path} is damaged: {damage}. Choose another checkpoint.")
         return path
-    if checkpoints := list_checkpoints(Folder(path)):
+    if checkpoints := list_checkpoints(folder_at(path)):
         return newest_sound(checkpoints)
     raise CheckpointError(f"{path} is neither a checkpoint nor a folder that holds one.")
 
 
-def open_checkpoint(path: Path, device: torch.device) -> Stored:
+def open_checkpoint(path: Location, device: torch.device) -> Stored:
     with comm.failing_together(f"read {path}", CheckpointError):
         stored = Stored(path, device)
     return stored

@@ -1,17 +1,20 @@
-"""Write, sync, rename, and only then prune: at once, or in a thread."""
+"""Write, commit, and only then prune: at once, or in a thread."""
 
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from disttrain.checkpoint import tensors
+from disttrain.checkpoint.claim import Claim, Displaced
 from disttrain.checkpoint.folder import Folder, Position
-from disttrain.checkpoint.manifest import STATE, describe_file, write_json, write_manifest
+from disttrain.checkpoint.manifest import STATE, write_json, write_manifest
+from disttrain.checkpoint.retention import Retention
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 from disttrain.shards import Shard
+from disttrain.stores import StoreError
 
 
 @dataclass
@@ -24,16 +27,41 @@ class Snapshot:
     # For state.json and the manifest; rank 0's count.
     state: Any
     summary: dict[str, Any]
+    retention: Retention = field(default_factory=Retention)
+    is_a_copy: bool = False
+
+    def copy_to_host(self) -> None:
+        """All ranks call this. Training may then go on without changing it."""
+        with comm.failing_together("copy the checkpoint to host memory", CheckpointError):
+            if not self.is_a_copy:
+                for key, shard in self.shards.items():
+                    assert shard.data is not None
+                    self.shards[key] = Shard(shard.place, shard.data.to("cpu", copy=True))
+        self.is_a_copy = True
+
+
+class Outage(CheckpointError):
+    """A store did not take a snapshot, and may take it later."""
+
+    snapshot: Snapshot
+
+
+class _Failure(NamedTuple):
+    rank: int
+    reason: str
+    is_an_outage: bool
+    is_displaced: bool
 
 
 class Saver:
     """All ranks make the same calls, and a failure on one raises on all."""
 
-    def __init__(self, folder: Folder, keep_last: int | None, keep_best: int) -> None:
-        self._folder, self._keep_last, self._keep_best = folder, keep_last, keep_best
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self.claim = folder, Claim(folder.path)
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self._world_of_the_thread: comm.World | None = None
+        self._has_remains = False
 
     def save(self, snapshot: Snapshot) -> None:
         self._write(snapshot, comm.world)
@@ -42,17 +70,15 @@ class Saver:
         """Return once the shards are copied to host memory. Call `wait` before the next save."""
         ranks = self._world_of_the_thread or comm.world_for_a_thread("prepare for background saves")
         self._world_of_the_thread = ranks
-        with comm.failing_together("copy the checkpoint to host memory", CheckpointError):
-            for key, shard in snapshot.shards.items():
-                assert shard.data is not None
-                snapshot.shards[key] = Shard(shard.place, shard.data.to("cpu", copy=True))
+        snapshot.copy_to_host()
 
         def work() -> None:
             try:
                 self._write(snapshot, ranks)
             except Exception as error:
                 self._failure = error
-                on_failure()
+                if not isinstance(error, Outage):
+                    on_failure()
 
         self._thread = threading.Thread(target=work, name="disttrain-checkpoint")
         self._thread.start()
@@ -72,62 +98,76 @@ class Saver:
                 result = action()
             except Exception as error:
                 failure = error
-            own = None if failure is None else (ranks.rank, _reason(failure))
+            own = None if failure is None else _describe(failure, ranks.rank)
             if first := comm.merge_objects("save a checkpoint", own, _first_failure, ranks):
-                self._clean_up(ranks)
-                rank, reason = first
-                where = f" on rank {rank}" if ranks.size > 1 else ""
-                raise CheckpointError(
-                    f"Could not save {self._folder.path / snapshot.position.name}{where}: {reason}. "
-                    "Earlier checkpoints are intact."
-                ) from failure
+                raise self._clean_up(first, snapshot, ranks) from failure
             return result
 
+        on_all_ranks(lambda: self._begin(snapshot))
         written = on_all_ranks(lambda: self._write_own_file(snapshot))
         everyone = comm.gather_on_first("index a checkpoint", written, ranks)
         on_all_ranks(lambda: self._commit(snapshot, everyone))
 
-    def _clean_up(self, ranks: comm.World) -> None:
-        if ranks.rank == 0:
+    def _clean_up(self, failure: _Failure, snapshot: Snapshot, ranks: comm.World) -> CheckpointError:
+        """Returns the error to raise."""
+        where = f" on rank {failure.rank}" if ranks.size > 1 else ""
+        message = (
+            f"Could not save {self._folder.path / snapshot.position.name}{where}: {failure.reason}. "
+            "Earlier checkpoints are intact."
+        )
+        if failure.is_an_outage:
+            # Further requests would only wait for the client's retries.
+            self._has_remains, outage = True, Outage(message)
+            outage.snapshot = snapshot
+            return outage
+        if ranks.rank == 0 and not failure.is_displaced:
             with suppress(OSError):
                 self._folder.sweep()
         comm.meet("clear away a failed checkpoint", ranks)
+        return CheckpointError(message)
 
-    def _write_own_file(self, snapshot: Snapshot) -> tuple[tensors.Written, dict[str, int]] | None:
+    def _begin(self, snapshot: Snapshot) -> None:
+        if comm.world.rank == 0:
+            self.claim.confirm()
+            if self._has_remains:
+                self._folder.sweep()
+            self._folder.begin(snapshot.position)
+        self._has_remains = False
+
+    def _write_own_file(self, snapshot: Snapshot) -> tensors.Written | None:
         if not snapshot.shards:
             return None
-        path, rank = self._folder.unfinished(snapshot.position), comm.world.rank
-        written = tensors.write_shards(path, rank, snapshot.shards)
-        return written, describe_file(path / tensors.file_of_rank(rank))
+        return tensors.write_shards(self._folder.unfinished(snapshot.position), comm.world.rank, snapshot.shards)
 
     def _commit(self, snapshot: Snapshot, everyone: list[Any]) -> None:
         if comm.world.rank:
             return
+        self.claim.confirm()
         path = self._folder.unfinished(snapshot.position)
-        path.mkdir(exist_ok=True)
-        files = {tensors.file_of_rank(rank): part[1] for rank, part in enumerate(everyone) if part}
-        for name in files:
-            if not (path / name).exists():
-                raise CheckpointError(f"rank 0 cannot see {name}; choose a folder that all machines share")
-        tensors.write_index(path, [part[0] for part in everyone if part])
-        write_json(path / STATE, snapshot.state)
-        files |= {name: describe_file(path / name) for name in (tensors.INDEX, STATE)}
+        files = {tensors.file_of_rank(rank): written.description for rank, written in enumerate(everyone) if written}
+        if unseen := files.keys() - {found.name for found in path.iterdir()}:
+            raise CheckpointError(f"rank 0 cannot see {min(unseen)}; choose a folder that all machines share")
+        files[tensors.INDEX] = tensors.write_index(path, list(filter(None, everyone)))
+        files[STATE] = write_json(path / STATE, snapshot.state)
         write_manifest(path, snapshot.summary, files)
         self._folder.commit(snapshot.position)
         try:
-            self._folder.prune(self._keep_last, self._keep_best)
+            self._folder.prune(snapshot.retention)
         except OSError as error:  # The new checkpoint is safe, so the run can go on.
+            self._has_remains = True
             comm.announce(f"could not delete an old checkpoint: {error}")
 
 
-def _first_failure(failures: list[tuple[int, str] | None]) -> tuple[int, str] | None:
-    return next(filter(None, failures), None)
+def _first_failure(failures: list[_Failure | None]) -> _Failure | None:
+    """One that ends the run comes before an outage."""
+    return min(filter(None, failures), key=lambda failure: failure.is_an_outage, default=None)
 
 
-def _reason(error: Exception) -> str:
+def _describe(error: Exception, rank: int) -> _Failure:
     # torch.save hides a full disk behind an error about its zip file.
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, OSError):
         cause = cause.__context__
     found = cause or error
-    return (str(found) if isinstance(found, CheckpointError) else f"{type(found).__name__}: {found}").rstrip(".")
+    reason = str(found) if isinstance(found, (CheckpointError, StoreError)) else f"{type(found).__name__}: {found}"
+    return _Failure(rank, reason.rstrip("."), isinstance(found, StoreError), isinstance(error, Displaced))

@@ -3,11 +3,11 @@
 import json
 import os
 import struct
-import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, cast
 
 import safetensors.torch
 import torch
@@ -15,14 +15,15 @@ from torch import Tensor
 
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
+from disttrain.stores import Location
 
 
 class Staging:
     """Rank 0's files in a scratch folder, which are moved to their places once all are written."""
 
-    def __init__(self, folder: Path, purpose: str) -> None:
+    def __init__(self, folder: Location, purpose: str) -> None:
         self._folder, self._purpose = folder, purpose
-        self._scratch = folder
+        self._scratch: Any = folder / f".unfinished.{uuid.uuid4().hex[:8]}"
         self._cleanup = ExitStack()
 
     @contextmanager
@@ -32,9 +33,15 @@ class Staging:
             yield
 
     def _make_scratch(self) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=self._folder, prefix=".unfinished.")
-        self._scratch = Path(self._cleanup.enter_context(scratch))
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        self._cleanup.callback(self._delete_scratch)
+
+    def _delete_scratch(self) -> None:
+        with suppress(OSError):
+            for path in list(self._scratch.iterdir()):
+                path.unlink()
+            if isinstance(self._scratch, Path):
+                self._scratch.rmdir()
 
     def on_first_rank(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """If it fails, all ranks raise."""
@@ -57,7 +64,7 @@ class Staging:
         for key in keys:
             for piece in pieces(key):
                 self.on_first_rank(_append, file, key, piece, outlines[key].dtype)
-        self.on_first_rank(_end_file, file)
+        self.on_first_rank(_end_file, file, isinstance(self._folder, Path))
 
     def _begin_file(self, name: str, outlines: Mapping[str, Tensor]) -> BinaryIO:
         # Transformers refuses a file without this mark.
@@ -70,14 +77,15 @@ class Staging:
         text += b" " * (-len(text) % 8)
         file = self._cleanup.enter_context((self._scratch / name).open("wb"))
         file.write(struct.pack("<Q", len(text)) + text)
-        return file
+        return cast(BinaryIO, file)
 
     def publish(self, is_outdated: Callable[[str], Any] = lambda name: False) -> None:
         """Also delete the folder's earlier files that would be taken for a part of these."""
 
         def move() -> None:
             written = sorted(path.name for path in self._scratch.iterdir())
-            for path in list(self._folder.iterdir()):
+            earlier: list[Location] = list(self._folder.iterdir())
+            for path in earlier:
                 if is_outdated(path.name) and path.name not in written:
                     path.unlink()
             for name in written:
@@ -94,14 +102,15 @@ def _code_of(dtype: torch.dtype) -> str:
 
 
 def _append(file: BinaryIO, key: str, piece: Tensor, dtype: torch.dtype) -> None:
-    cast = piece.to("cpu", dtype).contiguous()
-    if dtype != piece.dtype and cast.isinf().sum().item() > piece.isinf().sum().item():
+    values = piece.to("cpu", dtype).contiguous()
+    if dtype != piece.dtype and values.isinf().sum().item() > piece.isinf().sum().item():
         raise CheckpointError(f"{key} has values that are too large for {dtype}. Export in bfloat16 or float32.")
-    if cast.numel():
-        file.write(cast.view(torch.uint8).numpy().data)
+    if values.numel():
+        file.write(values.reshape(-1).view(torch.uint8).numpy().data)
 
 
-def _end_file(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+def _end_file(file: BinaryIO, on_disk: bool) -> None:
+    if on_disk:
+        file.flush()
+        os.fsync(file.fileno())
     file.close()

@@ -18,9 +18,13 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from torch.distributed.checkpoint.storage import WriteResult
 
 from disttrain.checkpoint.dcp_metadata import read_metadata
+from disttrain.checkpoint.dcp_stores import StoreFiles
+from disttrain.checkpoint.manifest import describe_file
 from disttrain.errors import CheckpointError
+from disttrain.runtime import progress
 from disttrain.shards import Shard, whole_shard
 from disttrain.shards import blocks as shard_blocks
+from disttrain.stores import Location
 
 INDEX = ".metadata"
 
@@ -38,8 +42,12 @@ class _WrittenBlock(NamedTuple):
     storage: Any
 
 
-# What one rank wrote.
-Written = list[_WrittenBlock]
+class Written(NamedTuple):
+    """One rank's file."""
+
+    blocks: list[_WrittenBlock]
+    # For the manifest.
+    description: dict[str, int]
 
 
 def file_of_rank(rank: int) -> str:
@@ -56,6 +64,7 @@ class _BlockSource(dcp.DefaultSavePlanner):
         self._blocks = blocks
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
+        progress.beat()
         return self._blocks[write_item.index]
 
 
@@ -65,16 +74,27 @@ class _BlockSink(dcp.DefaultLoadPlanner):
         self._blocks = blocks
 
     def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        progress.beat()
         return self._blocks[index]
 
 
 class _Writer(dcp.FileSystemWriter):
+    def __init__(self, folder: Location) -> None:
+        self._folder, on_disk = folder, isinstance(folder, Path)
+        # To copy ahead, torch would pin each block and wait on the thread's device, which in a new thread is GPU 0.
+        super().__init__(str(folder), sync_files=on_disk, per_thread_copy_ahead=0)
+        if not isinstance(folder, Path):
+            self.fs = StoreFiles(folder)
+
+    def describe(self, name: str) -> dict[str, int]:
+        return self.fs.written[name] if isinstance(self.fs, StoreFiles) else describe_file(self._folder / name)
+
     def storage_meta(self) -> StorageMeta:
         # torch's own would hold the folder's path, as a pickled object.
         return StorageMeta()
 
 
-def write_shards(folder: Path, rank: int, shards: Mapping[str, Shard]) -> Written:
+def write_shards(folder: Location, rank: int, shards: Mapping[str, Shard]) -> Written:
     """Write and sync one rank's file."""
     blocks, items = {}, []
     for key, shard in shards.items():
@@ -83,8 +103,7 @@ def write_shards(folder: Path, rank: int, shards: Mapping[str, Shard]) -> Writte
             described = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(shard.place.shape))
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
             blocks[index] = block
-    # To copy ahead, torch would pin each block and wait on the thread's device, which in a new thread is GPU 0.
-    writer = _Writer(folder, per_thread_copy_ahead=0)
+    writer = _Writer(folder)
     writer.set_up_storage_writer(False, rank=rank, use_collectives=False)
     plan = writer.prepare_local_plan(dcp.SavePlan(items))
     written = []
@@ -101,13 +120,14 @@ def write_shards(folder: Path, rank: int, shards: Mapping[str, Shard]) -> Writte
                 storage=result.storage_data,
             )
         )
-    return written
+    return Written(written, writer.describe(file_of_rank(rank)))
 
 
-def write_index(folder: Path, everyone: list[Written]) -> None:
+def write_index(folder: Location, everyone: list[Written]) -> dict[str, int]:
+    """Returns its description for the manifest."""
     entries: dict[str, Any] = {}
     results = []
-    for block in chain.from_iterable(everyone):
+    for block in chain.from_iterable(written.blocks for written in everyone):
         if block.key not in entries:
             entries[block.key] = dcp.TensorStorageMetadata(TensorProperties(block.dtype), torch.Size(block.shape), [])
         offsets = torch.Size(block.offsets)
@@ -116,11 +136,13 @@ def write_index(folder: Path, everyone: list[Written]) -> None:
     for key, entry in entries.items():
         if (stored := sum(chunk.sizes.numel() for chunk in entry.chunks)) != entry.size.numel():
             raise CheckpointError(f"The ranks hold {stored} of the {entry.size.numel()} elements of {key}.")
-    _Writer(folder).finish(dcp.Metadata(entries), [results])
+    writer = _Writer(folder)
+    writer.finish(dcp.Metadata(entries), [results])
+    return writer.describe(INDEX)
 
 
 class TensorReader:
-    def __init__(self, folder: Path, files: Collection[str]) -> None:
+    def __init__(self, folder: Location, files: Collection[str]) -> None:
         self._folder = folder
         self._metadata, needed = read_metadata(folder / INDEX)
         if outside := needed.difference(files):
@@ -147,7 +169,9 @@ class TensorReader:
                 raise CheckpointError(f"{self._folder} holds only a part of {key}.")
             blocks |= {MetadataIndex(key, offsets): block for offsets, block in local.items()}
             items += reads
-        reader = dcp.FileSystemReader(self._folder)
+        reader = dcp.FileSystemReader(str(self._folder))
+        if not isinstance(self._folder, Path):
+            reader.fs = StoreFiles(self._folder)
         reader.set_up_storage_reader(self._metadata, False)
         reader.read_data(dcp.LoadPlan(items), _BlockSink(blocks)).wait()
 

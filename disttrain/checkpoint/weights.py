@@ -11,7 +11,7 @@ from disttrain.backends.inventory import Inventory, refuse_wrapped
 from disttrain.checkpoint import left_out, model_state
 from disttrain.checkpoint.reading import find, open_checkpoint
 from disttrain.errors import CheckpointError, ConfigurationError
-from disttrain.paths import local_path
+from disttrain.paths import location
 from disttrain.runtime import comm
 from disttrain.shards import whole_shard
 
@@ -33,7 +33,7 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
     """
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"load_weights takes the model first, but got a {type(model).__name__}.")
-    path = local_path("checkpoint", checkpoint)
+    path = location("checkpoint", checkpoint)
     backend = backends.backend_of(model)
     if backend is None:
         parts.refuse_shards(model, "Load the weights before creating the trainer, or into the trainer's model.")

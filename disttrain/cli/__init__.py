@@ -12,7 +12,7 @@ _COMMANDS = {
     "init": "write configs that fit this machine, and a starter script",
     "doctor": "try a tiny update, a save and a resume on this machine, and name the fix for what fails",
     "verify": "check that a script gives the same updates under a config as in one process",
-    "report": "show what the gradients of a run did",
+    "report": "show what the gradients of a run did, or compare two runs",
     "export": "write a checkpoint's weights to a safetensors file",
 }
 

@@ -1,11 +1,12 @@
 """`disttrain export CHECKPOINT OUT`."""
 
 import argparse
+from typing import Any
 
 from disttrain.checkpoint.export import DTYPES, PICKLES, export_pretrained, export_weights
-from disttrain.checkpoint.folder import Folder
+from disttrain.checkpoint.folder import folder_at
 from disttrain.errors import CheckpointError, ConfigurationError
-from disttrain.paths import typed_path
+from disttrain.paths import typed_location
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,11 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source, out = typed_path("The checkpoint", arguments.checkpoint), typed_path("The output", arguments.out)
+    source: Any = typed_location("The checkpoint", arguments.checkpoint)
+    out: Any = typed_location("The output", arguments.out)
     if out.suffix != ".safetensors" and (out.is_file() or out.suffix in PICKLES):
         raise ConfigurationError(f"The output must be a folder, or its name must end in .safetensors, but is {out}.")
     if arguments.best:
-        if not (scored := Folder(source).best()):
+        if not (scored := folder_at(source).best()):
             raise CheckpointError(f"{source} holds no checkpoint with a score. Give Checkpoint a score_function.")
         source = scored[0]
     export = export_weights if out.suffix == ".safetensors" else export_pretrained

@@ -1,9 +1,12 @@
-"""`disttrain report RUN_DIR`."""
+"""`disttrain report RUN_DIR [OTHER_RUN_DIR]`."""
 
 import argparse
 import sys
 
-from disttrain.paths import typed_path
+from disttrain.errors import ConfigurationError, require_positive
+from disttrain.paths import typed_location
+from disttrain.report import comparison_views
+from disttrain.report.comparison import LOW_PRECISION_TOLERANCE, TOLERANCE, compare
 from disttrain.report.page import as_html
 from disttrain.report.run import read_run
 from disttrain.report.summary import as_json, as_text, summarize
@@ -12,29 +15,47 @@ _IN_RUN_DIR = object()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", metavar="RUN_DIR", help="the folder that TensorboardLogger wrote to")
+    parser.add_argument("run_dir", metavar="RUN_DIR", help="the folder or URL that TensorboardLogger wrote to")
+    parser.add_argument("other", nargs="?", metavar="OTHER_RUN_DIR", help="a second run, to compare with the first")
     parser.add_argument(
         "--html",
         nargs="?",
         const=_IN_RUN_DIR,
         metavar="FILE",
-        help="also write one self-contained page (default: RUN_DIR/report.html)",
+        help="also write one self-contained page (default: RUN_DIR/report.html, or comparison.html for two runs)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.add_argument("--tag", help="the tag= prefix to report on, if gradients were logged under several")
+    parser.add_argument(
+        "--tolerance",
+        type=float,
+        help=f"the relative gap at which runs part (default: {TOLERANCE:g}; {LOW_PRECISION_TOLERANCE:g} in 16 bits)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    folder, path = typed_path("RUN_DIR", arguments.run_dir), None
-    if arguments.html is not None:
-        path = folder / "report.html" if arguments.html is _IN_RUN_DIR else typed_path("--html", arguments.html)
-    summary = summarize(read_run(folder, arguments.tag))
-    text = as_json(summary) if arguments.json else as_text(summary)
+    folder, path = typed_location("RUN_DIR", arguments.run_dir), None
+    if arguments.html is _IN_RUN_DIR:
+        path = folder / ("report.html" if arguments.other is None else "comparison.html")
+    elif arguments.html is not None:
+        path = typed_location("--html", arguments.html)
+    if arguments.other is not None:
+        tolerance = None if arguments.tolerance is None else require_positive("--tolerance", arguments.tolerance)
+        other = typed_location("OTHER_RUN_DIR", arguments.other)
+        found = compare(read_run(folder, arguments.tag), read_run(other, arguments.tag), tolerance)
+        text = comparison_views.as_json(found) if arguments.json else comparison_views.as_text(found)
+        page = path and comparison_views.as_html(found)
+    elif arguments.tolerance is not None:
+        raise ConfigurationError("--tolerance is for comparing two runs. Name a second one.")
+    else:
+        summary = summarize(read_run(folder, arguments.tag))
+        text = as_json(summary) if arguments.json else as_text(summary)
+        page = path and as_html(summary)
     # A terminal may lack the letters of a layer's name.
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(as_html(summary), encoding="utf-8")
+        path.write_text(str(page), encoding="utf-8")
         print(f"Wrote {path}", file=sys.stderr)
     return 0

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from disttrain.data import resuming
+from disttrain.data import holding, resuming
 from disttrain.data.base import Bookmark
 from disttrain.data.sizes import Sizer
 from disttrain.data.sources import source_for
@@ -230,14 +230,20 @@ class Feed:
         if self._waiting is None:
             # The iterator is kept only if the reading succeeds, since a generator that raised would look like the end
             # of the data.
-            batches, self._batches = self._batches or self.source.open(self.data_pass, self.position), None
-            local = list(islice(batches, self.batches_per_rank))
+            batches, self._batches = self._batches or self._open(), None
+            if self.batches_per_rank > holding.MOST_BATCHES:
+                local = holding.read_a_vast_window(batches, self.batches_per_rank, self.length)
+            else:
+                local = list(islice(batches, self.batches_per_rank))
             for micro in local:
                 self._measure(micro, self.data_pass)
                 if not micro.is_filler:
                     self._spare = micro
             self._batches, self._waiting = batches, local
         return self._waiting
+
+    def _open(self) -> Iterator[MicroBatch]:
+        return holding.fit_to_hold(self.source.open(self.data_pass, self.position), self.batches_per_rank)
 
     def _merge_reports(self, stop: int, local: list[MicroBatch], real: list[MicroBatch]) -> _Report:
         collated = [micro.origin.samples if micro.origin else micro.samples for micro in local]

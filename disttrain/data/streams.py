@@ -16,7 +16,7 @@ from disttrain.data.order import length_of
 from disttrain.data.sizes import Sizer, is_empty
 from disttrain.data.window import MicroBatch
 from disttrain.data.workers import is_plain_loader, loader_like
-from disttrain.runtime import comm, rng
+from disttrain.runtime import comm, progress, rng
 
 # How many batches the ranks compare to learn whether a stream shards itself.
 _PROBE_LENGTH = 8
@@ -171,6 +171,7 @@ class StreamSource(Source):
         for position in count(first):
             rng.seed_all(rng.derive(self.seed, "load", data_pass, position))
             before = self._state()
+            progress.beat()
             try:
                 batch = next(batches)
             except StopIteration:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from disttrain.engine.state import State
 from disttrain.errors import ConfigurationError, RankMismatchError
 from disttrain.events import COUNTED_IN_EPOCHS, PER_MICRO_BATCH, EventEnum, Events, EventSpec, FilteredEvent, expand
-from disttrain.runtime import comm
+from disttrain.runtime import comm, progress
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -24,6 +24,9 @@ class _Attachment:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     takes_engine: bool = False
+
+    def __str__(self) -> str:
+        return f"the handler {_name_of(self.handler)} of {self.when.event.name}"
 
 
 @dataclass
@@ -138,6 +141,10 @@ class Dispatcher:
     def handlers_of(self, event: EventEnum) -> list[Callable[..., Any]]:
         return [found.handler for found in self._attached.get(event, ())]
 
+    def handlers_with_arguments(self) -> list[Any]:
+        attachments = (found for attached in self._attached.values() for found in attached)
+        return [value for found in attachments for value in (found.handler, *found.args, *found.kwargs.values())]
+
     def has_handlers(self, event: EventEnum) -> bool:
         return bool(self._attached.get(event))
 
@@ -172,11 +179,14 @@ class Dispatcher:
 
     def _call(self, attached: tuple[_Attachment, ...], event_name: EventEnum) -> None:
         count = self.state.epoch if event_name in COUNTED_IN_EPOCHS else self.state.iteration
+        phase = progress.now.phase
         for found in attached:
             when = found.when
             if when.may_pass(count) and (when.event_filter is None or when.event_filter(self, count)):
                 self.last_event_name = event_name
+                progress.enter(found)
                 found.handler(*found.args, **found.kwargs)
+        progress.now.phase = phase
 
     def _require_same_handlers(self, also: list[str], before_collectives: tuple[Events, ...]) -> None:
         """Name any handler that would wait for ranks on which it never runs."""

@@ -25,7 +25,7 @@ from disttrain.engine.step import FunctionStep, Step
 from disttrain.engine.stopping import Stop, catching_signals
 from disttrain.errors import ConfigurationError, DisttrainError, RankMismatchError, require_count
 from disttrain.events import Events, InnerEvents
-from disttrain.runtime import comm, rng
+from disttrain.runtime import comm, progress, rng
 from disttrain.runtime.checks import Checks
 
 
@@ -95,6 +95,8 @@ class Engine(Dispatcher):
         self._failures: Failures | None = None
         # What `load_state_dict` was given, until the next run.
         self._loaded: dict[str, Any] | None = None
+        # Set from a handler, on all ranks: after this iteration it is called, to restore an earlier state.
+        self.way_back: Callable[[], None] | None = None
 
     @property
     def feed(self) -> Feed | None:
@@ -144,15 +146,16 @@ class Engine(Dispatcher):
         self.resources.enter_context(rng.preserved(self.accelerator.device))
         if self.step.continues and not Engine.running:
             self.resources.enter_context(catching_signals(self.request_stop))
+        self.resources.enter_context(progress.running(self.state))
         Engine.running.append(self)
         self.resources.callback(Engine.running.remove, self)
-        self._stop = Stop.NO
+        self._stop, self.way_back = Stop.NO, None
         self._requests.clear()
         times.update(dict.fromkeys(times))
         self._set_up(data, limits)
         self.fire_event(InnerEvents.PREPARED)
         self._fire_seeded(Events.STARTED)
-        stop = self._run_epochs()
+        stop = self._run_epochs(data)
         if stop > Stop.TERMINATE:
             comm.announce(f"stopping after update {self.state.iteration} ({stop.name})")
             self._fire_seeded(Events.INTERRUPT)
@@ -318,7 +321,7 @@ class Engine(Dispatcher):
         if data is not NO_DATA:
             self.reading.replace(data, self.resources)
 
-    def _run_epochs(self) -> Stop:
+    def _run_epochs(self, data: Any) -> Stop:
         position = self._position
         while True:
             began = time.perf_counter()
@@ -327,12 +330,29 @@ class Engine(Dispatcher):
                     return Stop.NO if position.is_done and stop > Stop.TERMINATE else stop
                 self._start_epoch()
             stop, epoch_is_over = self._run_windows()
+            if self.way_back is not None:
+                self._go_back(data)
+                continue
             if stop <= Stop.TERMINATE and position.in_epoch:
                 for meter in self.meters:
                     meter.end_epoch(self)
             if stop or not epoch_is_over:
                 return stop
             self._end_epoch(began)
+
+    def _go_back(self, first_data: Any) -> None:
+        """As a resume, within the run. What the abandoned iterations have asked for is void, but a signal is not."""
+        assert self.way_back is not None and self.feed is not None
+        restore, self.way_back = self.way_back, None
+        self._requests.clear()
+        self.should_terminate = False
+        latest, set_at = self.feed, self._position.data_set_at
+        if (feed := self.reading.start_again(first_data, self.resources)) is not latest:
+            self.step.follow_data(feed)
+        restore()
+        if self.reading.awaits_data and self._position.data_set_at == set_at:
+            self._requests.data = latest.data
+        self._fire_seeded(Events.ROLLED_BACK)
 
     def _start_epoch(self) -> None:
         assert self.feed is not None
@@ -376,6 +396,9 @@ class Engine(Dispatcher):
                 return self._agree_on_stop(), is_over or position.cut is not Cut.NO
             assert feed is not None
             asked = time.perf_counter()
+            # The last window must not stay in memory beside the next.
+            window = self.window = None
+            progress.enter(progress.READING)
             window, stop = feed.next_window(self._own_stop())
             if stop:
                 self._follow_requests()
@@ -384,6 +407,8 @@ class Engine(Dispatcher):
             elif window is not None:
                 state.data_seconds = time.perf_counter() - asked
                 self._iterate(window)
+                if self.way_back is not None:
+                    return Stop.NO, False
             elif position.length is None:
                 return Stop.NO, True
             else:
@@ -393,6 +418,7 @@ class Engine(Dispatcher):
     def _iterate(self, window: Window) -> None:
         state = self.state
         state.iteration += 1
+        progress.enter("the step")
         self._position.in_epoch = (self._position.in_epoch or 0) + 1
         state.samples, state.targets = window.global_samples, window.global_count
         self.window, state.batch = window, window.local_batches[0].batch
@@ -405,6 +431,7 @@ class Engine(Dispatcher):
         for meter in self.meters:
             meter.end_iteration(self)
         self.fire_event(Events.ITERATION_COMPLETED)
+        progress.enter("the end of an iteration")
 
     def run_window_of(self, data: Iterable[Any]) -> None:
         """For `disttrain verify`, from a handler: one more iteration, on the first window of other data."""
@@ -417,6 +444,7 @@ class Engine(Dispatcher):
         self._iterate(window)
 
     def _fire_seeded(self, event: Events) -> None:
+        progress.enter(f"the event {event.name}")
         self.seeds.seed_event(self.state, event)
         self.fire_event(event)
 

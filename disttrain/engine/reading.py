@@ -46,6 +46,14 @@ class Reading:
             feed.take_over(earlier)
         return feed
 
+    def start_again(self, data: Any, resources: ExitStack) -> Feed:
+        """Within a run, before an earlier place is restored. `data` is what the run was given."""
+        assert self.feed is not None
+        feed, self._awaited = self.feed if self._position.data_set_at is None else self.new_feed(data), None
+        feed.rewind(feed.data_pass)
+        self._read(feed, resources)
+        return feed
+
     def _read(self, feed: Feed, resources: ExitStack) -> None:
         self.feed = feed
         feed.source.borrowed = set()

@@ -30,7 +30,7 @@ class State:
     grad_norm: float = math.nan
     clipped: bool = False
     learning_rates: list[float] = field(default_factory=list)
-    # None, "nonfinite", "overflow" (of fp16), "spike" or "no_targets".
+    # None, "nonfinite", "overflow" (of fp16), "spike", "no_targets" or "rolled_back".
     skip_reason: str | None = None
     samples: int = 0
     targets: float = 0.0

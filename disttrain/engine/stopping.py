@@ -2,10 +2,13 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any
+
+from disttrain.runtime import progress, watchdog
 
 
 class Stop(IntEnum):
@@ -38,12 +41,14 @@ def catching_signals(request: Callable[[Stop], None]) -> Iterator[None]:
         if number == signal.SIGINT and interrupted:
             raise KeyboardInterrupt
         interrupted |= number == signal.SIGINT
+        progress.now.signalled_at = min(progress.now.signalled_at, time.monotonic())
         request(Stop[signal.Signals(number).name])
 
     numbers = [getattr(signal, name) for name in ("SIGINT", "SIGUSR1", "SIGTERM") if hasattr(signal, name)]
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield
+        with watchdog.hearing(numbers):
+            yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)

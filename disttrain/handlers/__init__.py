@@ -5,6 +5,7 @@ from disttrain.handlers.early_stopping import EarlyStopping
 from disttrain.handlers.ema import EMAHandler
 from disttrain.handlers.profiler import Profiler
 from disttrain.handlers.progress import ProgressBar
+from disttrain.handlers.roll_back import RollBack
 from disttrain.handlers.spike_guard import SpikeGuard
 from disttrain.handlers.time_limit import TimeLimit
 from disttrain.logs.probes.activations import ActivationStatsHandler
@@ -13,6 +14,7 @@ from disttrain.logs.probes.outputs import OptimizerParamsHandler, OutputHandler
 from disttrain.logs.probes.tensors import GradsHistHandler, GradsScalarHandler, WeightsHistHandler, WeightsScalarHandler
 from disttrain.logs.probes.update_ratio import UpdateRatioHandler
 from disttrain.logs.tensorboard import TensorboardLogger
+from disttrain.logs.trackers import MLflowLogger, WandBLogger
 
 __all__ = [
     "ActivationStatsHandler",
@@ -21,15 +23,18 @@ __all__ = [
     "EarlyStopping",
     "GradsHistHandler",
     "GradsScalarHandler",
+    "MLflowLogger",
     "NoiseScaleHandler",
     "OptimizerParamsHandler",
     "OutputHandler",
     "Profiler",
     "ProgressBar",
+    "RollBack",
     "SpikeGuard",
     "TensorboardLogger",
     "TimeLimit",
     "UpdateRatioHandler",
+    "WandBLogger",
     "WeightsHistHandler",
     "WeightsScalarHandler",
 ]

@@ -85,8 +85,8 @@ class _Display:
         self._file = self._tqdm_kwargs.get("file") or sys.stdout
         self._began, self._shown_at = time.perf_counter(), -float("inf")
         # A resumed run's speed is that of the iterations that this process ran.
-        self._first = self._shown = state.iteration
-        self._samples, self._seconds = 0, 0.0
+        self._shown = state.iteration
+        self._iterations, self._samples, self._seconds = 0, 0, 0.0
         self._bar, self._pause = None, self._line_seconds
         if self._file.isatty() or "ipykernel" in sys.modules:
             settings: dict[str, Any] = {"bar_format": _BAR if state.total_iterations else _BAR_WITHOUT_END}
@@ -97,6 +97,7 @@ class _Display:
 
     def count(self) -> None:
         if self._active:
+            self._iterations += 1
             self._samples += self._engine.state.samples
             self._seconds = time.perf_counter() - self._began
 
@@ -135,7 +136,7 @@ class _Display:
         speed = self._samples / max(self._seconds, 1e-9)
         parts.append(f"{speed:.0f} samples/s" if speed >= 100 else f"{speed:.3g} samples/s")
         if state.total_iterations:
-            left = (state.total_iterations - state.iteration) * self._seconds / (state.iteration - self._first)
+            left = (state.total_iterations - state.iteration) * self._seconds / self._iterations
             parts.append(f"{tqdm.format_interval(max(left, 0))} left")
         return ", ".join(parts)
 

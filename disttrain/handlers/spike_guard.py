@@ -1,17 +1,15 @@
 """Skips updates that are finite, but far outside the recent range."""
 
-import statistics
 from collections import deque
 from typing import Any
 
 from disttrain.engine import Collective, RemovableEventHandle, State
 from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.events import InnerEvents
+from disttrain.handlers.recent import mean_and_limit
 from disttrain.supervised import Trainer
 
 _WATCHED = {"loss": "loss", "grad_norm": "gradient norm"}
-# Below this share of the mean, a spread is too small to judge by: a flat curve would make any step a spike.
-_LEAST_SPREAD = 0.05
 
 
 class SpikeGuard:
@@ -66,9 +64,7 @@ class SpikeGuard:
     def _find_spike(self, state: State) -> str | None:
         for field, values in self._recent.items():
             if len(values) >= self._warmup:
-                mean = statistics.fmean(values)
-                deviation = statistics.fmean([(value - mean) ** 2 for value in values]) ** 0.5
-                limit = mean + self._sigmas * max(deviation, _LEAST_SPREAD * abs(mean))
+                mean, limit = mean_and_limit(values, self._sigmas)
                 if (value := getattr(state, field)) > limit:
                     return f"the {_WATCHED[field]} spiked to {value:.6g}, from a recent mean of {mean:.6g}"
         return None

@@ -6,6 +6,7 @@ from disttrain.engine import Engine
 from disttrain.engine.stopping import Stop
 from disttrain.errors import require_positive
 from disttrain.events import Events, EventSpec
+from disttrain.runtime import progress
 
 
 class TimeLimit:
@@ -28,9 +29,15 @@ class TimeLimit:
     def attach(self, trainer: Engine, event: EventSpec = Events.ITERATION_COMPLETED) -> "TimeLimit":
         """Look at the clock at each `event` of `trainer`."""
         trainer.add_event_handler(event, self)
+        trainer.add_event_handler(Events.STARTED, self._tell_the_watchdog)
         return self
 
+    def _tell_the_watchdog(self) -> None:
+        """A run that stalls never reaches the event."""
+        progress.now.deadline = min(progress.now.deadline, self._deadline)
+
     def __call__(self, engine: Engine) -> None:
+        self._tell_the_watchdog()
         if time.monotonic() >= self._deadline:
             # The outermost engine is the one that a checkpoint can resume.
             Engine.running[0].request_stop(Stop.TIME_LIMIT)

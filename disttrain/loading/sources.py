@@ -1,26 +1,28 @@
 """Where weights come from: safetensors files, on disk or on the Hugging Face Hub, and our checkpoints."""
 
 import json
-import os
 import re
+import struct
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from disttrain.checkpoint import left_out, model_state
 from disttrain.checkpoint.export import PICKLES
-from disttrain.checkpoint.folder import Folder
+from disttrain.checkpoint.folder import folder_at
 from disttrain.checkpoint.manifest import MANIFEST
 from disttrain.checkpoint.reading import Stored, find, open_checkpoint
 from disttrain.errors import CheckpointError
-from disttrain.paths import local_path
-from disttrain.runtime import comm
+from disttrain.paths import location
+from disttrain.runtime import comm, progress
 from disttrain.shards import Place, Shard, blocks, whole_shard
+from disttrain.stores import Location, RemotePath
 
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
@@ -59,19 +61,19 @@ class Source:
 
 
 class SafetensorsFiles(Source):
-    def __init__(self, name: str, files: Collection[Path]) -> None:
+    def __init__(self, name: str, files: Collection[Location]) -> None:
         self.name, self.outlines = name, {}
-        self._files: dict[str, Path] = {}
+        self._files: dict[str, Any] = {}
         for file in files:
             try:
                 self._list(file)
-            except (SafetensorError, OSError) as error:
+            except (SafetensorError, OSError, ValueError, KeyError, struct.error) as error:
                 raise CheckpointError(
                     f"{file} cannot be read as a safetensors file: {error}. Download or write it again; a clone made "
                     "without git-lfs holds only pointers."
                 ) from error
 
-    def _list(self, file: Path) -> None:
+    def _list(self, file: Any) -> None:
         with safe_open(file, "pt") as opened:
             for key in opened.keys():  # noqa: SIM118 (It is no dict.)
                 part = opened.get_slice(key)
@@ -84,6 +86,43 @@ class SafetensorsFiles(Source):
             with safe_open(self._files[key], "pt") as opened:
                 box = tuple(slice(offset, offset + size) for offset, size in zip(offsets, block.shape, strict=True))
                 block.copy_(opened.get_slice(key)[box] if box and block.numel() else opened.get_tensor(key))
+
+
+class RemoteSafetensorsFiles(SafetensorsFiles):
+    """The library only maps local files. A shard is a run of elements, and so a range of bytes to fetch."""
+
+    def __init__(self, name: str, files: Collection[Location]) -> None:
+        self._starts: dict[str, int] = {}
+        super().__init__(name, files)
+
+    def _list(self, file: RemotePath) -> None:
+        size, (length,) = file.size(), struct.unpack("<Q", file.read_bytes(0, 8))
+        if not 0 < length <= size - 8:
+            raise ValueError("its header is longer than the file")
+        header = json.loads(file.read_bytes(8, 8 + length))
+        header.pop("__metadata__", None)
+        for key, entry in header.items():
+            outline = torch.empty(entry["shape"], dtype=_dtype_of(entry["dtype"]), device="meta")
+            self.outlines[key], self._files[key] = outline, file
+            self._starts[key] = 8 + length + entry["data_offsets"][0]
+            if self._starts[key] + outline.nbytes > size:
+                raise ValueError(f"it ends within {key}")
+
+    def read_into(self, key: str, shard: Shard) -> None:
+        outline = self.outlines[key]
+        for offsets, block in blocks(shard, _PIECE):
+            if block.numel():
+                first = sum(offset * stride for offset, stride in zip(offsets, outline.stride(), strict=True))
+                start = self._starts[key] + first * outline.element_size()
+                data = self._files[key].read_bytes(start, start + block.numel() * outline.element_size())
+                block.copy_(torch.frombuffer(bytearray(data), dtype=outline.dtype).view(block.shape))
+                progress.beat()
+
+
+def _dtype_of(code: str) -> torch.dtype:
+    """As the library reads the format's name for a type."""
+    header = json.dumps({"": {"dtype": code, "shape": [0], "data_offsets": [0, 0]}}).encode()
+    return safetensors.torch.load(struct.pack("<Q", len(header)) + header)[""].dtype
 
 
 class OwnCheckpoint(Source):
@@ -108,17 +147,18 @@ class OwnCheckpoint(Source):
 
 def open_source(weights: Any) -> Source:
     """All ranks call this."""
-    path = local_path("weights", weights)
+    path = location("weights", weights)
     with comm.failing_together("read the weights", CheckpointError):
-        is_ours = path.is_dir() and ((path / MANIFEST).exists() or bool(Folder(path).checkpoints()))
+        is_ours = path.is_dir() and ((path / MANIFEST).exists() or bool(folder_at(path).checkpoints()))
     if comm.broadcast_object("find the weights", is_ours):
         return OwnCheckpoint(open_checkpoint(find(path), torch.device("cpu")))
     with comm.failing_together("read the weights", CheckpointError):
-        source = SafetensorsFiles(os.fspath(weights), _files_of(weights, path))
+        kind = SafetensorsFiles if isinstance(path, Path) else RemoteSafetensorsFiles
+        source = kind(str(weights), _files_of(weights, path))
     return source
 
 
-def _files_of(weights: Any, path: Path) -> list[Path]:
+def _files_of(weights: Any, path: Location) -> list[Location]:
     if not path.exists():
         if not isinstance(weights, str) or not _HUB_NAME.fullmatch(weights) or path.suffix == ".safetensors":
             raise CheckpointError(f"weights names {path}, which does not exist.")
@@ -134,7 +174,7 @@ def _files_of(weights: Any, path: Path) -> list[Path]:
         return _files_in_index(path / INDEX)
     if (path / "adapter_config.json").exists():
         raise CheckpointError(f"{weights} holds only adapters. Pass the base model's weights.")
-    found = sorted(path.glob("*.safetensors"))
+    found: list[Any] = sorted(path.glob("*.safetensors"))
     if len(found) == 1:
         return found
     if found:
@@ -145,7 +185,7 @@ def _files_of(weights: Any, path: Path) -> list[Path]:
     )
 
 
-def _files_in_index(index: Path) -> list[Path]:
+def _files_in_index(index: Location) -> list[Location]:
     listed = json.loads(index.read_bytes())
     if not isinstance(listed, dict) or "weight_map" not in listed:
         raise CheckpointError(f'{index} is no index of weights, since it has no "weight_map". Name its folder.')

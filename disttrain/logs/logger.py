@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.errors import ConfigurationError, require_count, require_positive
-from disttrain.events import Events, EventSpec, expand
+from disttrain.events import Events, EventSpec, Priority, expand
 from disttrain.logs.capture import Capture
 from disttrain.logs.probes.base import Probe
 from disttrain.logs.probes.outputs import OptimizerParamsHandler, OutputHandler
@@ -19,6 +19,7 @@ from disttrain.logs.probes.signals import TrainingSignals, interval
 from disttrain.logs.probes.tensors import GradsHistHandler, GradsScalarHandler, WeightsHistHandler, WeightsScalarHandler
 from disttrain.logs.probes.update_ratio import UpdateRatioHandler
 from disttrain.logs.record import Record
+from disttrain.logs.settings import settings_of
 from disttrain.logs.sinks.base import Sink
 from disttrain.runtime import dry_run
 from disttrain.supervised import Trainer
@@ -35,8 +36,13 @@ class _Handle(RemovableEventHandle):
 class Logger:
     """Create it and attach its handlers on every rank. Rank 0 alone writes, to each of `sinks`."""
 
-    def __init__(self, sinks: Sequence[Sink]) -> None:
-        self._sinks = sinks
+    def __init__(self, sinks: Sequence[Sink], also: Logger | Sequence[Logger] = ()) -> None:
+        others = [also] if isinstance(also, Logger) else also
+        if not isinstance(others, (list, tuple)) or not all(getattr(other, "_is_a_tracker", False) for other in others):
+            raise ConfigurationError(
+                f"also takes a WandBLogger, an MLflowLogger or a list of them, but is {also!r:.80}."
+            )
+        self._sinks: list[Sink] = [*sinks, *(sink for other in others for sink in other._sinks)]
         self._engines: list[Engine] = []
         self._undo = ExitStack()
 
@@ -156,6 +162,12 @@ class Logger:
             for sink in self._sinks:
                 sink.lay_out_charts(trainer.global_step)
 
+    def _describe(self, trainer: Trainer) -> None:
+        if dry_run.writes_logs():
+            settings = settings_of(trainer)
+            for sink in self._sinks:
+                sink.describe(settings, trainer.global_step)
+
     def _join(self, engine: Engine) -> None:
         if not isinstance(engine, Engine):
             raise ConfigurationError(f"The first argument must be a disttrain engine, but is {engine!r}.")
@@ -171,3 +183,5 @@ class Logger:
         self._undo.callback(self._engines.remove, engine)
         for sink in self._sinks:
             sink.join(engine, leads, self._undo)
+        if isinstance(engine, Trainer):
+            self._undo.enter_context(engine.add_event_handler(Events.STARTED(priority=Priority.LATE), self._describe))

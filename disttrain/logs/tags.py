@@ -13,6 +13,7 @@ GRAD_NORM = f"{TRAIN}/grad_norm"
 GRAD_NORM_CLIPPED = f"{GRAD_NORM}_clipped"
 CLIPPED_SHARE = f"{TRAIN}/clipped_share"
 SKIPPED_UPDATES = f"{TRAIN}/skipped_updates"
+ROLLBACKS = f"{TRAIN}/rollbacks"
 LOSS_SCALE = f"{TRAIN}/loss_scale"
 NOISE_SCALE = f"{TRAIN}/noise_scale"
 LEARNING_RATE = "lr"
@@ -25,6 +26,10 @@ FLOPS_UTILISATION = f"{SPEED}/mfu"
 DATA_WAIT_SECONDS = f"{SPEED}/data_wait_seconds"
 MEMORY = "memory"
 PEAK_MEMORY = f"{MEMORY}/peak_mb"
+# A text, with the run's settings as JSON.
+SETTINGS = "disttrain/settings"
+# How the names of two kinds of settings begin: those that do not change the update, and those of each module.
+LAYOUT, MODULES = "layout.", "module."
 
 # These have one curve per parameter or module, and `family` adds the statistic.
 GRADS = "grads"

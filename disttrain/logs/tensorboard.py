@@ -1,14 +1,14 @@
 """The logger that writes a run folder for TensorBoard."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from disttrain.engine import Engine
 from disttrain.logs.logger import Logger
+from disttrain.logs.sinks.accelerate_trackers import AccelerateSink
 from disttrain.logs.sinks.tensorboard import TensorboardSink
-from disttrain.logs.sinks.trackers import TrackerSink
-from disttrain.paths import local_path
+from disttrain.paths import location
 from disttrain.runtime import dry_run
 from disttrain.supervised import Trainer
 
@@ -19,8 +19,9 @@ class TensorboardLogger(Logger):
     Closing the logger detaches its handlers.
 
     Args:
-        log_dir: The run's folder. It also gets the trainer's incident records.
+        log_dir: The run's folder, or a URL. It also gets the trainer's incident records.
         trackers: Whether scalars also go to the trackers that `accelerator.init_trackers` has started.
+        also: A `WandBLogger` or an `MLflowLogger`, or a list. They get the same values, which are measured once.
 
     Example:
         with TensorboardLogger("runs/a") as logger:
@@ -29,11 +30,13 @@ class TensorboardLogger(Logger):
             trainer.run(train_loader, max_epochs=3)
     """
 
-    def __init__(self, log_dir: str | os.PathLike[str], *, trackers: bool = True) -> None:
-        self.log_dir = local_path("log_dir", log_dir)
+    def __init__(
+        self, log_dir: str | os.PathLike[str], *, trackers: bool = True, also: Logger | Sequence[Logger] = ()
+    ) -> None:
+        self.log_dir = location("log_dir", log_dir)
         self._events = TensorboardSink(self.log_dir)
         self._writer: Any = None
-        super().__init__([self._events, TrackerSink()] if trackers else [self._events])
+        super().__init__([self._events, AccelerateSink()] if trackers else [self._events], also)
 
     @property
     def writer(self) -> Any:

@@ -43,6 +43,10 @@ class Modes:
         now = set(self._in_last_window)
         return {name: name not in now for name in sorted(now.symmetric_difference(self._at_start))}
 
+    def undo_changes(self) -> None:
+        at_start = set(self._at_start)
+        self.load({name: name not in at_start for name in self._modules})
+
     def load(self, changed: dict[str, bool]) -> None:
         for name in changed.keys() & self._modules.keys():
             self._modules[name].training = changed[name]

@@ -4,6 +4,7 @@ A function's schedule depends only on the total and on the steps so far. To foll
 built anew from the optimizer's first settings and stepped up to the present.
 """
 
+import copy
 import math
 import warnings
 import weakref
@@ -28,6 +29,8 @@ _LAST_RATES = "_last_lr"
 _AS_A_FUNCTION = "lr_scheduler=lambda optimizer, total_updates: ..."
 # What a plateau's scheduler was built with. The rest of its state follows the scores, which cannot be replayed.
 _PLATEAU_SETTINGS = ("factor", "patience", "cooldown", "mode", "threshold", "threshold_mode", "min_lrs", "eps")
+# What schedulers keep in an optimizer's groups.
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum")
 
 
 @dataclass
@@ -63,7 +66,10 @@ class Schedule:
         self.scheduler = None if is_factory(given) else given
         self._starting = False
         # What the script asked for, whatever handlers make of it. A scheduler's rates are compared by themselves.
-        self.first_settings = [_numbers_in(group, with_rates=given is None) for group in optimizer.param_groups]
+        with_rates = given is None or self.unit == SCORE
+        self.first_settings = [_numbers_in(group, with_rates) for group in optimizer.param_groups]
+        # The user's own scheduler before its first step, once a resume has preferred it.
+        self._unstepped: _Moment | None = None
 
     @property
     def scheduler(self) -> Any:
@@ -246,10 +252,53 @@ class Schedule:
                 found = ", ".join(f"{key}={then[key]} in place of {now[key]}" for key in changed)
                 self._checks.tell(
                     "schedule",
-                    f"{source} was trained with {found}, and the checkpoint's values win. To change them, set them "
-                    "in a handler of STARTED, or take only the weights with disttrain.checkpoint.load_weights.",
+                    f"{source} was trained with {found}, and the checkpoint's values win. To let the script's win, "
+                    "pass Checkpoint(..., prefer_script=True).",
                 )
         self.first_settings = saved
+
+    def overrule(
+        self, saved: dict[str, Any] | None, first: list[dict[str, Any]], groups: list[dict[str, Any]], applied: int
+    ) -> list[str]:
+        """In place of the comparisons: write what the script has changed into `saved` and the stored `groups`."""
+        found: list[Difference] = []
+        for then, now, group in zip(first, self.first_settings, groups, strict=False):
+            changed = [Difference(key, then[key], now[key]) for key in then if then[key] != now.get(key, then[key])]
+            group.update({difference.path: difference.own for difference in changed})
+            found += changed
+        if saved is not None:
+            steps = saved.get("steps", applied)
+            found += self._overrule_schedule(saved, groups, steps)
+            self._steps = steps
+        return list(dict.fromkeys(map(str, found)))
+
+    def _overrule_schedule(self, saved: dict[str, Any], groups: list[dict[str, Any]], steps: int) -> list[Difference]:
+        if self.unit == SCORE:
+            found = self._differences(saved["state"], steps)
+            saved["state"] = _with_plateau_settings(saved["state"], self._now().state or {})
+            return found
+        if self._total is not None:
+            self._build(saved.get("total") or self._total)
+        elif not self._steps:
+            self._unstepped = copy.deepcopy(self._now())
+        elif self._unstepped is None:
+            return []  # This very scheduler has made the checkpoint.
+        else:
+            timing.load_state(self._scheduler, copy.deepcopy(self._unstepped.state or {}))
+            for group, settings in zip(self._optimizer.param_groups, self._unstepped.groups, strict=False):
+                _write(group, settings)
+            self._steps = 0
+        before = self._now()
+        with suppress(ValueError):  # OneCycleLR refuses to step past its end.
+            self._advance(steps)
+        now = self._now()
+        if found := [d for d in differences(saved["state"], now.state) if _LAST_RATES not in d.path]:
+            saved["state"] = copy.deepcopy(now.state)
+            saved["first"] = [float(first["lr"]) for first in self._origin.settings]
+            for old, new, group in zip(before.groups, now.groups, groups, strict=False):
+                moved = [difference.path.partition("[")[0] for difference in differences(old, new)]
+                group.update({key: new[key] for key in (*_RATES, *moved) if key in new})
+        return found
 
     def _differences(self, stored: dict[str, Any], steps: int) -> list[Difference]:
         if self.unit == SCORE:
@@ -282,7 +331,7 @@ class Schedule:
         self._checks.tell(
             "schedule",
             f"{source} was trained with another schedule: in {self._name}, {'; '.join(map(str, found[:3]))}. {outcome} "
-            "Pass the same lr_scheduler, or take only the weights with disttrain.checkpoint.load_weights.",
+            "Pass the same lr_scheduler, or let the script's win with Checkpoint(..., prefer_script=True).",
         )
 
     def restore(self, saved: dict[str, Any] | None) -> None:
@@ -316,6 +365,13 @@ def _write(group: dict[str, Any], settings: dict[str, Any]) -> None:
             group[key].fill_(float(value))  # A compiled step holds on to it.
         else:
             group[key] = _copy(value)
+
+
+def _with_plateau_settings(stored: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    merged = stored | {key: own[key] for key in _PLATEAU_SETTINGS if key in own}
+    # timm's scheduler has torch's inside it.
+    inner = [key for key, value in stored.items() if isinstance(value, dict) and isinstance(own.get(key), dict)]
+    return merged | {key: _with_plateau_settings(stored[key], own[key]) for key in inner}
 
 
 def _is_a_plateau_setting(path: str) -> bool:

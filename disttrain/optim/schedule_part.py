@@ -14,8 +14,8 @@ _FIRST_SETTINGS = "$optimizer"
 class SchedulePart(Part):
     """Restore it before the optimizer: `compare` steps the scheduler, which writes to the optimizer's groups."""
 
-    def __init__(self, schedule: Schedule, index: int, count: int) -> None:
-        self._schedule, self._count = schedule, count
+    def __init__(self, schedule: Schedule, index: int, count: int, owner: int) -> None:
+        self._schedule, self._count, self._optimizer_entry = schedule, count, numbered("optimizer", owner)
         self._entry, self._first_settings = numbered("scheduler", index), numbered(_FIRST_SETTINGS, index)
 
     def require_plain(self) -> None:
@@ -37,9 +37,15 @@ class SchedulePart(Part):
     def compare(self, stored: Stored) -> None:
         counters, objects = stored.state["engine"], stored.state["objects"]
         applied_updates = counters["iteration"] - counters["skipped_updates"]
-        self._schedule.compare(stored.state[self._entry], applied_updates, stored.path)
-        if self._first_settings in objects:
-            self._schedule.compare_settings(objects[self._first_settings], stored.path)
+        saved, first_settings = stored.state[self._entry], objects.get(self._first_settings)
+        if stored.prefer_script:
+            groups = [group["settings"] for group in stored.state[self._optimizer_entry]["groups"]]
+            if changes := self._schedule.overrule(saved, first_settings or [], groups, applied_updates):
+                comm.announce(f"the script's values win over those of {stored.path}: {'; '.join(changes[:4])}")
+            return
+        self._schedule.compare(saved, applied_updates, stored.path)
+        if first_settings is not None:
+            self._schedule.compare_settings(first_settings, stored.path)
 
     def restore(self, stored: Stored) -> None:
         with comm.failing_together(f"load {stored.path}", CheckpointError):

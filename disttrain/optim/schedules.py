@@ -1,7 +1,8 @@
 """All of a trainer's schedules: at least one for each optimizer, which may be empty."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch.optim import Optimizer
@@ -10,7 +11,7 @@ from disttrain.checkpoint.part import Part
 from disttrain.engine import Collective, Engine, State
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events, Priority, expand
-from disttrain.optim.schedule import Schedule, is_factory
+from disttrain.optim.schedule import Schedule, is_factory, set_rate
 from disttrain.optim.schedule_part import SchedulePart
 from disttrain.optim.timing import EPOCH, SCORE, UPDATE, Timed
 from disttrain.runtime import comm
@@ -29,7 +30,9 @@ class Schedules:
             entries *= len(optimizers)
         owners = [_owner_of(index, entries, optimizers) for index in range(len(entries))]
         self._members: list[Schedule] = []
-        for optimizer in optimizers:
+        # For each member, its optimizer's place.
+        self._owners: list[int] = []
+        for place, optimizer in enumerate(optimizers):
             own = [entry for entry, owner in zip(entries, owners, strict=True) if owner is optimizer]
             if sum(is_factory(entry.scheduler) for entry in own) > 1:
                 raise ConfigurationError(
@@ -37,6 +40,7 @@ class Schedules:
                     "from one."
                 )
             self._members += [Schedule(entry, optimizer, checks) for entry in own or [Timed(None)]]
+            self._owners += [place] * max(len(own), 1)
 
     @property
     def scheduler(self) -> Any:
@@ -60,7 +64,8 @@ class Schedules:
                     trainer.add_event_handler(when.at(when.priority or _PRIORITY), handler)
 
     def parts(self) -> list[Part]:
-        return [SchedulePart(schedule, index, len(self._members)) for index, schedule in enumerate(self._members)]
+        members = enumerate(zip(self._members, self._owners, strict=True))
+        return [SchedulePart(schedule, index, len(self._members), owner) for index, (schedule, owner) in members]
 
     def start_run(self, state: State) -> None:
         for schedule in self._members:
@@ -84,6 +89,19 @@ class Schedules:
         for schedule in self._members:
             if schedule.unit == EPOCH:
                 schedule.step()
+
+
+@contextmanager
+def scaled_rates(optimizers: Sequence[Optimizer], factor: float) -> Iterator[None]:
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups if group.get("lr") is not None]
+    rates = [float(group["lr"]) for group in groups]
+    for group, rate in zip(groups, rates, strict=True):
+        set_rate(group, rate * factor)
+    try:
+        yield
+    finally:
+        for group, rate in zip(groups, rates, strict=True):
+            set_rate(group, rate)
 
 
 def _timed(entry: Any) -> Timed:

@@ -44,7 +44,8 @@ class Finding:
 
 def find_problems(run: Run) -> list[Finding]:
     """Causes come before their symptoms, and a layer without a gradient is not also called stuck."""
-    findings = [*_incidents(run), *_nonfinite_weights(run), *_exploding(run), *_absent(run), *_vanishing(run)]
+    findings = [*_interruptions(run), *_incidents(run)]
+    findings += [*_nonfinite_weights(run), *_exploding(run), *_absent(run), *_vanishing(run)]
     starved = {name for finding in findings if finding.kind in ("absent", "vanishing") for name in finding.layers}
     findings += [*_collapsed_rate(run), *_not_moving(run, starved)]
     return [*findings, *_too_fast(run), *_clipping(run), *_skipping(run)]
@@ -65,6 +66,17 @@ def unchecked(run: Run) -> list[str]:
     if _is_warming_up(run):
         notes.append("The learning rate is still rising, so slow layers are not reported.")
     return notes
+
+
+def _interruptions(run: Run) -> Iterator[Finding]:
+    advice = {
+        "rollback": "Look at the data of the updates that were left out. Their losses are in the logs.",
+        "stall": "The stacks are in the records, in the run's incidents folder.",
+    }
+    for kind, text in advice.items():
+        if records := [record for record in run.interruptions if record.get("kind") == kind]:
+            message = " ".join(str(record.get("message")) for record in records[-3:])
+            yield Finding(kind, counted(len(records), kind), message, text)
 
 
 def _incidents(run: Run) -> Iterator[Finding]:
@@ -301,7 +313,7 @@ def _skipping(run: Run) -> Iterator[Finding]:
     if scales and (scale := scales[max(scales)]) < 1:
         message = f"The fp16 loss scale fell to {scale:.3g}: gradients overflow even without scaling."
         yield Finding("skipping", "Many skipped updates", message, "Use bf16, or find what makes them so large.")
-    elif skipped := max(counts.values(), default=0):
+    elif (skipped := max(counts.values(), default=0)) and not any(run.curve(tags.ROLLBACKS).values()):
         # The search for an fp16 scale skips one update per halving, and DeepSpeed one before the first.
         searching = 2 + math.log2(max(scales.values()) / scales[max(scales)]) if scales else 0
         if skipped - searching > max(SKIPPED_SHARE * max(counts), len(run.incidents)):

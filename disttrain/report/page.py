@@ -20,40 +20,42 @@ _NOT_DRAWN = (
 
 
 def as_html(summary: Summary) -> str:
-    folder = _text(str(summary.run.folder))
+    headline = f'<p class="quiet">{text(summary.headline.capitalize())}.</p>'
+    parts = [headline, _findings(summary), _layers(summary), _curves(summary.run), _incidents(summary.run)]
+    return document(str(summary.run.folder), parts)
+
+
+def document(title: str, parts: list[str]) -> str:
     style = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    body = "\n".join(parts)
     return f"""<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{folder}: disttrain report</title>
+<title>{text(title)}: disttrain report</title>
 <style>{style}</style>
-<h1>{folder}</h1>
-<p class="quiet">{_text(summary.headline.capitalize())}.</p>
-{_findings(summary)}
-{_layers(summary)}
-{_curves(summary.run)}
-{_incidents(summary.run)}
+<h1>{text(title)}</h1>
+{body}
 </html>
 """
 
 
-def _text(text: str) -> str:
-    return escape(printable(text))
+def text(plain: str) -> str:
+    return escape(printable(plain))
 
 
-def _with_code(text: str) -> str:
-    return re.sub("`([^`]*)`", r"<code>\1</code>", _text(text))
+def with_code(plain: str) -> str:
+    return re.sub("`([^`]*)`", r"<code>\1</code>", text(plain))
 
 
 def _findings(summary: Summary) -> str:
     cards = [
-        f'<div class="card finding"><b>{_text(finding.title)}.</b> {_with_code(finding.message)}'
-        f'<div class="quiet">{_text(finding.advice)}</div></div>'
+        f'<div class="card finding"><b>{text(finding.title)}.</b> {with_code(finding.message)}'
+        f'<div class="quiet">{text(finding.advice)}</div></div>'
         for finding in summary.findings
     ] or ['<div class="card healthy"><b>No findings.</b></div>']
-    return "\n".join(cards + [f'<div class="card">{_text(note)}</div>' for note in summary.notes])
+    return "\n".join(cards + [f'<div class="card">{text(note)}</div>' for note in summary.notes])
 
 
 def _layers(summary: Summary) -> str:
@@ -65,7 +67,7 @@ def _layers(summary: Summary) -> str:
         "Update ratio": ([layer.update_ratio for layer in layers], [row.update_ratio for row in summary.rows]),
     }
     head, foot = "<th>Layer", "<td>"
-    rows = [f'<tr><th scope="row">{_text(layer.name)}' for layer in layers]
+    rows = [f'<tr><th scope="row">{text(layer.name)}' for layer in layers]
     for title, (series, medians) in maps.items():
         if not any(series):
             continue
@@ -112,7 +114,7 @@ def _curves(run: Run) -> str:
     }
     others = [tag for tag in run.curves if not any(f"/{family}" in f"/{tag}" for family in _NOT_DRAWN)]
     figures |= {printable(tag): named(value=tag) for tag in others[:_MAX_OTHER_CURVES]}
-    incidents = [incident["iteration"] for incident in run.incidents]
+    incidents = [incident["iteration"] for incident in [*run.incidents, *run.interruptions]]
     drawn = [
         charts.line_chart(title, dict(list(lines.items())[:_MAX_LINES]), run.last_update, incidents)
         for title, lines in figures.items()
@@ -127,5 +129,6 @@ def _curves(run: Run) -> str:
 
 
 def _incidents(run: Run) -> str:
-    items = [f"<li>{_text(str(incident.get('message') or incident['iteration']))}" for incident in run.incidents]
+    records = sorted([*run.incidents, *run.interruptions], key=lambda record: record["iteration"])
+    items = [f"<li>{text(str(record.get('message') or record['iteration']))}" for record in records]
     return f"<h2>Incidents</h2><ul>{''.join(items)}</ul>" if items else ""

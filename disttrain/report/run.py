@@ -5,8 +5,8 @@ import math
 import re
 import statistics
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from disttrain.errors import ConfigurationError
@@ -14,6 +14,7 @@ from disttrain.logs import tags
 from disttrain.logs.tags import tag_to_name
 from disttrain.report import event_files
 from disttrain.report.event_files import Series
+from disttrain.stores import Location
 
 # These are also the names of the fields of `Parameter`.
 _PER_PARAMETER = (
@@ -51,7 +52,7 @@ class Layer:
 
 @dataclass
 class Run:
-    folder: Path
+    folder: Location
     last_update: int
     # Those with logged gradients or updates, in the model's order.
     layers: list[Layer]
@@ -62,12 +63,15 @@ class Run:
     incidents: list[dict[str, Any]]
     # What limits the report.
     notes: list[str]
+    # The records of stalls and rollbacks.
+    interruptions: list[dict[str, Any]] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def curve(self, tag: str) -> Series:
         return self.curves.get(tag, {})
 
 
-def read_run(folder: Path, tag: str | None = None) -> Run:
+def read_run(folder: Location, tag: str | None = None) -> Run:
     """`tag` chooses among the prefixes that the run logged under."""
     if not folder.is_dir():
         raise ConfigurationError(f"{folder} is no folder. Pass the one that you gave to TensorboardLogger.")
@@ -83,13 +87,17 @@ def read_run(folder: Path, tag: str | None = None) -> Run:
         elif logged.startswith(prefix) or prefix + logged not in log.scalars:
             curves[logged.removeprefix(prefix)] = series
     incidents = _read_incidents(folder / "incidents", curves.get(tags.SKIPPED_UPDATES, {}), notes)
-    if not log.scalars and not incidents:
+    interruptions = [
+        found for kind in ("rollback", "stall") for _, found in _records(folder / "incidents", kind, notes)
+    ]
+    if not log.scalars and not incidents and not interruptions:
         raise ConfigurationError(_why_empty(folder, notes))
 
     everything = _layers_of(list(parameters.values()))
     layers = [layer for layer in everything if layer.grad_norm or layer.update_ratio]
     frozen = [layer for layer in everything if not layer.grad_norm and not layer.update_ratio]
     steps = [max(series) for series in log.scalars.values()] + [incident["iteration"] for incident in incidents]
+    steps = steps or [0]
     return Run(
         folder=folder,
         last_update=max(steps),
@@ -98,6 +106,8 @@ def read_run(folder: Path, tag: str | None = None) -> Run:
         curves=curves,
         incidents=incidents,
         notes=notes,
+        interruptions=interruptions,
+        settings=log.settings,
     )
 
 
@@ -167,17 +177,24 @@ def _listed(prefixes: list[str]) -> str:
     return ", ".join(repr(prefix.rstrip("/")) for prefix in prefixes) or "no tag"
 
 
-def _read_incidents(folder: Path, skipped: Series, notes: list[str]) -> list[dict[str, Any]]:
-    incidents = []
-    for path in sorted(folder.glob("update-*.json")):
+def _records(folder: Location, kind: str, notes: list[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    paths: list[Location] = list(folder.glob(f"{kind}-*.json"))
+    for path in sorted(paths, key=str):
         try:
-            incident = json.loads(path.read_bytes(), parse_constant=str)
+            record = json.loads(path.read_bytes(), parse_constant=str)
         except (OSError, ValueError):
-            incident = None
-        if not isinstance(incident, dict) or not isinstance(incident.get("iteration"), int):
+            record = None
+        if isinstance(record, dict) and isinstance(record.get("iteration"), int):
+            yield path.name, record
+        else:
             notes.append(f"The incident record {path.name} cannot be read.")
-        elif _was_applied(incident["iteration"], skipped):
-            notes.append(f"The incident record {path.name} is left out: a later run made that update without fault.")
+
+
+def _read_incidents(folder: Location, skipped: Series, notes: list[str]) -> list[dict[str, Any]]:
+    incidents = []
+    for name, incident in _records(folder, "update", notes):
+        if _was_applied(incident["iteration"], skipped):
+            notes.append(f"The incident record {name} is left out: a later run made that update without fault.")
         else:
             incidents.append(incident)
     return incidents
@@ -190,9 +207,9 @@ def _was_applied(update: int, skipped: Series) -> bool:
     return bool(after) and after[0] == (before[-1] if before else 0)
 
 
-def _why_empty(folder: Path, notes: list[str]) -> str:
+def _why_empty(folder: Location, notes: list[str]) -> str:
     if any(folder.glob(event_files.PATTERN)):
         return " ".join([f"{folder} holds no logged update yet. Is `logger.watch(trainer)` in the script?", *notes])
-    if inside := sorted({str(path.parent) for path in folder.glob(f"*/{event_files.PATTERN}")}):
+    if inside := sorted(str(path) for path in folder.iterdir() if any(path.glob(event_files.PATTERN))):
         return f"{folder} is no run, but holds some. Pass one of them: {', '.join(inside[:10])}."
     return f"{folder} holds no TensorBoard event file. Pass the folder that you gave to TensorboardLogger."

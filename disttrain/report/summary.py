@@ -82,8 +82,14 @@ def as_json(summary: Summary) -> str:
         "layers": [dataclasses.asdict(row) for row in summary.rows],
         "frozen_layers": [layer.name for layer in run.frozen],
         "incidents": run.incidents,
+        "interruptions": run.interruptions,
+        "settings": run.settings,
         "notes": summary.notes,
     }
+    return strict_json(report)
+
+
+def strict_json(report: dict[str, Any]) -> str:
     return json.dumps(_without_nan(report), indent=2, allow_nan=False)
 
 
@@ -98,11 +104,11 @@ def as_text(summary: Summary) -> str:
             lines.append(columns.format(row.name, *map(scientific, values), flags(row)))
         lines += [LEGEND, ""]
     for finding in summary.findings:
-        lines += [finding.title, *_wrapped(finding.message, "  "), *_wrapped(finding.advice, "  "), ""]
+        lines += [finding.title, *wrapped(finding.message, "  "), *wrapped(finding.advice, "  "), ""]
     if not summary.findings:
         lines += ["No findings.", ""]
     for note in summary.notes:
-        lines += _wrapped(f"Note: {note}", "")
+        lines += wrapped(f"Note: {note}", "")
     return "\n".join(printable(line.rstrip()) for line in lines).rstrip()
 
 
@@ -119,7 +125,7 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
-def _wrapped(text: str, indent: str) -> list[str]:
+def wrapped(text: str, indent: str) -> list[str]:
     return textwrap.wrap(
         text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )

@@ -29,7 +29,7 @@ import torch
 import torch.distributed as dist
 
 from disttrain.errors import DisttrainError, DisttrainWarning, RankMismatchError
-from disttrain.runtime import messages
+from disttrain.runtime import messages, progress
 
 T = TypeVar("T")
 # Merges the values of neighbouring ranks, given in rank order. It is applied to its own results in turn.
@@ -40,6 +40,7 @@ _CHILDREN_PER_RANK = 4
 # Long enough for a rank to wait while another writes a large checkpoint.
 TIMEOUT = timedelta(minutes=30)
 PATIENCE_SECONDS = 30.0
+GROUP_NAME = "disttrain"
 
 
 @dataclass
@@ -71,7 +72,7 @@ def disconnect() -> None:
 
 
 def new_host_group() -> Any:
-    return dist.new_group(backend="gloo", timeout=world.timeout)
+    return dist.new_group(backend="gloo", timeout=world.timeout, group_desc=GROUP_NAME)
 
 
 def world_for_a_thread(purpose: str) -> World:
@@ -324,6 +325,17 @@ def _place_in_tree(rank: int, size: int) -> tuple[int | None, range]:
 
 def _merge_numbers(values: Sequence[float], rules: Sequence[Rule], on: World) -> list[float]:
     """The first value names the purpose, and becomes NaN if the ranks differ in it."""
+    own = progress.now
+    own.collectives += 1
+    own.beats += 1
+    own.waiting += 1
+    try:
+        return _merge_up_the_tree(values, rules, on)
+    finally:
+        own.waiting -= 1
+
+
+def _merge_up_the_tree(values: Sequence[float], rules: Sequence[Rule], on: World) -> list[float]:
     parent, children = _place_in_tree(on.rank, on.size)
     rows = np.empty((1 + len(children), len(values)))
     rows[:] = values

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -28,6 +29,20 @@ def is_started() -> bool:
 def default_store() -> Any:
     # Private: torch has no public way to the store of the default group. Pinned by tests/engine/test_stopping.py.
     return distributed_c10d._get_default_store()
+
+
+def collectives_entered() -> int:
+    """By this rank, in the groups of the backend and of the script. Any thread may ask."""
+    if not is_started():
+        return 0
+    total = 0
+    # Private: torch shows neither its groups nor their counts. Pinned by tests/runtime/test_stalls.py.
+    groups: list[Any] = list(distributed_c10d._world.pg_map)
+    for group in groups:
+        with suppress(RuntimeError):  # Not every kind of group counts.
+            if group.group_desc != comm.GROUP_NAME:
+                total += group._get_sequence_number_for_group()
+    return total
 
 
 def meeting_place(timeout: timedelta | None) -> Meeting | None:

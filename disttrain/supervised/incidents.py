@@ -1,11 +1,10 @@
-"""One message and one record for each skipped update that has a culprit."""
+"""One message and one record for each skipped update that has a culprit, and the records of stalls and rollbacks."""
 
 import dataclasses
 import io
 import json
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +12,8 @@ import torch
 from disttrain import nested
 from disttrain.data import MicroBatch, Window
 from disttrain.engine import Loop
-from disttrain.runtime import comm, dry_run
+from disttrain.runtime import comm, dry_run, messages
+from disttrain.stores import Location
 from disttrain.supervised.blame import STAGES, Finding, replay
 from disttrain.supervised.passes import Passes
 
@@ -50,7 +50,7 @@ class Incident:
 class IncidentLog:
     def __init__(self, passes: Passes) -> None:
         self._passes = passes
-        self.run_dir: Path | None = None
+        self.run_dir: Location | None = None
         self.incidents: list[Incident] = []
         # False once the messages would only fill the terminal.
         self.is_news = True
@@ -73,6 +73,19 @@ class IncidentLog:
             return incident.message + _write(incident, batch, self.run_dir / "incidents")
         except OSError as error:  # A record is not worth the run.
             return f"{incident.message} Its record could not be written: {error}."
+
+    def record_of_the_run(self, kind: str, fields: dict[str, Any]) -> None:
+        """Write `KIND-N.json`, from any one rank and thread."""
+        if self.run_dir is None or dry_run.observer is not None:
+            return
+        folder = self.run_dir / "incidents"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _write_json(
+                folder / f"{kind}-{fields['iteration']:08d}.json", {"kind": kind, **fields, "format_version": 1}
+            )
+        except OSError as error:
+            messages.logger.warning("the record of the %s could not be written: %s", kind, error)
 
     def _blame(self, incident: Incident, loop: Loop, window: Window, local_losses: dict[int, float]) -> bytes | None:
         local: Finding | None = None
@@ -119,14 +132,18 @@ def _describe(incident: Incident) -> str:
     return f"{_WHAT.get(incident.stage, 'the loss was non-finite, though not in a replay,')}{module} {where}"
 
 
-def _write(incident: Incident, batch: bytes | None, folder: Path) -> str:
+def _write(incident: Incident, batch: bytes | None, folder: Location) -> str:
     path = folder / f"update-{incident.iteration:08d}.json"
     folder.mkdir(parents=True, exist_ok=True)
     # The bound holds for the folder, however often the run restarts.
     if not path.exists() and len(list(folder.glob("update-*.json"))) >= MAX_RECORDS:
         return ""
     if batch is not None:
-        incident.batch_file = path.with_suffix(".pt").name
-        path.with_suffix(".pt").write_bytes(batch)
-    path.write_text(json.dumps(dataclasses.asdict(incident), indent=2) + "\n")
+        incident.batch_file = f"update-{incident.iteration:08d}.pt"
+        (folder / incident.batch_file).write_bytes(batch)
+    _write_json(path, dataclasses.asdict(incident))
     return f" Record: {path}."
+
+
+def _write_json(path: Location, record: dict[str, Any]) -> None:
+    path.write_bytes((json.dumps(record, indent=2) + "\n").encode())

@@ -16,7 +16,7 @@ from disttrain.models.cuda_graphs import check_cuda_graphs
 from disttrain.models.gradient_hooks import checking_linearity
 from disttrain.models.layers import PowerIteration, check_max_norm
 from disttrain.models.loss_parameters import LossParameters
-from disttrain.runtime import comm
+from disttrain.runtime import comm, progress
 from disttrain.runtime.checks import Checks
 from disttrain.supervised.objective import Objective
 
@@ -111,6 +111,7 @@ class Passes:
 
     def running(self, micro: MicroBatch) -> AbstractContextManager[object]:
         """Around the passes over one batch. Buffers such as BatchNorm's must never learn of a filler."""
+        progress.enter("the forward pass")
         if not micro.is_filler and not self.norms.modules:
             return nullcontext()
         return self._minding_the_buffers(micro.is_filler)
@@ -133,11 +134,13 @@ class Passes:
         with observer.around_forward(waiting), self.around_computing(False):
             micro = self._objective.forward(self.backend, waiting)
         observer.after_forward(index, micro)
+        progress.enter("the loss")
         with observer.around_loss(), self.around_computing(False):
             terms = self._terms(index, micro)
         micro.loss = terms["loss"]
         observer.after_loss(index, micro)
         loss = _loss_to_differentiate(micro, has_other_ranks_gradient=bool(self.norms.modules))
+        progress.enter("the backward pass")
         with self.around_computing(True):
             if index == 0 and self._is_first_update:
                 self._checked_backward(loss, micro.weight, len(window.local_batches))

@@ -1,13 +1,13 @@
 """The engine that trains, with what users read from it."""
 
-from pathlib import Path
 from typing import Any
 
 from accelerate import Accelerator
 from torch import Tensor
 
 from disttrain.engine import Engine
-from disttrain.paths import local_path
+from disttrain.paths import location
+from disttrain.stores import Location
 from disttrain.supervised.update import TrainingStep
 from disttrain.supervised.views import Weights
 
@@ -34,13 +34,13 @@ class Trainer(Engine):
         step.schedule.attach(self)
 
     @property
-    def run_dir(self) -> Path | None:
+    def run_dir(self) -> Location | None:
         """Where incident records go. A TensorboardLogger sets it to its folder."""
         return self.guard.log.run_dir
 
     @run_dir.setter
-    def run_dir(self, folder: str | Path | None) -> None:
-        self.guard.log.run_dir = None if folder is None else local_path("run_dir", folder)
+    def run_dir(self, folder: str | Location | None) -> None:
+        self.guard.log.run_dir = None if folder is None else location("run_dir", folder)
 
     @property
     def lr_scheduler(self) -> Any:

@@ -1,5 +1,6 @@
 """The training step: a window's passes, clipping, a verdict, and the optimizers' steps."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -16,8 +17,8 @@ from disttrain.data.counting import TargetCounter
 from disttrain.engine import Loop, State, Step
 from disttrain.errors import ConfigurationError
 from disttrain.events import PER_MICRO_BATCH, Events
-from disttrain.optim.schedules import Schedules
-from disttrain.runtime import comm, dry_run, rng
+from disttrain.optim.schedules import Schedules, scaled_rates
+from disttrain.runtime import comm, dry_run, progress, rng
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.placement import packing_by_device_lengths
 from disttrain.shards.norms import clip_factor
@@ -69,6 +70,7 @@ class TrainingStep(Step):
         self._assumptions.before_passes(window, batch_was_replaced=state.batch is not window.local_batches[0].batch)
         with _generators_alike_afterwards(loop):
             passes.run(loop, window, BatchEvents(loop, self._assumptions, self._losses, self._output_transform))
+        progress.enter("reducing and clipping the gradients")
         passes.end()
         self._assumptions.after_passes(window)
 
@@ -90,7 +92,8 @@ class TrainingStep(Step):
         if state.skip_reason is None:
             usage_agrees = passes.usage_agrees(totals.checksums_agree)
             self._assumptions.before_step(self.updaters.steps + 1)
-            self.updaters.step(usage_agrees)
+            progress.enter("the optimizer's step")
+            self._step_optimizers(state, usage_agrees)
             passes.keep(totals.checksums_agree)
             self.schedule.step()
             loop.fire_event(Events.STEP_COMPLETED)
@@ -98,6 +101,16 @@ class TrainingStep(Step):
             state.skipped_updates += 1
             self.guard.skip(loop, window, totals.local_losses)
             loop.fire_event(Events.STEP_SKIPPED)
+
+    def _step_optimizers(self, state: State, usage_agrees: bool) -> None:
+        factor = 1.0 if self.guard.recovery is None else self.guard.recovery.rate_factor(state.iteration)
+        if factor == 1.0:
+            self.updaters.step(usage_agrees)
+            return
+        # The schedule never sees the factor, since most would overwrite it or compound it.
+        with scaled_rates(self.updaters.optimizers, factor):
+            state.learning_rates = self.updaters.rates()
+            self.updaters.step(usage_agrees)
 
     def _clip_and_total(self, state: State) -> Totals:
         """Clip the gradient, and put the loss and the norm of all ranks in the state."""
@@ -154,6 +167,8 @@ class TrainingStep(Step):
         plugin = loop.accelerator.gradient_state.plugin_kwargs
         resources.callback(plugin.update, {"num_steps": 1, "sync_with_dataloader": True} | plugin)
         self.schedule.start_run(loop.state)
+        if len(progress.now.runs) == 1:
+            progress.now.record_stall = functools.partial(self.guard.log.record_of_the_run, "stall")
         comm.announce(self._describe_layout(feed))
         self.follow_data(feed)
 

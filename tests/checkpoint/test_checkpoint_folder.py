@@ -267,7 +267,7 @@ def test_ranks_that_disagree_are_told(ranks):
 
 def test_a_file_that_rank_0_cannot_see_is_named(tmp_path, monkeypatch):
     """As when each machine has its own disk under the same path."""
-    monkeypatch.setattr("disttrain.checkpoint.saving.describe_file", lambda path: path.unlink() or {})
+    monkeypatch.setattr(tensors, "describe_file", lambda path: path.unlink() or {})
     with pytest.raises(CheckpointError, match="choose a folder that all machines share"):
         train(tmp_path, 1)
 
@@ -306,7 +306,8 @@ def test_an_object_that_the_checkpoint_lacks_is_announced(tmp_path):
     ("mistake", "message"),
     [
         (lambda t, d: Checkpoint({"model": t.model}, d), "takes a folder"),
-        (lambda t, d: Checkpoint("s3://bucket/run"), "takes a folder"),
+        (lambda t, d: Checkpoint("nowhere://bucket/run"), "fsspec cannot open"),
+        (lambda t, d: Checkpoint(d, outage_seconds=0), "outage_seconds"),
         (lambda t, d: Checkpoint(d, keep_last=0), "keep_last"),
         (lambda t, d: Checkpoint(d, keep_best=-1), "keep_best"),
         (lambda t, d: Checkpoint(d, resume=None), "resume must be"),

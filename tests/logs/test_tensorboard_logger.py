@@ -6,11 +6,12 @@ import os
 import re
 import sys
 import tracemalloc
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 import torch
 from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 from torch import nn
 
@@ -34,9 +35,10 @@ from disttrain.handlers import (
     WeightsHistHandler,
     WeightsScalarHandler,
 )
-from disttrain.logs.sinks.event_file import EventFile
+from disttrain.logs.sinks.event_file import DiskEvents
 from disttrain.metrics import Accuracy
 from disttrain.runtime import dry_run
+from tests.checkpoint.test_checkpoint_folder import files_limited_to
 from tests.event_logs import Log, read_log
 from tests.launching import environment, run
 from tests.layouts import CPU, DDP, MAIN, SHIPPED
@@ -171,27 +173,23 @@ def test_a_logger_that_only_the_evaluator_writes_to_gives_each_step_once(ranks):
 
 def test_a_new_event_file_sorts_after_one_from_a_faster_clock(tmp_path):
     (tmp_path / "events.out.tfevents.9000000000.host.1.0").touch()
-    files = [EventFile(tmp_path) for _ in range(3)]
-    assert sorted(tmp_path.iterdir())[1:] == [file.path for file in files]
-    for file in files:
-        file.close()
+    files, names = DiskEvents(tmp_path), []
+    for _ in range(3):
+        names.append(files.append(Event())[0])
+        files.close()
+    assert sorted(os.listdir(tmp_path))[1:] == names
 
 
 @on_ranks([CPU])
 def test_a_full_disk_costs_the_log_but_not_the_run(ranks):
-    trainer, write = toy_trainer(), EventFile.write
-
-    def write_unless_full(file, event):
-        if trainer.state.iteration in (2, 3):
-            raise OSError(errno.ENOSPC, "No space left on device")
-        write(file, event)
-
-    with pytest.MonkeyPatch.context() as patch, TensorboardLogger(ranks.tmp) as logger:
-        patch.setattr(EventFile, "write", write_unless_full)
+    trainer = toy_trainer()
+    with ExitStack() as full, TensorboardLogger(ranks.tmp) as logger:
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: full.enter_context(files_limited_to(0)))
+        trainer.add_event_handler(Events.ITERATION_STARTED(once=4), full.close)
         logger.watch(trainer)
         trainer.run(toy_batches([1], [1], [1], [1]))
     assert list(read_log(ranks).scalars["train/loss"]) == [1, 4]
-    assert ranks.stdout.getvalue().count("No space left") == 1 and len(os.listdir(ranks.tmp)) == 2
+    assert ranks.stdout.getvalue().count(os.strerror(errno.EFBIG)) == 1 and len(os.listdir(ranks.tmp)) == 2
 
 
 @on_ranks([CPU])
@@ -256,8 +254,7 @@ accelerator.end_training()
 for tag in ("train/grad_norm", "grads_norm/w"):
     print(tag, [(found.step, found.value) for found in mlflow.MlflowClient().get_metric_history(run_id, tag)])
 """
-    settings = {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri(), "MLFLOW_ALLOW_FILE_STORE": "true"}
-    settings |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "true"}
+    settings = {"MLFLOW_TRACKING_URI": (tmp_path / "mlruns").as_uri()}
     output = run([sys.executable, "-c", script], environment(**settings), tmp_path).output
     assert "train/grad_norm [(1, 3.0), (2, 4.0)]" in output and "grads_norm/w [(1, 3.0), (2, 4.0)]" in output
 
@@ -348,7 +345,7 @@ def test_mistakes_are_refused_early(ranks):
         "depth works with": lambda: WeightsScalarHandler(model, torch.median, depth=1),
         "metric_names must be": lambda: OutputHandler("tag", "accuracy"),
         "no setting 'rate'": lambda: logger.attach_opt_params_handler(trainer, done, trainer.optimizer, "rate"),
-        "local or mounted": lambda: TensorboardLogger("s3://bucket/run"),
+        "local or mounted": lambda: TensorboardLogger("s3:/bucket/run"),
         "Cannot write logs": lambda: TensorboardLogger(ranks.tmp / "file").watch(trainer),
     }
     for message, mistake in mistakes.items():

@@ -23,6 +23,7 @@ METHODS = {
     "EarlyStopping": "attach",
     "ProgressBar": "attach log_message",
     "Profiler": "attach",
+    "RollBack": "attach",
     "SpikeGuard": "attach",
     "TimeLimit": "attach",
 }

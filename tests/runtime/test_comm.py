@@ -19,7 +19,7 @@ from disttrain import (
     create_accelerator,
     create_supervised_trainer,
 )
-from disttrain.checkpoint.folder import Folder, Position
+from disttrain.checkpoint.folder import Position, folder_at
 from disttrain.checkpoint.reading import Stored
 from disttrain.checkpoint.saving import Saver, Snapshot
 from disttrain.runtime import comm
@@ -88,7 +88,7 @@ def the_logged_numbers_are_those_of_one_batch(rank):
 
 
 def only_rank_0_gets_the_plans_of_a_save(rank, path):
-    keys, saver = [f"tensor {number}" for number in range(50)], Saver(Folder(path), None, 0)
+    keys, saver = [f"tensor {number}" for number in range(50)], Saver(folder_at(path))
 
     def save(iteration, background):
         shards = {key: Shard(Place(key, (RANKS,), rank, 1, True), torch.tensor([rank])) for key in keys}

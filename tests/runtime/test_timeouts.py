@@ -43,6 +43,7 @@ def start_with(way, seconds):
         ("ddp", "own group", 600, {}),
         ("ddp", "handler", 600, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}),
         ("ddp", "own group", 7200, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}),
+        ("ddp", "variable", 7215, {"DISTTRAIN_TIMEOUT_SECONDS": 7200}),
         ("deepspeed_zero2", "variable", 7200, {"DEEPSPEED_TIMEOUT": 120}),
     ],
 )

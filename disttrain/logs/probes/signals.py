@@ -118,6 +118,8 @@ class TrainingSignals:
             if not math.isnan(rate):  # The optimizer chooses that one itself.
                 scalars[f"{tags.LEARNING_RATE}/{tags.group(index)}"] = rate
         scalars[tags.SKIPPED_UPDATES] = state.skipped_updates
+        if (recovery := self._trainer.guard.recovery) is not None:
+            scalars[tags.ROLLBACKS] = recovery.count(state.iteration)
         if state.skip_reason is None and options.max_grad_value is None:
             limit = options.max_grad_norm
             factor = 1.0 if limit is None else min(1.0, clip_factor(state.grad_norm, limit))

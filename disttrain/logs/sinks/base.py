@@ -1,6 +1,7 @@
 """What a logger asks of a sink."""
 
 from contextlib import ExitStack
+from typing import Any
 
 from disttrain.engine import Engine
 from disttrain.logs.record import Record
@@ -20,6 +21,9 @@ class Sink:
 
     def lay_out_charts(self, step: int) -> None:
         """Called at the start of a watched run, for a sink that can group the curves."""
+
+    def describe(self, settings: dict[str, Any], step: int) -> None:
+        """Called at the start of a trainer's run, and after any resume."""
 
     def write(self, record: Record, step: int) -> None:
         """Store the values of `step`. One step may bring several records."""

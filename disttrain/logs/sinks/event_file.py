@@ -1,61 +1,112 @@
-"""TensorBoard's record format.
+"""TensorBoard's record format, and a folder of such files on a disk.
 
 TensorBoard's own writer checksums in pure Python on a thread, which costs more than computing the histograms,
 and loses its queue when the process is killed.
 """
 
+import os
 import re
 import struct
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 
-_PREFIX = "events.out.tfevents."
+from disttrain.runtime import comm
+
+PREFIX = "events.out.tfevents."
+# Where an event lies: its file's name, and the offsets of its start and its end.
+Span = list[Any]
 
 
-class EventFile:
-    """A new file in `folder`. An event is with the operating system when `write` returns."""
+class DiskEvents:
+    """An event is with the operating system when `append` returns."""
+
+    courier = None
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.path = folder / _next_name(folder)
-        self.size = 0
-        self._file = self.path.open("xb")
-        # From version 2 on, readers take a session's start as the order to forget later steps.
+        self._folder = folder
+        self._file: BinaryIO | None = None
+
+    def open(self) -> None:
+        if self._file is not None:
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._path = self._folder / next_name(path.name for path in self._folder.glob(f"{PREFIX}*"))
+        self._file, self._size = self._path.open("xb"), 0
         try:
-            self.write(Event(wall_time=time.time(), file_version="brain.Event:2"))
+            self._write(first_record())
         except OSError:  # On a full disk, each further attempt would leave an empty file.
-            with suppress(OSError):
-                self._file.close()
-            self.path.unlink()
+            self._path.unlink()
             raise
 
-    def write(self, event: Event) -> None:
-        data = event.SerializeToString()
-        length = struct.pack("<Q", len(data))
-        self.size += self._file.write(b"".join((length, _checksum(length), data, _checksum(data))))
-        self._file.flush()
+    def append(self, event: Event) -> Span:
+        if self._file is not None and self._was_deleted(self._file):
+            comm.announce(f"the logs in {self._folder} were deleted during the run; later ones are written anew")
+            self.close()
+        self.open()
+        start = self._size
+        self._write(to_record(event))
+        return [self._path.name, start, self._size]
+
+    def _was_deleted(self, file: BinaryIO) -> bool:
+        # NFS keeps an open file under another name, so the count of its links would not tell.
+        try:
+            return os.stat(self._path).st_ino != os.fstat(file.fileno()).st_ino
+        except FileNotFoundError:
+            return True
+
+    def _write(self, record: bytes) -> None:
+        assert self._file is not None
+        try:
+            self._size += self._file.write(record)
+            self._file.flush()
+        except OSError:
+            # Readers stop at a torn record, so the next event starts a new file.
+            self.close()
+            raise
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        with (self._folder / name).open("rb") as file:
+            file.seek(start)
+            return file.read(stop - start)
+
+    def unsent(self) -> dict[str, Any]:
+        return {}
+
+    def send_again(self, unsent: dict[str, Any]) -> None:
+        pass
 
     def close(self) -> None:
-        self._file.close()
+        file, self._file = self._file, None
+        if file is not None:
+            with suppress(OSError):
+                file.close()
 
 
-def read_events(path: Path, start: int, stop: int) -> Iterator[Event]:
-    """The events between two offsets, up to the first that is damaged."""
-    with path.open("rb") as file:
-        file.seek(start)
-        while file.tell() < stop:
-            length = file.read(8)
-            if file.read(4) != _checksum(length):
-                return
-            data = file.read(struct.unpack("<Q", length)[0])
-            if file.read(4) != _checksum(data):
-                return
-            yield Event.FromString(data)
+def first_record() -> bytes:
+    """From version 2 on, readers take a session's start as the order to forget later steps."""
+    return to_record(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+
+def to_record(event: Event) -> bytes:
+    data = event.SerializeToString()
+    length = struct.pack("<Q", len(data))
+    return b"".join((length, _checksum(length), data, _checksum(data)))
+
+
+def events_in(records: bytes) -> Iterator[Event]:
+    """Up to the first that is damaged."""
+    while records[8:12] == _checksum(records[:8]):
+        end = 12 + struct.unpack("<Q", records[:8])[0]
+        if records[end : end + 4] != _checksum(records[12:end]):
+            return
+        yield Event.FromString(records[12:end])
+        records = records[end + 4 :]
 
 
 def _checksum(data: bytes) -> bytes:
@@ -63,11 +114,11 @@ def _checksum(data: bytes) -> bytes:
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
-def _next_name(folder: Path) -> str:
+def next_name(earlier: Iterable[str]) -> str:
     """Readers take files in the order of their names, so this one must sort last even on a slower clock."""
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-    name = f"{_PREFIX}{seconds:010d}.{nanoseconds:09d}.disttrain"
-    last = max((path.name for path in folder.glob(f"{_PREFIX}*")), default="")
-    if name <= last and (stamp := re.match(r"\d{10}", last.removeprefix(_PREFIX))):
-        return f"{_PREFIX}{int(stamp[0]) + 1:010d}.{nanoseconds:09d}.disttrain"
+    name = f"{PREFIX}{seconds:010d}.{nanoseconds:09d}.disttrain"
+    last = max(earlier, default="")
+    if name <= last and (stamp := re.match(r"\d{10}", last.removeprefix(PREFIX))):
+        return f"{PREFIX}{int(stamp[0]) + 1:010d}.{nanoseconds:09d}.disttrain"
     return name

@@ -13,19 +13,22 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
-from disttrain.events import Events, InnerEvents
+from disttrain.events import Events, InnerEvents, Priority
 from disttrain.logs.record import Record
 from disttrain.logs.sinks.base import Sink
 from disttrain.logs.sinks.charts import layout_event
-from disttrain.logs.sinks.encoding import to_event
-from disttrain.logs.sinks.event_file import EventFile, read_events
+from disttrain.logs.sinks.courier import deliver_after_runs
+from disttrain.logs.sinks.encoding import settings_event, to_event
+from disttrain.logs.sinks.event_file import DiskEvents, Span, events_in
+from disttrain.logs.sinks.store_events import StoreEvents
 from disttrain.runtime import comm, dry_run
+from disttrain.stores import Location
 
 
 class TensorboardSink(Sink):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Location) -> None:
         self.folder = folder
-        self._file: EventFile | None = None
+        self._files = DiskEvents(folder) if isinstance(folder, Path) else StoreEvents(folder)
         self._failing = False
         # The trainer that is to run next or is running, and whether the log has yet to catch up with its start.
         self._trainer: Engine | None = None
@@ -34,30 +37,37 @@ class TensorboardSink(Sink):
         self._has_run = False
         # Events from before the first run of a trainer that may turn out to resume.
         self._held: list[Event] = []
-        # The trainer's latest iteration, where its events lie as [file, start, stop], and a hash of each value.
+        # The trainer's latest iteration, where its events lie, and a hash of each value.
         self._step = 0
-        self._spans: list[list[Any]] = []
+        self._spans: list[Span] = []
         self._written: set[int] = set()
         self._restored: dict[str, Any] | None = None
 
     def open(self) -> None:
-        if self._file is None:
-            try:
-                self._file = EventFile(self.folder)
-            except OSError as error:
-                raise ConfigurationError(f"Cannot write logs to {self.folder}: {error}. Choose another.") from error
+        try:
+            self._files.open()
+        except OSError as error:
+            raise ConfigurationError(f"Cannot write logs to {self.folder}: {error}. Choose another.") from error
 
     def join(self, engine: Engine, leads: bool, undo: ExitStack) -> None:
         if leads:
             self._trainer = engine
+        if isinstance(self._files, StoreEvents):
+            deliver_after_runs(engine, lambda: self._files.courier, undo)
         if engine.step.continues:
             undo.enter_context(engine.add_event_handler(InnerEvents.PREPARED, self._expect_start))
             undo.enter_context(engine.add_event_handler(Events.STARTED, self._catch_up))
+            undo.enter_context(engine.add_event_handler(Events.ROLLED_BACK(priority=Priority.FIRST), self._go_back))
             engine.keep_in_checkpoints("log", self, undo)
 
     def _expect_start(self, trainer: Engine) -> None:
         if Engine.running[0] is trainer:
             self._trainer, self._starting = trainer, True
+
+    def _go_back(self, trainer: Engine) -> None:
+        self._expect_start(trainer)
+        self._restored = self._restored or {"step": trainer.state.iteration, "spans": []}
+        self._catch_up()
 
     def _catch_up(self) -> None:
         """Called at STARTED, or earlier by a handler that logs there first."""
@@ -69,6 +79,8 @@ class TensorboardSink(Sink):
             return
         self._has_run = True
         if restored is not None:
+            if dry_run.writes_logs():
+                self._files.send_again(restored.get("unsent", {}))
             self._restart(step, restored["spans"] if restored["step"] == step else [])
         elif first and step:
             self._restart(step + 1, [])  # The checkpoint does not say what its step has, so all of that stays.
@@ -80,13 +92,13 @@ class TensorboardSink(Sink):
             self._held.clear()
         self.flush()
 
-    def _restart(self, step: int, spans: list[list[Any]]) -> None:
+    def _restart(self, step: int, spans: list[Span]) -> None:
         if not dry_run.writes_logs():
             return
         earlier: list[Event] = []
         for name, start, stop in spans:
             with suppress(OSError):  # The logs went to another folder, or were deleted.
-                earlier += read_events(self.folder / Path(name).name, start, stop)
+                earlier += events_in(self._files.read(Path(name).name, start, stop))
         self._append(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
         self._step, self._spans, self._written = step, [], set()
         for event in earlier:
@@ -94,6 +106,9 @@ class TensorboardSink(Sink):
 
     def lay_out_charts(self, step: int) -> None:
         self.write_event(layout_event(step))
+
+    def describe(self, settings: dict[str, Any], step: int) -> None:
+        self.write_event(settings_event(settings, step))
 
     def write(self, record: Record, step: int) -> None:
         self.write_event(to_event(record, step))
@@ -127,21 +142,17 @@ class TensorboardSink(Sink):
         if values and (span := self._append(event)):
             self._spans.append(span)
 
-    def _append(self, event: Event) -> list[Any] | None:
+    def _append(self, event: Event) -> Span | None:
         event.wall_time = event.wall_time or time.time()
         try:
-            self._file = self._file or EventFile(self.folder)
-            start = self._file.size
-            self._file.write(event)
-        except OSError as error:
-            # A log is not worth the run. Readers stop at a torn record, so the next event starts a new file.
-            self._close_file()
+            span = self._files.append(event)
+        except OSError as error:  # A log is not worth the run.
             if not self._failing:
                 comm.announce(f"cannot write logs to {self.folder} ({error}); training goes on without them")
             self._failing = True
             return None
         self._failing = False
-        return [self._file.path.name, start, self._file.size]
+        return span
 
     def flush(self) -> None:
         held, self._held = self._held, []
@@ -150,18 +161,13 @@ class TensorboardSink(Sink):
 
     def close(self) -> None:
         self.flush()
-        self._close_file()
+        self._files.close()
         self._trainer = None
-
-    def _close_file(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            with suppress(OSError):
-                file.close()
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()
-        return {"step": self._step, "spans": list(self._spans)}
+        unsent = self._files.unsent()
+        return {"step": self._step, "spans": list(self._spans)} | ({"unsent": unsent} if unsent else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._restored = state

@@ -1,0 +1,269 @@
+"""Takes a run that diverges back to healthy weights, and round the data that led there."""
+
+import dataclasses
+import json
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+from disttrain.engine import Collective, State
+from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError, require_count, require_positive
+from disttrain.events import Events, EventSpec, InnerEvents, Priority
+from disttrain.handlers.checkpoint import Checkpoint
+from disttrain.handlers.keeper import Keeper, keepers_of
+from disttrain.handlers.recent import mean_and_limit
+from disttrain.runtime import comm, dry_run, progress
+from disttrain.supervised import Trainer
+from disttrain.wording import counted
+
+_NAME, _FILE = "roll back", "rollbacks.json"
+# How many healthy updates count as recent, and how many it takes to judge by them.
+_RECENT, _WARMUP = 100, 10
+# How many updates after a divergence may be left out for their losses. More take another try.
+_MOST_FURTHER = 100
+
+
+@dataclass(frozen=True)
+class _Decision:
+    """It speaks only of updates, so the run's course does not depend on which checkpoints happened to exist."""
+
+    # The updates that are left out, and the first that was bad.
+    first: int
+    last: int
+    onset: int
+    lr_factor: float
+
+
+class RollBack:
+    """When the run diverges, goes back to its last healthy checkpoint, leaves out the data that led there, and goes on.
+
+    An update is bad if it is skipped as non-finite or as a spike, or if its loss is far above the recent mean.
+
+    Args:
+        checkpoint: The trainer's `Checkpoint`, which then also keeps one that is old enough to go back to.
+        tries: How often the run may go back. The next divergence raises.
+        lr_factor: Each try multiplies the learning rates by this, for the rest of the run.
+        patience: This many bad updates in a row are a divergence.
+        lookback: This many updates before the first bad one are left out too, since the cause comes before the effect.
+        sigmas: How far above the mean a bad loss is, in standard deviations. `math.inf` judges by skips alone.
+
+    Example:
+        checkpoint = Checkpoint("runs/a/checkpoints").attach(trainer, Events.ITERATION_COMPLETED(every=500))
+        RollBack(checkpoint, tries=3, lr_factor=0.5).attach(trainer)
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tries: int = 3,
+        lr_factor: float = 1.0,
+        *,
+        patience: int = 5,
+        lookback: int = 20,
+        sigmas: float = 8.0,
+    ) -> None:
+        if not isinstance(checkpoint, Checkpoint):
+            raise ConfigurationError(f"RollBack takes the trainer's Checkpoint first, but got {checkpoint!r:.80}.")
+        if require_positive("lr_factor", lr_factor) > 1:
+            raise ConfigurationError(f"lr_factor must be at most 1, but is {lr_factor!r}.")
+        self._checkpoint, self._tries, self._lr_factor = checkpoint, require_count("tries", tries), float(lr_factor)
+        self._patience, self._lookback = require_count("patience", patience), require_count("lookback", lookback)
+        self._sigmas = require_positive("sigmas", sigmas)
+        self._undo = ExitStack()
+
+    def attach(self, trainer: Trainer) -> "RollBack":
+        """Look after `trainer`, in place of any earlier RollBack. All ranks call this."""
+        if not isinstance(trainer, Trainer):
+            raise ConfigurationError("RollBack needs a trainer from create_supervised_trainer.")
+        if self._patience >= trainer.options.max_consecutive_skips:
+            raise ConfigurationError(
+                f"The run would raise after {trainer.options.max_consecutive_skips} skipped updates, before RollBack's "
+                f"patience of {self._patience} has run out. Lower patience, or raise max_consecutive_skips."
+            )
+        if trainer.options.on_nonfinite == "raise":
+            raise ConfigurationError('With on_nonfinite="raise", the run ends before RollBack can act. Use "skip".')
+        if dry_run.observer is not None:
+            return self
+        if isinstance(earlier := trainer.stateful.get(_NAME), _Watch):
+            earlier.settings._undo.close()
+        watch = trainer.stateful[_NAME] = trainer.guard.recovery = _Watch(self, trainer)
+        handlers: list[tuple[EventSpec, Any]] = [
+            (InnerEvents.PREPARED(priority=Priority.FIRST), watch.prepare),
+            (InnerEvents.PREPARED(priority=Priority.LATE), watch.recall),
+            (Events.STARTED(priority=Priority.LAST), watch.secure_a_way_back),
+            (Events.ITERATION_COMPLETED(priority=Priority.FIRST), watch.observe),
+            (Events.COMPLETED, watch.look_at_the_end),
+        ]
+        for event, handler in handlers:
+            self._undo.enter_context(trainer.add_event_handler(event, Collective("RollBack", handler)))
+        return self
+
+
+class _Watch:
+    """It judges by numbers that are the same on all ranks, so it communicates only in order to go back."""
+
+    def __init__(self, settings: RollBack, trainer: Trainer) -> None:
+        self.settings, self._trainer = settings, trainer
+        self._reset()
+
+    def _reset(self) -> None:
+        self._decisions: list[_Decision] = []
+        self._recent: deque[float] = deque(maxlen=_RECENT)
+        # The update after which the watch began, and so the earliest to go back to.
+        self._floor: int | None = None
+        self._onset = self._in_a_row = 0
+        # How many good losses in a row must still come before updates are applied again.
+        self._wary = 0
+
+    @property
+    def _keeper(self) -> Keeper:
+        # A notebook's cell may have replaced the Checkpoint by another for the same folder.
+        path = self.settings._checkpoint._folder.path
+        for keeper in keepers_of(self._trainer):
+            if keeper.folder.path == path:
+                return keeper
+        raise ConfigurationError("RollBack's Checkpoint is not attached to this trainer. Call its attach(trainer).")
+
+    # What the update and the checkpoints ask
+
+    def leaves_out(self, state: State) -> bool:
+        # The bad data may go on. Its losses tell, now that the weights are healthy, but one good loss may be luck.
+        return self._is_marked(state.iteration, beyond=_MOST_FURTHER if self._wary else 0)
+
+    def _is_marked(self, iteration: int, beyond: int = 0) -> bool:
+        return any(decision.first <= iteration <= decision.last + beyond for decision in self._decisions)
+
+    def rate_factor(self, iteration: int) -> float:
+        return math.prod(decision.lr_factor for decision in self._decisions if iteration >= decision.first)
+
+    def healthy_until(self, iteration: int) -> int:
+        return self._first_to_leave_out(self._onset if self._in_a_row else iteration + 1) - 1
+
+    def count(self, iteration: int) -> int:
+        return sum(iteration >= decision.first for decision in self._decisions)
+
+    def _first_to_leave_out(self, onset: int) -> int:
+        return max(onset - self.settings._lookback, (self._floor or 0) + 1)
+
+    def _is_bad(self, loss: float) -> bool:
+        if not math.isfinite(loss):
+            return True
+        return len(self._recent) >= _WARMUP and loss > mean_and_limit(self._recent, self.settings._sigmas)[1]
+
+    # A run
+
+    def prepare(self) -> None:
+        trainer = self._trainer
+        self._keeper.is_the_way_back = True
+        assert trainer.feed is not None
+        if isinstance(trainer.feed.data, Iterator) and not hasattr(trainer.feed.data, "load_state_dict"):
+            raise ConfigurationError(
+                "RollBack must read data again, but this is an iterator, which can be read only once. Pass a "
+                "DataLoader, or an object whose __iter__ starts afresh."
+            )
+        if not trainer.state.iteration:
+            self._reset()
+
+    def recall(self) -> None:
+        """After any resume. A decision is in the folder at once, and in a checkpoint only from the next save on."""
+        path, stored = self._keeper.folder.path / _FILE, []
+        with comm.failing_together(f"read {path}", CheckpointError):
+            if comm.world.rank == 0 and self._keeper.saver.latest is None:
+                path.unlink(missing_ok=True)
+            elif comm.world.rank == 0:
+                with suppress(
+                    FileNotFoundError, ValueError, TypeError
+                ):  # The run then diverges again, and decides alike.
+                    stored = [_Decision(**fields) for fields in json.loads(path.read_bytes())]
+        stored = comm.broadcast_object("share the rollbacks", stored)
+        self._decisions = max(self._decisions, stored, key=len)
+
+    def secure_a_way_back(self) -> None:
+        """At the start of a run that is new, has had no RollBack so far, or has come from another folder."""
+        if self._floor is None or self._keeper.saver.latest is None:
+            self._floor = self._trainer.state.iteration
+            self._keeper.save_now()
+
+    def observe(self) -> None:
+        state = self._trainer.state
+        if state.skip_reason in ("no_targets", "overflow"):
+            return
+        is_bad = state.skip_reason in ("nonfinite", "spike") or self._is_bad(state.loss)
+        if state.skip_reason == "rolled_back":
+            self._wary = self.settings._patience if is_bad or self._is_marked(state.iteration) else self._wary - 1
+            if not is_bad and any(found.first <= state.iteration < found.onset for found in self._decisions):
+                self._recent.append(state.loss)
+        elif not is_bad:
+            self._in_a_row = self._wary = 0
+            self._recent.append(state.loss)
+        else:
+            self._onset = self._onset if self._in_a_row else state.iteration
+            self._in_a_row += 1
+            if self._in_a_row >= self.settings._patience:
+                self._decide(state)
+
+    def look_at_the_end(self) -> None:
+        if self._trainer.state.skip_reason == "rolled_back":
+            comm.warn(
+                "The run ended while RollBack was still leaving updates out, so its weights are those from before "
+                f"update {self._decisions[-1].first}. Look at the data from there on."
+            )
+        elif self._in_a_row > 1 or (self._in_a_row and not math.isfinite(self._trainer.state.loss)):
+            comm.warn(
+                f"The run ended after {counted(self._in_a_row, 'bad update')}, too few for RollBack to act on, so its "
+                "last weights may be ruined. Compare them with an earlier checkpoint."
+            )
+
+    def _decide(self, state: State) -> None:
+        settings = self.settings
+        decision = _Decision(self._first_to_leave_out(self._onset), state.iteration, self._onset, settings._lr_factor)
+        usual = f", against a recent mean of {sum(self._recent) / len(self._recent):.4g}" if self._recent else ""
+        seen = f"The run diverged at update {decision.onset}: by {decision.last} its loss was {state.loss:.4g}{usual}."
+        if len(self._decisions) >= settings._tries:
+            message = (
+                f"{seen} RollBack gives up, since it has gone back {counted(settings._tries, 'time')}. The checkpoints "
+                f"up to update {decision.first - 1} in {self._keeper.folder.path} are from before that. Lower the "
+                "rate, look at the data, or raise tries; raise lookback if the cause may lie earlier."
+            )
+            self._record(decision, state.epoch, message, gave_up=True)
+            raise DisttrainError(message)
+        epoch = state.epoch
+        self._trainer.way_back = lambda: self._go_back(decision, seen, epoch)
+
+    def _go_back(self, decision: _Decision, seen: str, epoch: int) -> None:
+        keeper, decisions, floor = self._keeper, [*self._decisions, decision], self._floor
+        with progress.during("rolling back"):
+            path = keeper.give_up_after(decision.first - 1)
+            if comm.world.rank == 0:
+                with suppress(OSError):  # The next checkpoint holds it too.
+                    text = json.dumps(list(map(dataclasses.asdict, decisions)))
+                    (keeper.folder.path / _FILE).write_bytes(text.encode())
+            self._reset()
+            keeper.go_back_to(path)
+        self._decisions, self._floor = decisions, floor
+        factor = self.rate_factor(decision.last)
+        rate = f", with the learning rate times {factor:.3g} from there on" if factor < 1 else ""
+        message = (
+            f"{seen} It went back to update {self._trainer.state.iteration}, and leaves out updates {decision.first} "
+            f"to {decision.last}{rate} (try {len(decisions)} of {self.settings._tries})."
+        )
+        comm.announce(message)
+        self._record(decision, epoch, message, gave_up=False)
+
+    def _record(self, decision: _Decision, epoch: int, message: str, gave_up: bool) -> None:
+        if comm.world.rank == 0:
+            fields = {"iteration": decision.last, "epoch": epoch, "message": message, "gave_up": gave_up}
+            self._trainer.guard.log.record_of_the_run("rollback", fields | dataclasses.asdict(decision))
+
+    def state_dict(self) -> dict[str, Any]:
+        counters = {"floor": self._floor, "onset": self._onset, "in_a_row": self._in_a_row}
+        decisions = list(map(dataclasses.asdict, self._decisions))
+        return counters | {"decisions": decisions, "recent": list(self._recent), "wary": self._wary}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._floor, self._onset, self._in_a_row = state["floor"], state["onset"], state["in_a_row"]
+        self._decisions = [_Decision(**fields) for fields in state["decisions"]]
+        self._recent, self._wary = deque(state["recent"], _RECENT), state["wary"]

@@ -1,0 +1,82 @@
+"""What a run was set up with, by name, so that two runs can be compared. It needs no other rank."""
+
+import math
+import sys
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from disttrain.logs import tags
+from disttrain.runtime import comm
+from disttrain.supervised import Trainer
+
+_SAID_OTHERWISE = ("gradient_accumulation_steps", "global_batch_size", "batch_size")
+
+
+def settings_of(trainer: Trainer) -> dict[str, Any]:
+    backend, feed, state = trainer.backend, trainer.feed, trainer.state
+    assert feed is not None
+    source, inventory, ranks = feed.source, backend.inventory, comm.world.size
+    settings = {
+        "seed": state.seed,
+        "global_batch_size": source.batch_size and source.batch_size * feed.batches_per_rank * ranks,
+        "precision": backend.precision,
+        "max_epochs": state.max_epochs,
+        "max_iters": state.max_iters,
+        "data.class": type(feed.data if source.dataset is None else source.dataset).__name__,
+        "data.samples": source.sample_count(),
+        "data.sampler": type(sampler).__name__
+        if (sampler := getattr(feed.data, "sampler", None)) is not None
+        else None,
+        "loss": getattr(trainer.loss_fn, "__name__", type(trainer.loss_fn).__name__),
+        "model": inventory.classes[""].__name__,
+        "model.parameters": sum(map(math.prod, inventory.shapes.values())),
+        f"{tags.LAYOUT}backend": backend.name,
+        f"{tags.LAYOUT}ranks": ranks,
+        f"{tags.LAYOUT}accumulation": feed.batches_per_rank,
+        f"{tags.LAYOUT}batch_size": source.batch_size,
+        f"{tags.LAYOUT}device": backend.place,
+        "version.disttrain": sys.modules["disttrain"].__version__,
+        "version.torch": str(torch.__version__),
+        "version.accelerate": metadata.version("accelerate"),
+    }
+    settings |= _simple_in({k: v for k, v in vars(trainer.options).items() if k not in _SAID_OTHERWISE}, "")
+    settings |= _simple_in(getattr(trainer.loss_fn, "__dict__", {}), "loss.")
+    settings |= _of_the_optimizers(trainer)
+    for path, module in inventory.modules.items():
+        added = inventory.backend_attributes.get(path, ())
+        own = {name: value for name, value in vars(module).items() if name not in added}
+        settings |= {f"{tags.MODULES}{path}": inventory.classes[path].__name__} if path else {}
+        settings |= _simple_in(own, f"{tags.MODULES}{path}." if path else "model.")
+    frozen = sum(math.prod(inventory.shapes[name]) for name, p in backend.parameters.items() if not p.requires_grad)
+    return settings | {"model.frozen_parameters": frozen}
+
+
+def _of_the_optimizers(trainer: Trainer) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for index, optimizer in enumerate(trainer.step.updaters.optimizers):
+        name = f"optimizer_{index + 1}" if index else "optimizer"
+        settings[name] = type(optimizer).__name__
+        for number, group in enumerate(optimizer.param_groups):
+            # A schedule has moved the rate, by as much as the run has come before a resume.
+            first = {key: value for key, value in group.items() if key != "lr" or "initial_lr" not in group}
+            settings |= _simple_in(first, f"{name}.{tags.group(number)}.")
+    schedulers = trainer.lr_scheduler if isinstance(trainer.lr_scheduler, list) else [trainer.lr_scheduler]
+    for index, scheduler in enumerate(schedulers):
+        name = f"lr_scheduler_{index + 1}" if index else "lr_scheduler"
+        settings[name] = None if scheduler is None else type(scheduler).__name__
+        own = getattr(scheduler, "__dict__", {})
+        settings |= _simple_in({key: value for key, value in own.items() if key != "last_epoch"}, f"{name}.")
+    return settings
+
+
+def _simple_in(values: dict[Any, Any], prefix: str) -> dict[str, Any]:
+    found = {}
+    for name, value in values.items():
+        if isinstance(name, str) and not name.startswith("_") and name != "training":
+            if type(value) in (tuple, list) and 0 < len(value) <= 8 and all(type(v) in (int, float) for v in value):
+                found[prefix + name] = str(tuple(value))
+            elif type(value) in (bool, int, float, type(None)) or (type(value) is str and len(value) <= 80):
+                found[prefix + name] = value
+    return found

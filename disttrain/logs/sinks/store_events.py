@@ -1,0 +1,97 @@
+"""Event files in a store, which cannot append. Each grows in memory, and a thread uploads it whole from time to time.
+
+A checkpoint carries what has not been uploaded, so that a kill leaves no gap before it.
+"""
+
+import posixpath
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto.event_pb2 import Event
+
+from disttrain.logs.sinks.courier import Courier
+from disttrain.logs.sinks.event_file import PREFIX, Span, first_record, next_name, to_record
+from disttrain.stores import RemotePath
+
+UPLOAD_SECONDS = 10.0
+FILE_BYTES = 2**20
+_MOST_WAITING_BYTES = 2**26
+
+
+@dataclass
+class _File:
+    data: bytearray
+    # How much of it the store has. None for an earlier job's file, which that job may have taken further.
+    sent: int | None = 0
+
+
+class StoreEvents:
+    def __init__(self, folder: RemotePath) -> None:
+        self._folder = folder
+        self.courier: Courier | None = None
+        self._files: dict[str, _File] = {}
+        self._current = ""
+        self._mutex = threading.Lock()
+
+    def open(self) -> None:
+        if self.courier is None:
+            self._folder.mkdir()
+            self._begin_file([path.name for path in self._folder.glob(f"{PREFIX}*")])
+            self._upload()
+            self.courier = Courier(str(self._folder), self._upload, UPLOAD_SECONDS)
+
+    def _begin_file(self, earlier: list[str]) -> None:
+        self._current = next_name(earlier)
+        self._files[self._current] = _File(bytearray(first_record()))
+
+    def append(self, event: Event) -> Span:
+        self.open()
+        with self._mutex:
+            if len(self._files[self._current].data) >= FILE_BYTES:
+                if sum(len(file.data) for file in self._files.values()) >= _MOST_WAITING_BYTES:
+                    raise OSError(f"{_MOST_WAITING_BYTES >> 20} MiB of them are waiting for the store")
+                self._begin_file([self._current])
+            data = self._files[self._current].data
+            start = len(data)
+            data += to_record(event)
+            return [self._current, start, len(data)]
+
+    def _upload(self) -> None:
+        with self._mutex:
+            files = sorted(self._files.items())
+        for name, file in files:
+            with self._mutex:
+                data = bytes(file.data)
+            path = self._folder / name
+            if file.sent is None:
+                file.sent = path.size() if path.exists() else 0
+            if file.sent < len(data):
+                path.write_bytes(data)
+                file.sent = len(data)
+            with self._mutex:
+                if name != self._current and file.sent >= len(file.data):
+                    del self._files[name]
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        with self._mutex:
+            if name in self._files:
+                return bytes(self._files[name].data[start:stop])
+        return (self._folder / name).read_bytes(start, stop)
+
+    def unsent(self) -> dict[str, Any]:
+        with self._mutex:
+            files = {name: np.frombuffer(bytes(file.data), np.uint8) for name, file in self._files.items()}
+        return {"folder": str(self._folder), "files": files}
+
+    def send_again(self, unsent: dict[str, Any]) -> None:
+        if unsent.get("folder") == str(self._folder):
+            with self._mutex:
+                for name, data in unsent["files"].items():
+                    self._files.setdefault(posixpath.basename(name), _File(bytearray(data.tobytes()), sent=None))
+
+    def close(self) -> None:
+        courier, self.courier = self.courier, None
+        if courier is not None:
+            courier.close()

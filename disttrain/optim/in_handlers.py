@@ -1,0 +1,107 @@
+"""Schedulers that the script steps from a handler of its own. A checkpoint must hold those too."""
+
+import functools
+import inspect
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+from torch.optim import Optimizer
+
+from disttrain import nested
+from disttrain.checkpoint import plain
+from disttrain.engine import Engine
+from disttrain.optim import timing
+from disttrain.runtime import comm
+
+NAME = "$schedulers in handlers"
+# A handler that calls a function that steps an object's scheduler is within this; a data set's samples are not.
+_DEEPEST, _WIDEST, _MOST_VALUES = 5, 64, 20_000
+_ADVICE = "so a resume starts it again. Pass it as lr_scheduler, with disttrain.per_epoch or on_plateau, or in to_save."
+
+
+class InHandlers:
+    def __init__(self, schedulers: list[Any]) -> None:
+        self.schedulers = schedulers
+
+    def _names(self) -> list[str]:
+        return [type(scheduler).__name__ for scheduler in self.schedulers]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"classes": self._names(), "states": list(map(timing.state_of, self.schedulers))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["classes"] != self._names():
+            comm.warn(
+                f"The checkpoint's handlers stepped {', '.join(state['classes'])}, and this script's step "
+                f"{', '.join(self._names())}, which starts from its beginning. Use the same schedulers."
+            )
+            return
+        for scheduler, stored in zip(self.schedulers, state["states"], strict=True):
+            timing.load_state(scheduler, stored)
+
+
+def keep_in_checkpoints(engine: Engine, optimizers: Sequence[Optimizer], known: Sequence[Any]) -> None:
+    """All ranks call this before a resume. `known` are the objects that a checkpoint holds anyway."""
+    engine.stateful.pop(NAME, None)
+    found = [value for value in _reachable(engine, known) if _schedules(value, optimizers)]
+    # Private: a SequentialLR's members, whose state its own holds. tests/checkpoint/test_long_runs.py pins it.
+    inner = [member for value in [*found, *known] for member in getattr(value, "_schedulers", ())]
+    found = [value for value in found if not any(value is other for other in inner)]
+    described = [(type(value).__name__, plain.is_plain(timing.state_of(value))) for value in found]
+    everyone = comm.gather_objects("look for schedulers in the handlers", described)
+    if any(other != described for other in everyone):
+        comm.warn(f"Only some ranks' handlers use the scheduler {max(everyone, key=len)[0][0]}, {_ADVICE}")
+    elif odd := [name for name, is_plain in described if not is_plain]:
+        comm.warn(f"A handler uses the scheduler {odd[0]}, whose state is no plain data, {_ADVICE}")
+    elif found:
+        engine.stateful[NAME] = InHandlers(found)
+
+
+def _schedules(value: Any, optimizers: Sequence[Optimizer]) -> bool:
+    kind = type(value)
+    if isinstance(value, (Engine, Optimizer)) or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+        return False
+    return any(getattr(value, "optimizer", None) is optimizer for optimizer in optimizers)
+
+
+def _reachable(engine: Engine, known: Sequence[Any]) -> Iterator[Any]:
+    """What the handlers refer to, in an order that the same script gives again."""
+    queue: deque[tuple[Any, int]] = deque([(engine, 0)])
+    # The values are kept, so that no id is used again.
+    seen = {id(value): value for value in (engine, *known)}
+    while queue and len(seen) < _MOST_VALUES:
+        value, depth = queue.popleft()
+        yield value
+        for other in _referred_to_by(value) if depth < _DEEPEST else ():
+            if id(other) not in seen and not isinstance(other, nested.SCALARS):
+                seen[id(other)] = other
+                queue.append((other, depth + 1))
+
+
+def _referred_to_by(value: Any) -> list[Any]:
+    if isinstance(value, Engine):
+        return value.handlers_with_arguments()
+    if inspect.ismethod(value):
+        return [value.__self__, value.__func__]
+    if isinstance(value, functools.partial):
+        return [value.func, *value.args, *value.keywords.values()]
+    if isinstance(value, (list, tuple, dict)):
+        return list(islice(value.values() if isinstance(value, dict) else value, _WIDEST))
+    home = value.__module__ if inspect.isfunction(value) else type(value).__module__
+    if (
+        inspect.ismodule(value)
+        or isinstance(value, type)
+        or str(home).partition(".")[0] in ("disttrain", "torch", "builtins")
+    ):
+        return []
+    if not inspect.isfunction(value):
+        attributes = getattr(value, "__dict__", {})
+        return [*islice(attributes.values(), _WIDEST), *([type(value).__call__] if callable(value) else [])]
+    found = [value.__globals__.get(name) for name in value.__code__.co_names]
+    for cell in value.__closure__ or ():
+        with suppress(ValueError):  # The variable has no value yet.
+            found.append(cell.cell_contents)
+    return [*found, *(value.__defaults__ or ())]

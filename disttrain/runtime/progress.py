@@ -1,0 +1,61 @@
+"""What this rank is doing, and a count that rises while it gets on. The watchdog's threads read both."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+READING = "reading data"
+SAVING = "saving a checkpoint"
+
+
+@dataclass(slots=True)
+class Progress:
+    beats: int = 0
+    # It is turned into text only for a message.
+    phase: object = "the script"
+    # The states of the engines that are running, outermost first.
+    runs: list[Any] = field(default_factory=list)
+    # How many of our own collectives this rank has entered, and how many it is in.
+    collectives: int = 0
+    waiting: int = 0
+    # On the monotonic clock: when a stop signal came, and when the run's time limit is reached.
+    signalled_at: float = math.inf
+    deadline: float = math.inf
+    # Writes a stall's incident record, and returns where.
+    record_stall: Callable[[dict[str, Any]], object] | None = None
+
+
+now = Progress()
+
+
+def beat() -> None:
+    now.beats += 1
+
+
+def enter(phase: object) -> None:
+    now.phase = phase
+    now.beats += 1
+
+
+@contextmanager
+def during(phase: str) -> Iterator[None]:
+    before = now.phase
+    enter(phase)
+    try:
+        yield
+    finally:
+        enter(before)
+
+
+@contextmanager
+def running(state: Any) -> Iterator[None]:
+    now.runs.append(state)
+    try:
+        with during("the start of a run"):
+            yield
+    finally:
+        now.runs.pop()
+        if not now.runs:
+            now.deadline, now.record_stall = math.inf, None
