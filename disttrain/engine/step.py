@@ -59,6 +59,10 @@ class Step:
         """What must be equal on all ranks."""
         return {"skip_checks": self.checks.skipped}
 
+    def is_paused(self) -> bool:
+        """Whether updates are being left out on purpose, so that a score which stands still means nothing."""
+        return False
+
     def count_own_loss(self, count_fn: Callable[[Any], Any] | None) -> TargetCounter:
         """For a metric: make each batch's `count` that of the loss which the model computes itself."""
         raise ConfigurationError("Loss() without a loss_fn needs a supervised trainer or evaluator. Pass a loss_fn.")

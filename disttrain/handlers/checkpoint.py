@@ -12,7 +12,7 @@ from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.engine.parts import parts_of
 from disttrain.errors import ConfigurationError, require_count, require_flag, require_positive
 from disttrain.events import Events, EventSpec, InnerEvents, Priority, expand
-from disttrain.handlers.keeper import Keeper, Settings
+from disttrain.handlers.keeper import Keeper, Settings, keepers_of
 from disttrain.optim import in_handlers
 from disttrain.paths import GIVEN, location
 from disttrain.runtime import comm, dry_run
@@ -96,6 +96,8 @@ class Checkpoint:
         )
         self._only_trainable = require_flag("only_trainable", only_trainable)
         self._keeper: Keeper | None = None
+        # Those that handlers step, from the start of a run until its first update has ended.
+        self._schedulers: list[Any] | None = None
         self._handles: list[RemovableEventHandle] = []
 
     @property
@@ -178,11 +180,24 @@ class Checkpoint:
         self._keeper.checkpointer.start(self._only_trainable)
         if isinstance(trainer, Trainer):
             known = [*_included_in(trainer), *trainer.stateful.values()]
-            in_handlers.keep_in_checkpoints(trainer, trainer.step.updaters.optimizers, known)
+            self._schedulers = in_handlers.keep_in_checkpoints(trainer, trainer.step.updaters.optimizers, known)
+            if self._settings.prefer_script and in_handlers.NAME in trainer.stateful:
+                raise ConfigurationError(
+                    f"prefer_script cannot replay the {type(self._schedulers[0]).__name__} that a handler steps. Pass "
+                    "it as lr_scheduler, with disttrain.per_epoch or on_plateau if need be."
+                )
+
+    def _look_for_late_schedulers(self, trainer: Engine) -> None:
+        found, self._schedulers = self._schedulers, None
+        if found is not None and isinstance(trainer, Trainer) and keepers_of(trainer)[0] is self._keeper:
+            known = [*_included_in(trainer), *trainer.stateful.values(), *found]
+            in_handlers.tell_of_latecomers(trainer, trainer.step.updaters.optimizers, known)
 
     def _save_if_due(self, trainer: Engine) -> None:
         keeper = self._keeper
         assert keeper is not None
+        if self._schedulers is not None and trainer.last_event_name is Events.ITERATION_COMPLETED:
+            self._look_for_late_schedulers(trainer)
         if trainer.last_event_name is not Events.INTERRUPT:
             keeper.save_what_is_due(is_last=trainer.last_event_name is Events.COMPLETED)
             return

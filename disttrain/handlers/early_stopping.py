@@ -75,6 +75,8 @@ class EarlyStopping:
         return self
 
     def __call__(self, engine: Engine) -> None:
+        if self._trainer.step.is_paused():
+            return
         result = self._score_function(engine)
         try:
             score = float(result)

@@ -22,6 +22,8 @@ from disttrain.runtime import comm, progress
 from disttrain.stores import Location
 from disttrain.supervised import Trainer
 
+# Among the stored objects.
+ROLL_BACK = "roll back"
 # In a manifest: for each of the trainer's folders that was due for the same checkpoint, its place, name and score.
 _SAVED_WITH = "saved_with"
 # Trainers whose last run ended in an exception, perhaps halfway through an update.
@@ -216,6 +218,11 @@ class Keeper:
             comm.warn(f"{path} holds nothing for to_save[{missing[0]!r}], which keeps its present state.")
         if in_handlers.NAME in self.trainer.stateful.keys() - stored.state["objects"].keys():
             comm.warn(f"{path} holds nothing of the scheduler that a handler steps, which starts from its beginning.")
+        if ROLL_BACK not in self.trainer.stateful and stored.state["objects"].get(ROLL_BACK, {}).get("decisions"):
+            comm.warn(
+                f"The run of {path} has rolled back, but this trainer has no RollBack. So its learning rate is no "
+                "longer lowered, and no further update is left out. Attach RollBack again."
+            )
         return stored.manifest
 
     # Going back

@@ -13,13 +13,13 @@ from disttrain.engine import Collective, State
 from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError, require_count, require_positive
 from disttrain.events import Events, EventSpec, InnerEvents, Priority
 from disttrain.handlers.checkpoint import Checkpoint
-from disttrain.handlers.keeper import Keeper, keepers_of
+from disttrain.handlers.keeper import ROLL_BACK, Keeper, keepers_of
 from disttrain.handlers.recent import mean_and_limit
 from disttrain.runtime import comm, dry_run, progress
 from disttrain.supervised import Trainer
 from disttrain.wording import counted
 
-_NAME, _FILE = "roll back", "rollbacks.json"
+_FILE = "rollbacks.json"
 # How many healthy updates count as recent, and how many it takes to judge by them.
 _RECENT, _WARMUP = 100, 10
 # How many updates after a divergence may be left out for their losses. More take another try.
@@ -87,9 +87,9 @@ class RollBack:
             raise ConfigurationError('With on_nonfinite="raise", the run ends before RollBack can act. Use "skip".')
         if dry_run.observer is not None:
             return self
-        if isinstance(earlier := trainer.stateful.get(_NAME), _Watch):
+        if isinstance(earlier := trainer.stateful.get(ROLL_BACK), _Watch):
             earlier.settings._undo.close()
-        watch = trainer.stateful[_NAME] = trainer.guard.recovery = _Watch(self, trainer)
+        watch = trainer.stateful[ROLL_BACK] = trainer.guard.recovery = _Watch(self, trainer)
         handlers: list[tuple[EventSpec, Any]] = [
             (InnerEvents.PREPARED(priority=Priority.FIRST), watch.prepare),
             (InnerEvents.PREPARED(priority=Priority.LATE), watch.recall),
@@ -117,6 +117,7 @@ class _Watch:
         self._onset = self._in_a_row = 0
         # How many good losses in a row must still come before updates are applied again.
         self._wary = 0
+        self.is_leaving_out = False
 
     @property
     def _keeper(self) -> Keeper:
@@ -192,7 +193,8 @@ class _Watch:
         if state.skip_reason in ("no_targets", "overflow"):
             return
         is_bad = state.skip_reason in ("nonfinite", "spike") or self._is_bad(state.loss)
-        if state.skip_reason == "rolled_back":
+        self.is_leaving_out = state.skip_reason == "rolled_back"
+        if self.is_leaving_out:
             self._wary = self.settings._patience if is_bad or self._is_marked(state.iteration) else self._wary - 1
             if not is_bad and any(found.first <= state.iteration < found.onset for found in self._decisions):
                 self._recent.append(state.loss)
@@ -206,7 +208,7 @@ class _Watch:
                 self._decide(state)
 
     def look_at_the_end(self) -> None:
-        if self._trainer.state.skip_reason == "rolled_back":
+        if self.is_leaving_out:
             comm.warn(
                 "The run ended while RollBack was still leaving updates out, so its weights are those from before "
                 f"update {self._decisions[-1].first}. Look at the data from there on."
@@ -260,6 +262,7 @@ class _Watch:
 
     def state_dict(self) -> dict[str, Any]:
         counters = {"floor": self._floor, "onset": self._onset, "in_a_row": self._in_a_row}
+        counters |= {"leaving_out": self.is_leaving_out}
         decisions = list(map(dataclasses.asdict, self._decisions))
         return counters | {"decisions": decisions, "recent": list(self._recent), "wary": self._wary}
 
@@ -267,3 +270,4 @@ class _Watch:
         self._floor, self._onset, self._in_a_row = state["floor"], state["onset"], state["in_a_row"]
         self._decisions = [_Decision(**fields) for fields in state["decisions"]]
         self._recent, self._wary = deque(state["recent"], _RECENT), state["wary"]
+        self.is_leaving_out = state["leaving_out"]

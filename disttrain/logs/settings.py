@@ -2,9 +2,9 @@
 
 import math
 import sys
-from importlib import metadata
 from typing import Any
 
+import accelerate
 import torch
 
 from disttrain.logs import tags
@@ -37,9 +37,10 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
         f"{tags.LAYOUT}accumulation": feed.batches_per_rank,
         f"{tags.LAYOUT}batch_size": source.batch_size,
         f"{tags.LAYOUT}device": backend.place,
+        # The package imports this module, so this module cannot import the package.
         "version.disttrain": sys.modules["disttrain"].__version__,
         "version.torch": str(torch.__version__),
-        "version.accelerate": metadata.version("accelerate"),
+        "version.accelerate": accelerate.__version__,
     }
     settings |= _simple_in({k: v for k, v in vars(trainer.options).items() if k not in _SAID_OTHERWISE}, "")
     settings |= _simple_in(getattr(trainer.loss_fn, "__dict__", {}), "loss.")

@@ -43,13 +43,27 @@ class InHandlers:
             timing.load_state(scheduler, stored)
 
 
-def keep_in_checkpoints(engine: Engine, optimizers: Sequence[Optimizer], known: Sequence[Any]) -> None:
-    """All ranks call this before a resume. `known` are the objects that a checkpoint holds anyway."""
-    engine.stateful.pop(NAME, None)
+def _find(engine: Engine, optimizers: Sequence[Optimizer], known: Sequence[Any]) -> list[Any]:
     found = [value for value in _reachable(engine, known) if _schedules(value, optimizers)]
     # Private: a SequentialLR's members, whose state its own holds. tests/checkpoint/test_long_runs.py pins it.
     inner = [member for value in [*found, *known] for member in getattr(value, "_schedulers", ())]
-    found = [value for value in found if not any(value is other for other in inner)]
+    return [value for value in found if not any(value is other for other in inner)]
+
+
+def tell_of_latecomers(engine: Engine, optimizers: Sequence[Optimizer], known: Sequence[Any]) -> None:
+    """All ranks call this once the run is under way. A scheduler that a handler builds did not exist at the resume."""
+    late = [type(value).__name__ for value in _find(engine, optimizers, known)]
+    if names := max(comm.gather_objects("look for new schedulers in the handlers", late), key=len):
+        comm.warn(f"The scheduler {names[0]} was built after the run had started, {_ADVICE}")
+
+
+def keep_in_checkpoints(engine: Engine, optimizers: Sequence[Optimizer], known: Sequence[Any]) -> list[Any]:
+    """All ranks call this before a resume. `known` are the objects that a checkpoint holds anyway.
+
+    Returns the schedulers that it has found.
+    """
+    engine.stateful.pop(NAME, None)
+    found = _find(engine, optimizers, known)
     described = [(type(value).__name__, plain.is_plain(timing.state_of(value))) for value in found]
     everyone = comm.gather_objects("look for schedulers in the handlers", described)
     if any(other != described for other in everyone):
@@ -58,6 +72,7 @@ def keep_in_checkpoints(engine: Engine, optimizers: Sequence[Optimizer], known: 
         comm.warn(f"A handler uses the scheduler {odd[0]}, whose state is no plain data, {_ADVICE}")
     elif found:
         engine.stateful[NAME] = InHandlers(found)
+    return found
 
 
 def _schedules(value: Any, optimizers: Sequence[Optimizer]) -> bool:
@@ -83,7 +98,8 @@ def _reachable(engine: Engine, known: Sequence[Any]) -> Iterator[Any]:
 
 def _referred_to_by(value: Any) -> list[Any]:
     if isinstance(value, Engine):
-        return value.handlers_with_arguments()
+        # Scripts also hang their objects on the engine or its state.
+        return [*value.handlers_with_arguments(), *vars(value).values(), *vars(value.state).values()]
     if inspect.ismethod(value):
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):

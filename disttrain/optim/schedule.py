@@ -264,7 +264,10 @@ class Schedule:
         found: list[Difference] = []
         for then, now, group in zip(first, self.first_settings, groups, strict=False):
             changed = [Difference(key, then[key], now[key]) for key in then if then[key] != now.get(key, then[key])]
-            group.update({difference.path: difference.own for difference in changed})
+            for key, old, new in changed:
+                # What a plateau or a handler has made of the first rate carries over to the new one.
+                is_scaled = key == "lr" and old and group[key] != old
+                group[key] = new * float(group[key]) / old if is_scaled else new
             found += changed
         if saved is not None:
             steps = saved.get("steps", applied)

@@ -128,6 +128,8 @@ def _owner_of(index: int, entries: list[Timed], optimizers: Sequence[Optimizer])
 
 def _step_with_score(schedule: Schedule, trainer: Engine) -> None:
     assert schedule.timing.score_function is not None
+    if trainer.step.is_paused():
+        return
     result = schedule.timing.score_function(trainer)
     with comm.failing_together("take the score for on_plateau", ConfigurationError):
         score = None if result is None or comm.world.rank else float(result)

@@ -114,6 +114,11 @@ def _nonfinite_weights(run: Run) -> Iterator[Finding]:
 
 def _exploding(run: Run) -> Iterator[Finding]:
     norms, losses = finite(run.curve(tags.GRAD_NORM) or run.curve(tags.total_of(tags.GRADS_NORM))), run.curve(tags.LOSS)
+    if any(run.curve(tags.ROLLBACKS).values()):
+        # The updates that were left out are logged, but did no harm.
+        counts = itertools.pairwise([(0, 0.0), *run.curve(tags.SKIPPED_UPDATES).items()])
+        skipped = {step for (_, before), (step, count) in counts if count > before}
+        norms = {step: norm for step, norm in norms.items() if step not in skipped}
     if not norms:
         return
     # Several updates, since a pretrained model's first batch may be an easy one.

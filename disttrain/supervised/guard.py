@@ -16,6 +16,9 @@ from disttrain.supervised.passes import Passes
 class Recovery(Protocol):
     """What the update, the checkpoints and the logs ask of a `RollBack`."""
 
+    # Whether the latest update was left out.
+    is_leaving_out: bool
+
     def leaves_out(self, state: State) -> bool: ...
     def rate_factor(self, iteration: int) -> float: ...
     def healthy_until(self, iteration: int) -> int: ...

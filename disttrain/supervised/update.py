@@ -140,6 +140,9 @@ class TrainingStep(Step):
     def settings(self) -> dict[str, Any]:
         return super().settings() | vars(self.options)
 
+    def is_paused(self) -> bool:
+        return self.guard.recovery is not None and self.guard.recovery.is_leaving_out
+
     def count_own_loss(self, count_fn: Callable[[Any], Any] | None) -> TargetCounter:
         counter = self.objective.counter
         if not isinstance(counter, OwnCounter) or count_fn not in (None, counter.count_fn):

@@ -161,13 +161,20 @@ def in_an_object(trainer, optimizer):
     trainer.add_event_handler(EACH_UPDATE, Stepper())
 
 
+def on_the_trainer(trainer, optimizer):
+    trainer.state.scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 9)
+    trainer.add_event_handler(EACH_UPDATE, lambda engine: engine.state.scheduler.step())
+
+
 def from_ignite(trainer, optimizer):
     from ignite.handlers import PiecewiseLinear
 
     trainer.add_event_handler(Events.ITERATION_STARTED, PiecewiseLinear(optimizer, "lr", [(0, 1.0), (9, 0.1)]))
 
 
-@on_ranks([CPU, FSDP], attach=[in_a_closure, as_an_argument, on_an_evaluator, in_an_object, from_ignite])
+@on_ranks(
+    [CPU, FSDP], attach=[in_a_closure, as_an_argument, on_an_evaluator, in_an_object, on_the_trainer, from_ignite]
+)
 def test_a_scheduler_that_a_handler_steps_goes_on_after_a_resume(ranks, attach):
     def run(folder, epochs):
         trainer = toy_trainer()
@@ -181,6 +188,30 @@ def test_a_scheduler_that_a_handler_steps_goes_on_after_a_resume(ranks, attach):
         expected = run(ranks.tmp / "unbroken", 8)
         assert run(ranks.tmp / "broken", 2) + run(ranks.tmp / "broken", 8) == expected
     assert expected[-1] != expected[0]
+
+
+def test_a_scheduler_that_a_resume_cannot_serve_is_told(tmp_path):
+    trainer = toy_trainer()
+    Checkpoint(tmp_path / "a").attach(trainer)
+    trainer.add_event_handler(Events.STARTED, lambda: in_a_closure(trainer, trainer.optimizer))
+    with told("StepLR was built after the run had started, so a resume starts it again"):
+        trainer.run(toy_batches([1], [1]))
+    trainer = toy_trainer()
+    Checkpoint(tmp_path / "b", prefer_script=True).attach(trainer)
+    in_a_closure(trainer, trainer.optimizer)
+    with pytest.raises(disttrain.ConfigurationError, match="prefer_script cannot replay the StepLR"):
+        trainer.run(toy_batches([1]))
+
+
+def test_a_new_first_rate_keeps_what_a_plateau_has_taken_off(tmp_path, monkeypatch):
+    def plateau(optimizer):
+        scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return disttrain.on_plateau(scheduler, lambda _: 1.0, EACH_UPDATE)
+
+    monkeypatch.setitem(SCHEDULES, "plateau", plateau)
+    rates_of(tmp_path, 0.1, "plateau", 3)
+    fresh, _ = rates_of(tmp_path / "fresh", 0.02, "plateau", 5)
+    assert rates_of(tmp_path, 0.02, "plateau", 5, prefer_script=True)[0] == pytest.approx(fresh[3:]) and fresh[3] < 0.01
 
 
 def test_a_run_folder_that_is_deleted_is_said_and_written_anew(tmp_path, capsys):

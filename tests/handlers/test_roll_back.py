@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer
+from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer, on_plateau
 from disttrain.cli import main
-from disttrain.handlers import Checkpoint, EMAHandler, ProgressBar, RollBack, TensorboardLogger
+from disttrain.handlers import Checkpoint, EarlyStopping, EMAHandler, ProgressBar, RollBack, TensorboardLogger
 from tests.event_logs import read_log
 from tests.layouts import BF16, CPU, DDP, FP16, FSDP, MAIN, SHIPPED, THREE_RANKS, ZERO2
 from tests.ranks import on_ranks
@@ -159,7 +159,7 @@ def test_it_shows_in_the_logs_and_the_report_and_the_best_and_the_average_go_bac
         with ema.applied():
             return best, weights_of(run.trainer)
 
-    best, average = with_everything(ranks.tmp, data())
+    best, average = with_everything(ranks.tmp, data(poison=300.0))
     assert_same_tensors(average, with_everything(ranks.tmp / "worse", data(poison=60.0))[1])
     scalars = read_log(ranks).scalars
     assert best.best_checkpoint.name.startswith("update-00000007")
@@ -169,7 +169,8 @@ def test_it_shows_in_the_logs_and_the_report_and_the_best_and_the_average_go_bac
     assert [update for update, loss in scalars["train/loss"].items() if loss > 50] == list(POISONED)
     ranks.stdout.seek(ranks.stdout.truncate(0))
     assert main(["report", str(ranks.tmp), "--json"]) == 0
-    finding = json.loads(ranks.stdout.getvalue())["findings"][0]
+    finding, *others = json.loads(ranks.stdout.getvalue())["findings"]
+    assert not {other["kind"] for other in others} & {"exploding", "skipping"}
     assert finding["kind"] == "rollback" and "leaves out updates 14 to 20" in finding["message"]
 
 
@@ -238,6 +239,28 @@ def test_it_goes_back_across_epochs_with_workers(tmp_path):
     (weights, epochs), (expected, _) = finish(tmp_path / "a", 5), finish(tmp_path / "b", 99)
     assert_same_tensors(weights, expected)
     assert epochs == [1, 2, 3, 2, 3, 4, 5]
+
+
+def test_scores_that_stand_still_while_updates_are_left_out_count_for_nothing(tmp_path):
+    model, every = Regressor(), Events.ITERATION_COMPLETED
+
+    def applied(trainer):
+        return trainer.state.iteration - trainer.state.skipped_updates
+
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer := momentum(model), "max", patience=1)
+    trainer = create_supervised_trainer(model, optimizer, mse, lr_scheduler=on_plateau(plateau, applied, every))
+    RollBack(Checkpoint(tmp_path).attach(trainer), patience=3, lookback=4).attach(trainer)
+    EarlyStopping(2, applied, trainer).attach(trainer, every)
+    state = trainer.run(loader_of(*data(), WINDOW))
+    assert (state.iteration, state.skipped_updates, state.learning_rates) == (UPDATES, len(LEFT_OUT), [0.01])
+
+
+def test_a_resume_without_it_is_told(tmp_path):
+    Run(tmp_path).trainer.run(loader_of(*data(), WINDOW))
+    trainer = create_supervised_trainer(model := Regressor(), momentum(model), mse, lr_scheduler=decay)
+    Checkpoint(tmp_path / "checkpoints").attach(trainer)
+    with told("has rolled back, but this trainer has no RollBack"):
+        trainer.run(loader_of(*data(), WINDOW))
 
 
 def test_a_healthy_run_is_left_alone(tmp_path):
