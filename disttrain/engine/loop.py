@@ -14,11 +14,11 @@ from accelerate import Accelerator
 from disttrain import backends
 from disttrain.data import Feed, MicroBatch, Window
 from disttrain.data.sizes import Sizer
-from disttrain.engine.dispatch import Dispatcher
+from disttrain.engine.controls import Controls
 from disttrain.engine.failures import Failures
 from disttrain.engine.position import LIMITS, Cut, Position, completed
 from disttrain.engine.reading import Reading
-from disttrain.engine.requests import NO_DATA, Requests
+from disttrain.engine.requests import NO_DATA
 from disttrain.engine.seeds import Seeds
 from disttrain.engine.state import State
 from disttrain.engine.step import FunctionStep, Step
@@ -42,7 +42,7 @@ class Meter(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
 
-class Engine(Dispatcher):
+class Engine(Controls):
     """Runs a step of your own on this rank's share of the data, with events around it.
 
     A rank with no batch left gets a filler, with `engine.state.micro_batch.is_filler` set.
@@ -90,8 +90,6 @@ class Engine(Dispatcher):
         self.resumable = False
         # Open during a run; what handlers push here is undone however the run ends.
         self.resources = ExitStack()
-        self._stop = Stop.NO
-        self._requests = Requests()
         self._failures: Failures | None = None
         # What `load_state_dict` was given, until the next run.
         self._loaded: dict[str, Any] | None = None
@@ -165,65 +163,8 @@ class Engine(Dispatcher):
         self._fire_timed(Events.COMPLETED, began)
         return stop
 
-    def terminate(self) -> None:
-        """End the run on all ranks after the current iteration. One rank's call is enough."""
-        self.request_stop(Stop.TERMINATE)
-
-    def terminate_epoch(self, *, skip_epoch_completed: bool = False) -> None:
-        """End the epoch on all ranks after the current iteration. One rank's call is enough.
-
-        `TERMINATE_SINGLE_EPOCH` and `EPOCH_COMPLETED` fire, and the next epoch starts a new pass over the data.
-
-        Args:
-            skip_epoch_completed: Leave out that event, and with it a schedule's step and a save that it would bring.
-        """
-        if self._position.in_epoch is not None:
-            self._requests.cut = Cut.WITHOUT_EPOCH_COMPLETED if skip_epoch_completed else Cut.WITH_EPOCH_COMPLETED
-
-    def set_data(self, data: Iterable[Any]) -> None:
-        """From a handler, on all ranks: read `data` after the current iteration, from its beginning.
-
-        An epoch that is under way keeps its length. After a resume, call it again in a handler of `STARTED`.
-
-        Args:
-            data: As for `run`.
-        """
-        if self not in Engine.running:
-            raise ConfigurationError("set_data is for a handler, during a run. Pass the first data to run().")
-        self._requests.data = data
-
-    @property
-    def should_terminate(self) -> bool:
-        """Whether this rank has asked to end the run. Setting it is Ignite's other way to `terminate`."""
-        return self._stop is Stop.TERMINATE
-
-    @should_terminate.setter
-    def should_terminate(self, wanted: bool) -> None:
-        if wanted:
-            self.terminate()
-        elif self._stop is Stop.TERMINATE:
-            self._stop = Stop.NO
-
-    @property
-    def should_terminate_single_epoch(self) -> bool:
-        """Whether this rank has asked to end the epoch. Setting it is Ignite's other way to `terminate_epoch`."""
-        return self._requests.cut is not Cut.NO
-
-    @should_terminate_single_epoch.setter
-    def should_terminate_single_epoch(self, wanted: bool) -> None:
-        if wanted:
-            self.terminate_epoch()
-        else:
-            self._requests.cut = Cut.NO
-
-    def _refuse_a_pause(self, wanted: bool) -> None:
-        if wanted:
-            raise ConfigurationError("disttrain cannot pause a run. Call terminate(), and run() again to go on.")
-
-    should_interrupt = property(lambda self: False, _refuse_a_pause)
-
-    def request_stop(self, reason: Stop) -> None:
-        self._stop = max(self._stop, reason)
+    def _is_running(self) -> bool:
+        return self in Engine.running
 
     @property
     def global_step(self) -> int:

@@ -131,7 +131,7 @@ def test_a_checkpoint_that_has_lost_an_object_is_damaged_and_kept_aside(server, 
 
 @pytest.mark.slow
 def test_a_checkpoint_is_found_past_the_first_thousand_keys(server, url):
-    server.client.pipe({f"{url}/a-{number:04d}": b"" for number in range(1050)})
+    server.client.pipe({f"{url}/a-{number:04d}": b"" for number in range(1050)}, batch_size=8)
     train(url, 3)
     assert train(url, 4, keep_last=1) == [4]
     assert [key for key in folders(server, url) if key.startswith("update")] == [name(4)]
@@ -200,6 +200,7 @@ def test_a_long_outage_ends_the_run_and_keeps_the_older_checkpoints(server, url)
     assert train(url, 3) == [3]
 
 
+@pytest.mark.skipif(bool(os.environ.get("WEED")), reason="SeaweedFS itself creates a bucket that is written to")
 def test_a_bucket_that_does_not_exist_is_named_at_the_start_and_not_created(server):
     with pytest.raises(CheckpointError, match="Could not use s3://mistyped/run"):
         train("s3://mistyped/run", 1)
