@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any
 
+from accelerate import Accelerator
 from torch.optim import Optimizer
 
 from disttrain import nested
@@ -77,7 +78,10 @@ def keep_in_checkpoints(engine: Engine, optimizers: Sequence[Optimizer], known: 
 
 def _schedules(value: Any, optimizers: Sequence[Optimizer]) -> bool:
     kind = type(value)
-    if isinstance(value, (Engine, Optimizer)) or not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
+    # A backend's wrapper of the optimizer has the same attributes, and the methods of an optimizer too.
+    if isinstance(value, Engine) or hasattr(kind, "zero_grad"):
+        return False
+    if not (hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")):
         return False
     return any(getattr(value, "optimizer", None) is optimizer for optimizer in optimizers)
 
@@ -100,6 +104,8 @@ def _referred_to_by(value: Any) -> list[Any]:
     if isinstance(value, Engine):
         # Scripts also hang their objects on the engine or its state.
         return [*value.handlers_with_arguments(), *vars(value).values(), *vars(value.state).values()]
+    if isinstance(value, Accelerator) or hasattr(type(value), "zero_grad"):
+        return []
     if inspect.ismethod(value):
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):
