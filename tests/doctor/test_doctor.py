@@ -87,16 +87,16 @@ def never_clip():
 
 
 def lose_the_momentum():
-    from disttrain.handlers import Checkpoint
+    from disttrain.handlers.keeper import Keeper
 
-    load = Checkpoint._load
-    Checkpoint._load = lambda self, trainer, path: (load(self, trainer, path), trainer.optimizer.state.clear())
+    load = Keeper._load
+    Keeper._load = lambda self, path: (load(self, path), self.trainer.optimizer.state.clear())[0]
 
 
 def never_resume():
-    from disttrain.handlers import Checkpoint
+    from disttrain.handlers.keeper import Keeper
 
-    Checkpoint._resume_if_behind = lambda self, trainer: None
+    Keeper._resume_if_behind = lambda self: None
 
 
 def fill_the_disk():
