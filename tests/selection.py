@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, MAIN, OFFLOAD2, ONE_SIM, SHIPPED, ZERO1, ZERO2, ZERO3, Layout
+from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, OFFLOAD2, ONE_SIM, SHIPPED, ZERO1, ZERO2, ZERO3, Layout
 
 _FSDP_BF16, _ZERO2_FP16 = Layout("fsdp", 2, "bf16"), Layout("deepspeed_zero2", 2, "fp16")
 _LOW_PRECISION = [_FSDP_BF16, _ZERO2_FP16]
