@@ -155,7 +155,8 @@ def test_other_losses_and_optimizers_add_no_wait_but_a_global_loss_one(ranks, ki
     waits = [wait for wait in ours(found[0]) if not wait.function.startswith("SpanningNorms._make_subclass")]
     if ranks.layout.offloads and kind in (features.MuonAndAdamW, features.Adafactor, features.MeanTeacher):
         # Whole tensors travel over the device, and the weights lie on the host.
-        waits = [wait for wait in waits if not wait.function.startswith(("Routes.", "_flat_values", "gather_flat"))]
+        copies = ("Routes.", "_flat_values", "OwnerUpdater._fill", "gather_flat")
+        waits = [wait for wait in waits if not wait.function.startswith(copies)]
     assert len(waits) == 1 + issubclass(kind, features.Contrastive), waits
 
 
