@@ -8,7 +8,6 @@ clocks are compared. An owner that was only frozen finds the other's name there,
 import errno
 import json
 import os
-import socket
 import threading
 import time
 import uuid
@@ -17,10 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import psutil
-
 from disttrain.errors import CheckpointError
-from disttrain.runtime import comm, progress
+from disttrain.runtime import comm, processes, progress
 from disttrain.stores import Location
 
 RENEW_SECONDS = 5.0
@@ -51,8 +48,7 @@ class Claim:
             raise CheckpointError(
                 f"Another Checkpoint in this process is using {self._path}. Give each its own folder."
             )
-        self._owner = {"token": uuid.uuid4().hex, "host": socket.gethostname(), "pid": os.getpid()}
-        self._owner["started"] = psutil.Process().create_time()
+        self._owner = {"token": uuid.uuid4().hex, **processes.describe_own()}
         released = threading.Event()
         _held_here.add(resolved)
         try:
@@ -193,8 +189,4 @@ def _describe(owner: dict[str, Any]) -> str:
 
 def _is_running(owner: dict[str, Any]) -> bool:
     """A lease of this very process is one that an outage kept it from deleting."""
-    with suppress(psutil.Error):
-        process = psutil.Process(owner["pid"])
-        is_the_same = abs(process.create_time() - owner["started"]) < 1 and process.pid != os.getpid()
-        return is_the_same and process.status() != psutil.STATUS_ZOMBIE
-    return False
+    return owner["pid"] != os.getpid() and processes.find(owner) is not None

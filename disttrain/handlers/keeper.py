@@ -11,7 +11,7 @@ from typing import Any, cast
 from disttrain.checkpoint.checkpointer import Checkpointer
 from disttrain.checkpoint.folder import Folder, Position, position_of_path
 from disttrain.checkpoint.outages import PatientSaver
-from disttrain.checkpoint.reading import find, list_checkpoints, newest_sound, open_checkpoint
+from disttrain.checkpoint.reading import Stored, find, list_checkpoints, newest_sound, open_checkpoint
 from disttrain.checkpoint.retention import Retention
 from disttrain.engine import Engine
 from disttrain.engine.parts import position_of
@@ -63,11 +63,13 @@ class Keeper:
 
     def save_what_is_due(self, is_last: bool) -> None:
         """For all of the trainer's folders. Each checkpoint names the others, since a kill may come between them."""
-        keepers = keepers_of(self.trainer) if self.is_due or is_last else []
+        if not self.is_due and not is_last:
+            return
+        keepers = keepers_of(self.trainer)
         due = [keeper for keeper in keepers if keeper.is_due]
         for keeper in due:
             keeper.is_due = False
-        if not keepers or self.trainer.way_back is not None:
+        if self.trainer.way_back is not None:
             return
         scores = {keeper: keeper._score() for keeper in due}
         plan = [[keepers.index(keeper), keeper.folder.path.name, score] for keeper, score in scores.items()]
@@ -204,10 +206,14 @@ class Keeper:
                 for damaged in checkpoints[checkpoints.index(path) + 1 :]:
                     comm.announce(f"renamed {damaged.name} to {self.folder.set_aside(cast(Any, damaged)).name}")
 
+    def _open(self, path: Location) -> Stored:
+        stored = open_checkpoint(path, self.trainer.accelerator.device)
+        stored.prefer_script = self.settings.prefer_script
+        return stored
+
     def _load(self, path: Location, is_a_branch: bool = False) -> dict[str, Any]:
         """Returns its manifest."""
-        state, stored = self.trainer.state, open_checkpoint(path, self.trainer.accelerator.device)
-        stored.prefer_script = self.settings.prefer_script
+        state, stored = self.trainer.state, self._open(path)
         for name, found in self.trainer.stateful.items():
             if is_a_branch and getattr(found, "stays_with_its_run", False):
                 stored.state["objects"].pop(name, None)
@@ -246,6 +252,4 @@ class Keeper:
         return path
 
     def go_back_to(self, path: Location) -> None:
-        stored = open_checkpoint(path, self.trainer.accelerator.device)
-        stored.prefer_script = self.settings.prefer_script
-        self.checkpointer.go_back(stored)
+        self.checkpointer.go_back(self._open(path))

@@ -94,7 +94,9 @@ def _reachable(engine: Engine, known: Sequence[Any]) -> Iterator[Any]:
     while queue and len(seen) < _MOST_VALUES:
         value, depth = queue.popleft()
         yield value
-        for other in _referred_to_by(value) if depth < _DEEPEST else ():
+        if depth == _DEEPEST:
+            continue
+        for other in _referred_to_by(value):
             if id(other) not in seen and not isinstance(other, nested.SCALARS):
                 seen[id(other)] = other
                 queue.append((other, depth + 1))

@@ -1,11 +1,10 @@
 """How the ranks' watchdogs reach each other: through the launcher's store, which needs no main thread."""
 
 import json
-import socket
 import time
 from typing import Any
 
-import psutil
+from disttrain.runtime import processes
 
 _POLL_SECONDS = 0.1
 
@@ -57,8 +56,7 @@ class Bulletin:
             time.sleep(_POLL_SECONDS)
 
     def introduce(self) -> None:
-        process = psutil.Process()
-        self._set(f"process/{self._rank}", [socket.gethostname(), process.pid, process.create_time()])
+        self._set(f"process/{self._rank}", processes.describe_own())
 
     def processes_of(self, ranks: list[int]) -> list[Any]:
         return list(filter(None, (self._get(f"process/{rank}") for rank in ranks)))

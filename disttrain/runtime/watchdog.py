@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from disttrain.runtime import comm, messages, process_group, progress, stalls
+from disttrain.runtime import comm, messages, process_group, processes, progress, stalls
 from disttrain.runtime.bulletin import Bulletin
 from disttrain.runtime.stalls import Limits, Status, Verdict
 
@@ -168,8 +168,8 @@ class _Watchdog:
     def _hold(self, bulletin: Bulletin, inquiry: int) -> None:
         statuses = [Status(**answer) for answer in bulletin.answers(inquiry, _ANSWER_SECONDS)]
         verdict = stalls.judge(self.limits, statuses, comm.world.size)
-        processes = bulletin.processes_of(verdict.silent) if verdict.ends else []
-        bulletin.post("verdict", {"verdict": dataclasses.asdict(verdict), "processes": processes})
+        silent = bulletin.processes_of(verdict.silent) if verdict.ends else []
+        bulletin.post("verdict", {"verdict": dataclasses.asdict(verdict), "processes": silent})
 
     def _end_after_a_failure(self, failed: int) -> None:
         if not self.stopping.wait(_GRACE_SECONDS):
@@ -216,10 +216,9 @@ class _Watchdog:
 
 def _kill(silent_processes: list[Any]) -> None:
     """A frozen rank cannot end itself, and a loader's worker that hangs would outlive its rank."""
-    for host, pid, started in silent_processes:
+    for process in filter(None, map(processes.find, silent_processes)):
         with suppress(psutil.Error):
-            if host == socket.gethostname() and abs((process := psutil.Process(pid)).create_time() - started) < 1:
-                process.kill()
+            process.kill()
     for worker in multiprocessing.active_children():
         worker.kill()
 
