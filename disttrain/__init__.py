@@ -1,7 +1,7 @@
 """A supervised PyTorch trainer that gives the same update and the same logged numbers on any layout."""
 
 from disttrain.backends import create_accelerator
-from disttrain.data import sharded
+from disttrain.data import balanced, sharded
 from disttrain.engine import Engine, State
 from disttrain.errors import (
     CheckpointError,
@@ -33,6 +33,7 @@ __all__ = [
     "Priority",
     "RankMismatchError",
     "State",
+    "balanced",
     "create_accelerator",
     "create_supervised_evaluator",
     "create_supervised_trainer",

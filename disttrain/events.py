@@ -32,6 +32,9 @@ class Priority(IntEnum):
 class EventEnum(Enum):
     """Base of `Events`. Subclass it for events of your own, and fire them with `engine.fire_event`."""
 
+    # Enum's own hash is a Python function, and an update looks up about twenty events.
+    __hash__ = object.__hash__
+
     def __call__(
         self,
         event_filter: Callable[[Any, int], bool] | None = None,

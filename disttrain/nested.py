@@ -155,6 +155,9 @@ def tensors(value: Any) -> Iterator[Tensor]:
 
 
 def to_device(value: Any, device: torch.device) -> Any:
+    if type(value) is Tensor and value.device == device:
+        return value
+
     def move(item: Any) -> Any:
         if isinstance(item, Tensor):
             # A copy to the host must block: its result is read at once.
@@ -170,7 +173,7 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def detached(value: Any) -> Any:
-    return map_tensors(Tensor.detach, value)
+    return value.detach() if type(value) is Tensor else map_tensors(Tensor.detach, value)
 
 
 def fingerprint(value: Any) -> int:

@@ -52,6 +52,10 @@ _QUICK_ONLY_ON = {
     "test_control": [CPU, DDP],
     "test_long_runs": [CPU],
     "test_roll_back": [CPU],
+    "test_balanced": [CPU],
+    "test_verify_balanced": [DDP],
+    "test_ahead": [CPU],
+    "test_lost_time": [],
 }
 # These layouts differ little from another. They run the essential cases, and these modules.
 _ONLY_THESE_MODULES_ON = {
@@ -90,6 +94,9 @@ _ON_QUICK_SIM = [
 _WHOLE_ON_ONE_SIM = ["test_device", "test_device_waits", "test_simdevice"]
 # These cases also run on further layouts than the rest of their module.
 _ALSO_ON = {
+    "test_balanced.test_the_update_is_that_of_one_large_batch": [DDP, FSDP, ZERO2],
+    "test_lost_time.test_a_slow_rank_is_named": [FSDP],
+    "test_ahead.test_a_pinned_batch_is_copied_before_the_one_ahead_of_it_runs": [ONE_SIM],
     "test_architectures.test_tied_weights_and_embeddings": [CPU, FSDP],
     "test_own_loss.test_a_rule_that_a_later_batch_refutes": [DDP, ZERO3],
     "test_features.test_the_update_is_that_of_one_large_batch": [DDP, FSDP, ZERO2],

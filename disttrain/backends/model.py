@@ -51,6 +51,8 @@ class DistributedModel:
     sharded: ClassVar[bool] = False
     # Whether the model's own parameters are whole on every rank.
     whole_weights: ClassVar[bool] = False
+    # Whether a sharded gradient stays whole on every rank until it is reduced at the end of the window.
+    accumulates_whole_gradients: ClassVar[bool] = False
     # Whether `forward` can run a model_fn that calls any module of the model, or one around it.
     runs_parts: ClassVar[bool] = False
     # Whether it shards a model together with one optimizer, and cannot take a second.
@@ -191,6 +193,17 @@ class DistributedModel:
     def must_reduce_each_batch(self) -> str | None:
         """Why a rank has no room to accumulate the whole gradient, if so. All ranks call this."""
         return None
+
+    def ways_to_save_memory(self, syncs_each_batch: bool) -> list[str]:
+        """The settings by which a rank would hold less of the weights, the gradient and the optimizer's state."""
+        ways = ["spread the model over more ranks" if self.sharded else "shard the model, with an FSDP config"]
+        if self.sharded and self.whole_weights:
+            ways.append("shard the weights too, with ZeRO-3 or FSDP")
+        if self.accumulates_whole_gradients and not syncs_each_batch:
+            ways.insert(0, "pass sync_each_batch=True, so that no rank keeps the whole gradient")
+        if self.sharded and self.device.type != "cpu" and not self.is_offloaded:
+            ways.append("offload to the host in the config")
+        return [*ways, "freeze layers, or use an optimizer with less state"]
 
     def _forget_unfinished_update(self) -> None:
         """Keep the gradients of an update that an exception ended out of the next one."""

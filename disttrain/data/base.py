@@ -1,9 +1,12 @@
 """What the feed asks of a source of batches."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
+from disttrain.data import holding
+from disttrain.data.collating import Collated
 from disttrain.data.window import MicroBatch
 
 
@@ -13,6 +16,16 @@ class Bookmark:
 
     state: Any
     checksum: int | None
+
+
+class Sharded:
+    """What `sharded` returns."""
+
+    def __init__(self, data: Iterable[Any]) -> None:
+        self.data = data
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.data)
 
 
 class Source:
@@ -25,6 +38,13 @@ class Source:
     dataset: Any = None
     # How far this rank has come in a stream that all ranks read whole.
     read_so_far = 0
+    # Whether a window's micro-batches are other than the data's own batches.
+    regroups = False
+    # Set by the step: the data's batches per rank and window, and whether the ranks meet at each micro-batch.
+    batches_per_rank = 1
+    ranks_in_step = False
+    # On rank 0, if it regroups: a short sample twice, a long one twice, and the two together.
+    width_trial: list[Collated] | None = None
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
@@ -86,6 +106,14 @@ class Source:
     def open(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
         """Yield this rank's batches from position `start`: start + rank, start + rank + ranks, and so on."""
         raise NotImplementedError
+
+    def take(self, batches: Iterator[MicroBatch]) -> tuple[list[MicroBatch], int]:
+        """This rank's batches of the next window, from what `open` gave, and how many positions they stand for."""
+        if self.batches_per_rank > holding.MOST_BATCHES:
+            local = holding.read_a_vast_window(batches, self.batches_per_rank, self.length())
+        else:
+            local = list(islice(batches, self.batches_per_rank))
+        return local, len(local)
 
     def bookmark(self) -> Bookmark | None:
         """Where the latest batch that `open` gave lies, if the data keeps a state."""

@@ -1,5 +1,6 @@
 """Notes what a collate function was given, which is the best evidence of a batch's size."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ class Origin:
     shape: tuple[int, ...] | None = None
     # torch's own collate function keeps every sample.
     is_stacked: bool = False
+    # Of the first tensors of all samples together, to tell how much of the batch is padding.
+    elements: int = 0
 
 
 class Collated(NamedTuple):
@@ -38,7 +41,8 @@ class Collate:
         if self.function is default_collate:
             origin = Origin(len(samples), is_stacked=True)
         elif requested is None or (isinstance(samples, list) and len(samples) == requested):
-            origin = Origin(len(samples), max(filter(None, map(first_shape, samples)), default=None))
+            shapes = list(filter(None, map(first_shape, samples)))
+            origin = Origin(len(samples), max(shapes, default=None), elements=sum(map(math.prod, shapes)))
         else:
             origin = Origin(requested)
         return Collated(self.function(samples), origin)

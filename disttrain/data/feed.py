@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -69,12 +69,17 @@ class Feed:
     """`measure(batch, data_pass)` fills in a batch's `samples` and `count`, or marks an empty one as a filler."""
 
     def __init__(
-        self, data: Any, seed: int, measure: Callable[[MicroBatch, int], None], sizer: Sizer, checks: Checks
+        self,
+        data: Any,
+        seed: int,
+        measure: Callable[[MicroBatch, int], None],
+        sizer: Sizer,
+        checks: Checks,
+        may_regroup: bool = False,
     ) -> None:
         self.data = data
         sizer.learn(())
-        self.source = source_for(data, seed, sizer)
-        self.batches_per_rank = 1
+        self.source = source_for(data, seed, sizer, may_regroup)
         self.drops_last_window = False
         # The positions in this pass, if known, and how many the data claimed to have when the pass began.
         self.length: int | None = None
@@ -85,6 +90,14 @@ class Feed:
         self._measure, self._sizer, self._checks = measure, sizer, checks
         self._spare: MicroBatch | None = None
         self.rewind(0)
+
+    @property
+    def batches_per_rank(self) -> int:
+        return self.source.batches_per_rank
+
+    @batches_per_rank.setter
+    def batches_per_rank(self, count: int) -> None:
+        self.source.batches_per_rank = count
 
     def rewind(self, data_pass: int, position: int = 0) -> None:
         self._go_to(data_pass, position)
@@ -99,7 +112,7 @@ class Feed:
         self._had_a_window = position > 0
         self._batches: Iterator[MicroBatch] | None = None
         # Read, but not yet handed out, because a rank asked to stop.
-        self._waiting: list[MicroBatch] | None = None
+        self._waiting: tuple[list[MicroBatch], int] | None = None
 
     @contextmanager
     def inside(self, others: list["Feed"]) -> Iterator[None]:
@@ -196,17 +209,19 @@ class Feed:
         for _ in range(_MOST_WINDOWS_PASSED_OVER):
             if self.drops_last_window and self.pass_is_over():
                 break
-            local = self._read()
+            local, positions = self._read()
             if self._is_unchecked:
                 self._check_the_data()
             real = [micro for micro in local if not micro.is_filler]
-            total = self._merge_reports(local_stop, local, real)
+            ready = time.perf_counter()
+            total = self._merge_reports(local_stop, positions, local, real)
+            waited = time.perf_counter() - ready
             if total.stop:
                 return None, int(total.stop)
             self._advance(total)
             if total.batches_with_samples and not self._drops(total):
                 self._had_a_window = True
-                return self._window(real, total), 0
+                return self._window(real, total, waited), 0
             if not total.batches_read or self.pass_is_over():
                 break
         else:
@@ -226,31 +241,28 @@ class Feed:
             )
         return None, 0
 
-    def _read(self) -> list[MicroBatch]:
+    def _read(self) -> tuple[list[MicroBatch], int]:
         if self._waiting is None:
             # The iterator is kept only if the reading succeeds, since a generator that raised would look like the end
             # of the data.
             batches, self._batches = self._batches or self._open(), None
-            if self.batches_per_rank > holding.MOST_BATCHES:
-                local = holding.read_a_vast_window(batches, self.batches_per_rank, self.length)
-            else:
-                local = list(islice(batches, self.batches_per_rank))
+            local, positions = self.source.take(batches)
             for micro in local:
                 self._measure(micro, self.data_pass)
                 if not micro.is_filler:
                     self._spare = micro
-            self._batches, self._waiting = batches, local
+            self._batches, self._waiting = batches, (local, positions)
         return self._waiting
 
     def _open(self) -> Iterator[MicroBatch]:
         return holding.fit_to_hold(self.source.open(self.data_pass, self.position), self.batches_per_rank)
 
-    def _merge_reports(self, stop: int, local: list[MicroBatch], real: list[MicroBatch]) -> _Report:
+    def _merge_reports(self, stop: int, positions: int, local: list[MicroBatch], real: list[MicroBatch]) -> _Report:
         collated = [micro.origin.samples if micro.origin else micro.samples for micro in local]
         report = _Report(
             stop=stop,
-            batches_read=len(local),
-            most_batches_read=len(local),
+            batches_read=positions,
+            most_batches_read=positions,
             batches_with_samples=len(real),
             most_batches_with_samples=len(real),
             samples=sum(micro.samples for micro in real),
@@ -287,7 +299,7 @@ class Feed:
             return total.collated_samples < width * source.batch_size
         return total.batches_read < width
 
-    def _window(self, real: list[MicroBatch], total: _Report) -> Window:
+    def _window(self, real: list[MicroBatch], total: _Report, waited: float) -> Window:
         longest = int(total.most_batches_with_samples)
         if total.lacks_a_filler:
             # A rank that never had a batch borrows one to use as its filler.
@@ -306,6 +318,7 @@ class Feed:
             data_pass=self.data_pass,
             collated_samples=int(total.collated_samples),
             sizes_are_known=not total.guessed_a_size,
+            waited_seconds=waited,
         )
 
     def _marks(self) -> resuming.Marks:

@@ -8,12 +8,13 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, Subset, TensorDataset
 
 from disttrain import nested
 from disttrain.data import order
+from disttrain.data.ahead import deepen
 from disttrain.data.base import Source
-from disttrain.data.collating import Collate, Collated, Origin
+from disttrain.data.fetching import Fetcher, WidthTrial
 from disttrain.data.generators import OwnGenerators
 from disttrain.data.window import MicroBatch
 from disttrain.data.workers import loader_like
@@ -69,13 +70,13 @@ class IndexedSource(Source):
         return f"{self.length()} batches from {self.sample_count()} samples"
 
     def first_indices(self) -> int | None:
-        return None if self._order is None else _checksum(self._order.opening)
+        return None if self._order is None else checksum_of(self._order.opening)
 
     def contents(self) -> int:
         dataset: Any = self.loader.dataset
         found = []
         while type(dataset) is Subset:
-            found.append(_checksum(dataset.indices[:256]))
+            found.append(checksum_of(dataset.indices[:256]))
             dataset = dataset.dataset
         # Only data in memory is looked at, since loading may be slow or draw random numbers.
         if type(dataset) in (TensorDataset, list) and len(dataset):
@@ -86,31 +87,50 @@ class IndexedSource(Source):
         return rng.derive(self.seed, "load", data_pass, position)
 
     def open(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
-        planned = self._plan(data_pass, start)
-        if self._workers is None:
-            draws = not self.fetcher.draws_nothing()
-            own = OwnGenerators(self.loader.dataset) if draws and self.shared and comm.world.size > 1 else None
-            for micro in planned:
-                seed = self.seed_of(data_pass, micro.position) if draws else None
-                micro.batch, micro.origin = self.fetcher[seed, micro.indices]
-                if own is not None:
-                    self.doubt, own = own.complaint(), None
-                yield micro
-            return
-        in_flight: deque[MicroBatch] = deque()
+        return self._load(self._plan(data_pass, start), data_pass)
 
-        def requests() -> Iterator[tuple[int, Any]]:
-            for micro in planned:
-                in_flight.append(micro)
-                yield self.seed_of(data_pass, micro.position), micro.indices
+    def _load(self, planned: Iterator[MicroBatch | WidthTrial], data_pass: int) -> Iterator[MicroBatch]:
+        fetch = self._fetch_here if self._workers is None else self._fetch_in_workers
+        for request, result in fetch(planned, data_pass):
+            if isinstance(request, WidthTrial):
+                self.width_trial = result
+            else:
+                request.batch, request.origin = result
+                yield request
 
-        self._requests.make = requests
+    def _key(self, request: MicroBatch | WidthTrial, data_pass: int, draws: bool = True) -> Any:
+        if isinstance(request, WidthTrial):
+            return request
+        return self.seed_of(data_pass, request.position) if draws else None, request.indices
+
+    def _fetch_here(self, planned: Iterator[Any], data_pass: int) -> Iterator[tuple[Any, Any]]:
+        draws = not self.fetcher.draws_nothing()
+        own = OwnGenerators(self.loader.dataset) if draws and self.shared and comm.world.size > 1 else None
+        for request in planned:
+            result = self.fetcher[self._key(request, data_pass, draws)]
+            if own is not None:
+                self.doubt, own = own.complaint(), None
+            yield request, result
+
+    def _fetch_in_workers(self, planned: Iterator[Any], data_pass: int) -> Iterator[tuple[Any, Any]]:
+        assert self._workers is not None
+        in_flight: deque[Any] = deque()
+
+        def keys() -> Iterator[Any]:
+            for request in planned:
+                in_flight.append(request)
+                yield self._key(request, data_pass)
+
+        self._requests.make = keys
         # A data set may seed a generator of its own from `get_worker_info().seed`.
         self._worker_seeds.manual_seed(rng.derive(self.seed, "workers", data_pass, comm.world.rank))
-        for collated in self._workers:
-            micro = in_flight.popleft()
-            micro.batch, micro.origin = collated
-            yield micro
+        results, is_deep = iter(self._workers), False
+        for result in results:
+            request = in_flight.popleft()
+            if not is_deep and isinstance(request, MicroBatch):
+                is_deep = True
+                deepen(results, result, self.batches_per_rank)
+            yield request, result
 
     def _plan(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
         rank, size = comm.world.rank, comm.world.size
@@ -123,7 +143,7 @@ class IndexedSource(Source):
             if (turn := batches.next_turn(rank, size)) is None:
                 return
             of_rank_0, own = turn
-            yield MicroBatch(None, first + rank, own, order_checksum=_checksum(of_rank_0) if size > 1 else 0)
+            yield MicroBatch(None, first + rank, own, order_checksum=checksum_of(of_rank_0) if size > 1 else 0)
 
     def _index_batches(self, data_pass: int, skip: int) -> order.Order:
         self.set_epoch(data_pass)
@@ -133,44 +153,6 @@ class IndexedSource(Source):
     def rewind(self) -> None:
         super().rewind()
         self._order = None
-
-
-class Fetcher:
-    """Loads one batch under its own seed. A worker that asks for its dataset gets this stand-in."""
-
-    def __init__(self, dataset: Any, collate_fn: Any, batched: bool) -> None:
-        vars(self).update(_dataset=dataset, _collate=Collate(collate_fn), _batched=batched)
-
-    def __getitem__(self, request: tuple[int | None, Any]) -> Collated:
-        seed, indices = request
-        samples = self.samples(seed, indices)
-        if self._batched:
-            return self._collate(samples, len(indices))
-        # Without a batch size, a sampler may still hand the data set a whole batch of indices.
-        return Collated(self._collate.function(samples), Origin(len(indices)) if isinstance(indices, list) else None)
-
-    def samples(self, seed: int | None, indices: Any) -> Any:
-        if seed is not None:
-            rng.seed_all(seed)
-        if not self._batched:
-            return self._dataset[indices]
-        if many := getattr(self._dataset, "__getitems__", None):
-            return many(indices)
-        return [self._dataset[index] for index in indices]
-
-    def draws_nothing(self) -> bool:
-        dataset = self._dataset
-        while type(dataset) is Subset:
-            dataset = dataset.dataset
-        return type(dataset) in (TensorDataset, list) and self._collate.function is default_collate
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "_dataset" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self._dataset, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._dataset, name, value)
 
 
 class _Requests:
@@ -190,7 +172,7 @@ def _sampler_of(loader: DataLoader[Any]) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
-def _checksum(indices: Any) -> int:
+def checksum_of(indices: Any) -> int:
     try:
         return zlib.crc32(array("q", [indices] if isinstance(indices, int) else indices))
     except (TypeError, OverflowError):  # Indices of a kind that has no form common to all processes.

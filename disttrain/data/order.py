@@ -103,13 +103,21 @@ def length_of(value: Any) -> int | None:
 
 
 def _whole_order(sampler: Any) -> Any:
-    """What the samplers of `shuffle=False` and `shuffle=True` would yield, in a form that a resume can jump into."""
+    """What torch's usual samplers would yield, in a form that a resume can jump into."""
     if type(sampler) is SequentialSampler:
         return range(len(sampler))
+    if type(sampler) is DistributedSampler and sampler.num_replicas == 1 and len(sampler) == len(sampler.dataset):  # type: ignore[arg-type]
+        generator = torch.Generator().manual_seed(sampler.seed + sampler.epoch)
+        return _shuffled(len(sampler), generator) if sampler.shuffle else range(len(sampler))
     if type(sampler) is not RandomSampler or sampler.replacement or len(sampler) != len(sampler.data_source):
         return None
     generator = sampler.generator or torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
-    return torch.randperm(len(sampler), generator=generator).numpy()
+    return _shuffled(len(sampler), generator)
+
+
+def _shuffled(samples: int, generator: torch.Generator) -> Any:
+    """The permutation is the same in either type."""
+    return torch.randperm(samples, generator=generator, dtype=torch.int32 if samples < 2**31 else torch.int64).numpy()
 
 
 def _runs(batches: Iterator[Any], seed: int, data_pass: int) -> Iterator[list[Any]]:

@@ -9,7 +9,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from disttrain import nested
-from disttrain.data.base import Source
+from disttrain.data.balancing import Balanced, BalancedSource
+from disttrain.data.base import Sharded, Source
 from disttrain.data.indexed import IndexedSource
 from disttrain.data.sizes import Sizer, is_empty
 from disttrain.data.streams import StreamSource
@@ -22,14 +23,6 @@ from disttrain.runtime import comm
 _LOOKED_AT = 16
 
 
-class _Sharded:
-    def __init__(self, data: Iterable[Any]) -> None:
-        self.data = data
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.data)
-
-
 def sharded(data: Iterable[Any]) -> Iterable[Any]:
     """Declare that each rank's data is already its own share, so that no batch of it is dealt to another rank.
 
@@ -39,11 +32,11 @@ def sharded(data: Iterable[Any]) -> Iterable[Any]:
     Example:
         trainer.run(sharded(train_loader))
     """
-    return _Sharded(data)
+    return Sharded(data)
 
 
 def is_same_data(first: Any, second: Any) -> bool:
-    if isinstance(first, _Sharded) and isinstance(second, _Sharded):
+    if isinstance(first, Sharded) and isinstance(second, Sharded):
         return first.data is second.data
     return first is second
 
@@ -76,9 +69,18 @@ class ListSource(Source):
             yield MicroBatch(self.batches[position], position)
 
 
-def source_for(data: Any, seed: int, sizer: Sizer) -> Source:
-    declared = isinstance(data, _Sharded)
+def source_for(data: Any, seed: int, sizer: Sizer, may_regroup: bool) -> Source:
+    declared = isinstance(data, Sharded)
     data = data.data if declared else data
+    if isinstance(data, Balanced):
+        if may_regroup:
+            return BalancedSource(data, seed, declared)
+        if data.max_tokens is not None:
+            raise ConfigurationError(
+                "Only a trainer can keep to max_tokens, since other engines run one batch per rank and iteration. "
+                "Pass the plain loader, with a batch size that fits."
+            )
+        data = data.loader
     if type(data).__module__.startswith("accelerate."):
         raise ConfigurationError(
             "The loader was prepared by Accelerate, which repeats samples to even out the ranks. Pass the plain loader."

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from disttrain import nested
+from disttrain.data.ahead import deepen
 from disttrain.data.base import Bookmark, Source
 from disttrain.data.collating import Collate, Collated, Origin
 from disttrain.data.order import length_of
@@ -167,7 +168,7 @@ class StreamSource(Source):
         if isinstance(getattr(self.data, "generator", None), torch.Generator):
             self.data.generator.manual_seed(rng.derive(self.seed, "order", data_pass))
         rng.seed_all(rng.derive(self.seed, "order", data_pass))
-        batches = iter(self._batches)
+        batches, depth = iter(self._batches), 0
         for position in count(first):
             rng.seed_all(rng.derive(self.seed, "load", data_pass, position))
             before = self._state()
@@ -176,6 +177,11 @@ class StreamSource(Source):
                 batch = next(batches)
             except StopIteration:
                 return
+            # The first batches are read before the window's size is known.
+            wanted = self.batches_per_rank * (comm.world.size if self.shared else 1)
+            if wanted > depth and self._batches is not self.data:
+                depth = wanted
+                deepen(batches, batch, wanted)
             origin = Origin(self.data.batch_size) if self.states_batch_size else None
             if isinstance(batch, Collated):
                 batch, origin = batch

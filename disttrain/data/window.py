@@ -11,7 +11,7 @@ class MicroBatch:
     """One batch on one rank. Handlers find the current one at `engine.state.micro_batch`."""
 
     batch: Any
-    # Its number in this pass over the unsharded data, from 0.
+    # Its number in this pass over the unsharded data, from 0. Under `balanced`, that of its first sample.
     position: int
     # Dataset indices, where the data has them.
     indices: Any = None
@@ -34,6 +34,9 @@ class MicroBatch:
     # If each term of the loss has a denominator of its own: its items here, which add up to `count`, and its weight.
     term_counts: dict[str, float] | None = None
     term_weights: dict[str, float] | None = None
+    # Under `balanced`: each sample's number in the pass as the loader ordered it, and its stated length.
+    places: list[int] | None = None
+    lengths: list[float] | None = None
 
 
 @dataclass(slots=True)
@@ -48,3 +51,5 @@ class Window:
     # The samples before a collate function or `prepare_batch` dropped or multiplied any.
     collated_samples: int = 0
     sizes_are_known: bool = True
+    # How long this rank waited for the others to have their batches.
+    waited_seconds: float = 0.0

@@ -25,7 +25,7 @@ from disttrain.engine.step import FunctionStep, Step
 from disttrain.engine.stopping import Stop, catching_signals
 from disttrain.errors import ConfigurationError, DisttrainError, RankMismatchError, require_count
 from disttrain.events import Events, InnerEvents
-from disttrain.runtime import comm, progress, rng
+from disttrain.runtime import comm, out_of_memory, progress, rng
 from disttrain.runtime.checks import Checks
 
 
@@ -145,6 +145,9 @@ class Engine(Controls):
         if self.step.continues and not Engine.running:
             self.resources.enter_context(catching_signals(self.request_stop))
         self.resources.enter_context(progress.running(self.state))
+        self.resources.enter_context(
+            out_of_memory.explained(lambda: self.step.advise_on_memory(self.window, self.feed))
+        )
         Engine.running.append(self)
         self.resources.callback(Engine.running.remove, self)
         self._stop, self.way_back = Stop.NO, None

@@ -22,7 +22,8 @@ class Reading:
         self._awaited: Mapping[str, Any] | None = None
 
     def new_feed(self, data: Any) -> Feed:
-        return Feed(data, self._position.state.seed, self._measure, self._step.sizer, self._step.checks)
+        step = self._step
+        return Feed(data, self._position.state.seed, self._measure, step.sizer, step.checks, step.accumulates)
 
     def _measure(self, micro: MicroBatch, data_pass: int) -> None:
         self._step.measure(micro, self._position.state.seed, data_pass)

@@ -17,6 +17,7 @@ from disttrain.engine.state import State
 from disttrain.errors import ConfigurationError
 from disttrain.events import EventEnum, Events
 from disttrain.runtime.checks import Checks
+from disttrain.runtime.out_of_memory import shapes_in
 
 
 class Loop(Protocol):
@@ -38,6 +39,8 @@ class Step:
 
     # Whether a run that was stopped early goes on from there when `run` is called again.
     continues: ClassVar[bool] = True
+    # Whether a window may have any number of batches on a rank.
+    accumulates: ClassVar[bool] = False
     # Whether the script calls accelerator.prepare itself, so that the objects it saves may be sharded.
     script_prepares: ClassVar[bool] = True
     # After these the ranks enter a backend's own collectives, which cannot tell what a rank has come for.
@@ -92,6 +95,11 @@ class Step:
 
     def run(self, loop: Loop, window: Window) -> None:
         raise NotImplementedError
+
+    def advise_on_memory(self, window: Window | None, feed: Feed | None) -> str:
+        """On a rank that has run out of memory, alone: what it was working on, and what would help."""
+        found = "" if window is None else f"The batch holds {shapes_in(window.local_batches[0].batch)}. "
+        return f"{found}Lower this loader's batch_size, and keep no outputs on the device from batch to batch."
 
     def enter_only_batch(self, loop: Loop, window: Window) -> MicroBatch:
         """For a step with one batch per rank: put that batch in the state, and seed for it."""

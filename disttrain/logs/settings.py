@@ -36,6 +36,8 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
         f"{tags.LAYOUT}ranks": ranks,
         f"{tags.LAYOUT}accumulation": feed.batches_per_rank,
         f"{tags.LAYOUT}batch_size": source.batch_size,
+        f"{tags.LAYOUT}balanced": source.regroups,
+        f"{tags.LAYOUT}workers": getattr(feed.data, "num_workers", None),
         f"{tags.LAYOUT}device": backend.place,
         # The package imports this module, so this module cannot import the package.
         "version.disttrain": sys.modules["disttrain"].__version__,

@@ -15,10 +15,11 @@ from disttrain.errors import ConfigurationError
 
 
 class Joiner:
-    """`samples` holds each batch's number of them."""
+    """`samples` holds each batch's number of them. `places` says where in the result each sample belongs."""
 
-    def __init__(self, samples: Sequence[int]) -> None:
+    def __init__(self, samples: Sequence[int], places: Sequence[int] | None = None) -> None:
         self._samples = list(samples)
+        self._order = None if places is None else sorted(range(len(places)), key=places.__getitem__)
         # For each value without a dimension, where it lies and what each batch has there. They must be equal.
         self.single_values: list[tuple[str, list[Tensor]]] = []
         # The same for the tensors that were joined.
@@ -29,21 +30,29 @@ class Joiner:
         if any(isinstance(value, Tensor) != isinstance(first, Tensor) for value in values):
             raise _unlike(path)
         if isinstance(first, PackedSequence):
-            return pack_sequence([row for value in values for row in unpack_sequence(value)], enforce_sorted=False)
+            rows = [row for value in values for row in unpack_sequence(value)]
+            return pack_sequence(self._in_order(rows), enforce_sorted=False)
         if isinstance(first, Tensor) and not any(value.ndim for value in values):
             return self._once(values, path)
         if isinstance(first, (Tensor, np.ndarray)):
             self._require_rows([tuple(value.shape) for value in values], path)
             if isinstance(first, np.ndarray):
-                return np.concatenate(values)
+                return self._in_order(np.concatenate(values))
             self.rows.append((path, values))
-            return torch.cat(list(values))
+            return self._in_order(torch.cat(list(values)))
         if isinstance(first, torch.Size):  # A distribution keeps the shape of its batch.
             has_rows = [value[:1] for value in values] == [(samples,) for samples in self._samples]
             return torch.Size([sum(self._samples), *first[1:]]) if has_rows else first
         if self._are_rows(values):
-            return type(first)(itertools.chain(*values))
+            return type(first)(self._in_order(list(itertools.chain(*values))))
         return self._join_members(values, path)
+
+    def _in_order(self, rows: Any) -> Any:
+        if self._order is None:
+            return rows
+        if isinstance(rows, Tensor):
+            return rows.index_select(0, torch.tensor(self._order).to(rows.device, non_blocking=not rows.is_cpu))
+        return rows[self._order] if isinstance(rows, np.ndarray) else [rows[row] for row in self._order]
 
     def _once(self, values: Sequence[Tensor], path: str) -> Tensor:
         self.single_values.append((path, [value.detach() for value in values]))

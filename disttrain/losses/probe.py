@@ -124,7 +124,7 @@ class LossProbe:
             shapes = [tuple(tensor.shape) for part in trial.parts for tensor in part.tensors()]
         everyone = comm.gather_objects("probe the loss", shapes)
         if trial is not None and shapes is not None and all(found == shapes for found in everyone):
-            with suppress(Exception), self._apart():
+            with suppress(Exception), self._apart(), rng.preserved(trial.leaves[0].device):
                 # Ranks may disagree on the verdict, so none of them looks further into it.
                 whole, parts = self._evaluate(trial.whole, trial), [self._evaluate(p, trial) for p in trial.parts]
                 self.complaint = self.complaint or self._compare(trial, whole, parts)
@@ -180,6 +180,10 @@ class LossProbe:
     def _judge(self, trial: _Trial) -> str | None:
         if not self._count(trial.whole):
             return None
+        with rng.preserved(trial.leaves[0].device):
+            return self._judge_with_targets(trial)
+
+    def _judge_with_targets(self, trial: _Trial) -> str | None:
         loss_fn = copy_of(self._loss_fn, self._model)
         whole, again = (self._evaluate(trial.whole, trial, loss_fn) for _ in range(2))
         if not math.isfinite(whole.loss):
@@ -223,7 +227,7 @@ class LossProbe:
         loss_fn = copy_of(self._loss_fn, self._model) if loss_fn is None else loss_fn
         # The loss gets copies, since it may write to its arguments.
         given = outputs.mapped(Tensor.clone)
-        with rng.preserved(device), nullcontext() if device.type == "cpu" else MovingOperands():
+        with nullcontext() if device.type == "cpu" else MovingOperands():
             rng.seed_all(seed, device)
             loss = with_total(loss_fn(given.y_pred, given.y))[self._term]
         if loss.requires_grad:

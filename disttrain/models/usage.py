@@ -22,6 +22,8 @@ class Usage:
         self.visited: list[str] = []
         # Called with each parameter's gradient from one micro-batch, before any accumulation or reduction.
         self.observer: Callable[[Tensor], None] | None = None
+        # Called at each visit, to time the end of a backward pass.
+        self.on_visit: Callable[[], None] | None = None
         self.watching = False
         self._hooks: list[tuple[Any, Any]] = []
 
@@ -43,6 +45,8 @@ class Usage:
 
     def note(self, name: str, gradient: Tensor | None) -> None:
         self.visited.append(name)
+        if self.on_visit is not None:
+            self.on_visit()
         if gradient is not None:
             self.used.add(name)
             if self.observer is not None:

@@ -4,12 +4,13 @@ import itertools
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from disttrain.logs import tags
 from disttrain.report.event_files import Series
+from disttrain.report.finding import Finding
+from disttrain.report.lost_time import find_lost_time
 from disttrain.report.run import Layer, Run, finite, later_half, typical
 from disttrain.wording import counted
 
@@ -32,23 +33,13 @@ COLLAPSED_RATES = {1e-3: 0.5, 1e-6: 0.2}
 MIN_COLLAPSED_UPDATES = 10
 
 
-@dataclass
-class Finding:
-    kind: str
-    title: str
-    # What was seen, with its numbers.
-    message: str
-    advice: str
-    layers: list[str] = field(default_factory=list)
-
-
 def find_problems(run: Run) -> list[Finding]:
     """Causes come before their symptoms, and a layer without a gradient is not also called stuck."""
     findings = [*_interruptions(run), *_incidents(run)]
     findings += [*_nonfinite_weights(run), *_exploding(run), *_absent(run), *_vanishing(run)]
     starved = {name for finding in findings if finding.kind in ("absent", "vanishing") for name in finding.layers}
     findings += [*_collapsed_rate(run), *_not_moving(run, starved)]
-    return [*findings, *_too_fast(run), *_clipping(run), *_skipping(run)]
+    return [*findings, *_too_fast(run), *_clipping(run), *_skipping(run), *find_lost_time(run)]
 
 
 def unchecked(run: Run) -> list[str]:

@@ -9,7 +9,8 @@ from typing import Any
 
 from disttrain.logs import tags
 from disttrain.report.event_files import Series
-from disttrain.report.findings import Finding, find_problems, unchecked
+from disttrain.report.finding import Finding
+from disttrain.report.findings import find_problems, unchecked
 from disttrain.report.run import Run, finite, typical
 from disttrain.wording import counted
 

@@ -16,6 +16,7 @@ NAMES = (
     "handlers",
     "loss",
     "optimizers",
+    "padding",
     "replicas",
     "schedule",
     "second_pass",

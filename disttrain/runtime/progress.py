@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 READING = "reading data"
+FORWARD, LOSS, BACKWARD = "the forward pass", "the loss", "the backward pass"
+STEPPING = "the optimizer's step"
 SAVING = "saving a checkpoint"
 
 

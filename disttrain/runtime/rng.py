@@ -5,6 +5,7 @@ No draw depends on an earlier one, so layouts agree and a checkpoint needs no ge
 """
 
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,6 +31,11 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     np.random.seed(seed)
     seed_torch(seed, device)
+
+
+def host_states() -> bytes:
+    """Changes when anything draws from the global generators of torch, NumPy or `random`."""
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
 @contextmanager

@@ -18,11 +18,14 @@ from disttrain.runtime.user_collectives import noting_collectives
 from disttrain.supervised.objective import Objective
 from disttrain.supervised.options import Options
 from disttrain.supervised.passes import Passes
+from disttrain.supervised.widths import WidthCheck
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 # The costly checks run in the first two updates that have several batches, and then 8 times as late each time.
 _SPACING = 8
 _PROBED_BATCHES = 8
+# How many windows may pass until rank 0 has read samples of two lengths.
+_WIDTH_LOOKS = 8
 _NOT_WATCHING = nullcontext()
 
 
@@ -33,7 +36,7 @@ class Assumptions:
         backend, self._spanning = passes.backend, passes.norms
         self._backend, self._counter, self._options, self._checks = backend, objective.counter, options, checks
         self._probe = None if self._counter.knows_the_loss else LossProbe(objective.loss_fn, self._counter)
-        self._replicas = replicas.ReplicaCheck()
+        self._objective, self._replicas = objective, replicas.ReplicaCheck()
         self._norms = {name: m for name, m in backend.inventory.modules.items() if isinstance(m, _BATCH_NORMS)}
         self._tables = {n: m for n, m in backend.inventory.modules.items() if getattr(m, "scale_grad_by_freq", False)}
         # The model's own terms in each probed batch of this window, and the operations that are watched for them.
@@ -60,6 +63,7 @@ class Assumptions:
 
     def follow_data(self, feed: Feed) -> None:
         self._feed, self._short = feed, None
+        self._width_looks = _WIDTH_LOOKS if feed.source.regroups and self._checks.wants("padding") else 0
 
     def before_step(self, number: int) -> None:
         """`number` counts the applied updates of this run from 1."""
@@ -75,6 +79,12 @@ class Assumptions:
     def begin_window(self) -> None:
         """Call before any handler, when the window has just been counted."""
         self._settings_at_count = self._counter.settings()
+        if self._width_looks:
+            source = self._feed.source
+            trial, source.width_trial = source.width_trial, None
+            with self._spanning.apart(), self._spanning.frozen():
+                is_done = WidthCheck(self._backend, self._objective, self._checks).run(trial)
+            self._width_looks = 0 if is_done else self._width_looks - 1
 
     def before_passes(self, window: Window, batch_was_replaced: bool) -> None:
         self._is_looking = False

@@ -46,6 +46,7 @@ class _Batch(NamedTuple):
     samples: int
     y_pred: Any
     y: Any
+    places: list[int] | None
 
 
 class CachingPasses(Passes):
@@ -80,7 +81,7 @@ class CachingPasses(Passes):
                 if not micro.is_filler:
                     # A view, such as a sequence's first token, would keep all of its tensor in memory.
                     y_pred = nested.map_all_tensors(_as_leaf, micro.y_pred)
-                    self._batches[index] = _Batch(micro.position, micro.samples, y_pred, micro.y)
+                    self._batches[index] = _Batch(micro.position, micro.samples, y_pred, micro.y, micro.places)
         backend.inventory.restore_buffers(self._buffers_before)
         backend.reshard()
 
@@ -103,7 +104,7 @@ class CachingPasses(Passes):
     def _of_all_batches(self, micro: MicroBatch) -> dict[str, Tensor]:
         own = [batch for index, batch in self._batches.items() if index]
         if not micro.is_filler:
-            own.insert(0, _Batch(micro.position, micro.samples, micro.y_pred, micro.y))
+            own.insert(0, _Batch(micro.position, micro.samples, micro.y_pred, micro.y, micro.places))
         everyone = gather_nested("join the global batch", [tuple(batch) for batch in own], self.backend.device)
         # Each rank with a batch adds an equal share of the gradient of what the loss reads beside the outputs.
         sharers = sum(1 for batches in everyone if batches)
@@ -133,7 +134,7 @@ class CachingPasses(Passes):
         return terms | {TOTAL: _scaled_gradient(loss, 1 / (micro.weight * sharers))}
 
     def _loss_of(self, batches: list[_Batch], micro: MicroBatch) -> dict[str, Tensor]:
-        joiner = Joiner([batch.samples for batch in batches])
+        joiner = Joiner([batch.samples for batch in batches], _places_in(batches))
         y_pred = joiner.join([batch.y_pred for batch in batches], "y_pred")
         if self._looks:
             self._warning = global_checks.shared_rows(joiner.rows)
@@ -175,6 +176,18 @@ class CachingPasses(Passes):
             raise ConfigurationError(complaint)
         if warning := next(filter(None, warnings), None):
             self._checks.tell("loss", warning)
+
+
+def _places_in(batches: list[_Batch]) -> list[int] | None:
+    """Under `balanced`, where each row stands in the data's order."""
+    if batches[0].places is None:
+        return None
+    if any(len(batch.places or ()) != batch.samples for batch in batches):
+        raise ConfigurationError(
+            "global_loss gets the samples in the data's order, which cannot be restored under balanced if the collate "
+            "function drops or multiplies samples. Do that in the data set, or leave balanced out."
+        )
+    return [place for batch in batches for place in batch.places or ()]
 
 
 def _tensors_of(value: Any) -> list[Tensor]:

@@ -17,9 +17,10 @@ from disttrain.losses.global_loss import GlobalLoss
 from disttrain.metrics import as_metric
 from disttrain.models.loss_parameters import move_loss
 from disttrain.optim.schedules import Schedules
-from disttrain.runtime import dry_run
+from disttrain.runtime import dry_run, out_of_memory
 from disttrain.runtime.checks import Checks
 from disttrain.shards.norms import parse_norm_type
+from disttrain.supervised import memory_advice
 from disttrain.supervised.evaluator import EvaluationStep, Evaluator
 from disttrain.supervised.objective import Objective, WholeBatchCounter
 from disttrain.supervised.options import Options
@@ -152,8 +153,9 @@ def create_supervised_trainer(
         # The loss is moved first, since FSDP replaces the model's parameters, and the loss may hold some.
         move_loss(objective.loss_fn, model, accelerator.device)
     initial = InitialWeights(model, weights, skip_weights, seed)
-    updaters = backends.prepare(accelerator, model, optimizers, objective.loss_fn, initial.release)
-    initial.fill(updaters.backend)
+    with out_of_memory.explained(lambda: memory_advice.FOR_CREATING, "the creation of the trainer"):
+        updaters = backends.prepare(accelerator, model, optimizers, objective.loss_fn, initial.release)
+        initial.fill(updaters.backend)
     step = TrainingStep(
         updaters=updaters,
         objective=objective,

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from disttrain import graphs, nested
 from disttrain.backends import Parameters, parts
 from disttrain.data import MicroBatch, Window
+from disttrain.data.staging import staged
 from disttrain.engine import Loop
 from disttrain.errors import ConfigurationError
 from disttrain.models.batch_norm import SpanningNorms
@@ -51,8 +52,12 @@ class Passes:
         self.parameters, self._objective, self._checks = parameters, objective, checks
         self.norms = SpanningNorms(backend.inventory.modules | self._modules_of_the_loss(), sync_batchnorm)
         self.sync_each_batch = False
+        # The batch whose passes are running, or were when an exception ended them.
+        self.current: MicroBatch | None = None
         # Entered around the model, the loss and the backward pass, but no handler or check. It gets True for the last.
         self.around_computing: Callable[[bool], AbstractContextManager[object]] = nullcontext
+        # For timing. Unlike an event, it is called for fillers too.
+        self.on_backward_end: Callable[[], None] | None = None
         self._power_iteration = PowerIteration(backend.inventory.modules)
         self._loss_parameters = LossParameters()
         self._buffers_before: dict[str, Tensor | None] = {}
@@ -103,15 +108,17 @@ class Passes:
 
     def run(self, loop: Loop, window: Window, observer: PassObserver) -> None:
         backend = self.backend
-        for index, waiting in enumerate(window.local_batches):
+        for index, coming in enumerate(staged(window.local_batches, backend.device)):
             with backend.accelerator.accumulate(backend.module):
-                loop.seeds.seed_batch(loop.state, waiting, window)
-                with self.running(waiting):
-                    self._run_batch(index, window, observer)
+                loop.seeds.seed_batch(loop.state, coming, window)
+                with self.running(window.local_batches[index]):
+                    self._run_batch(index, coming, window, observer)
+        self.current = None
 
     def running(self, micro: MicroBatch) -> AbstractContextManager[object]:
         """Around the passes over one batch. Buffers such as BatchNorm's must never learn of a filler."""
-        progress.enter("the forward pass")
+        progress.enter(progress.FORWARD)
+        self.current = micro
         if not micro.is_filler and not self.norms.modules:
             return nullcontext()
         return self._minding_the_buffers(micro.is_filler)
@@ -129,23 +136,24 @@ class Passes:
     def _terms(self, index: int, micro: MicroBatch) -> dict[str, Tensor]:
         return self._objective.terms(self.backend, micro)
 
-    def _run_batch(self, index: int, window: Window, observer: PassObserver) -> None:
-        waiting = window.local_batches[index]
-        with observer.around_forward(waiting), self.around_computing(False):
-            micro = self._objective.forward(self.backend, waiting)
+    def _run_batch(self, index: int, coming: MicroBatch, window: Window, observer: PassObserver) -> None:
+        with observer.around_forward(window.local_batches[index]), self.around_computing(False):
+            micro = self._objective.forward(self.backend, coming)
         observer.after_forward(index, micro)
-        progress.enter("the loss")
+        progress.enter(progress.LOSS)
         with observer.around_loss(), self.around_computing(False):
             terms = self._terms(index, micro)
         micro.loss = terms["loss"]
         observer.after_loss(index, micro)
         loss = _loss_to_differentiate(micro, has_other_ranks_gradient=bool(self.norms.modules))
-        progress.enter("the backward pass")
+        progress.enter(progress.BACKWARD)
         with self.around_computing(True):
             if index == 0 and self._is_first_update:
                 self._checked_backward(loss, micro.weight, len(window.local_batches))
             else:
                 self.backend.backward(loss, micro.weight)
+        if self.on_backward_end is not None:
+            self.on_backward_end()
         if self._power_iteration.slots:
             self._power_iteration.after_backward()
         observer.after_backward(index, micro, terms)

@@ -114,4 +114,6 @@ class Recipe:
             size_is_known=micro.size_is_known,
             term_counts=micro.term_counts,
             term_weights=micro.term_weights,
+            places=micro.places,
+            lengths=micro.lengths,
         )

@@ -1,4 +1,4 @@
-"""Forward passes that only measure the model's own loss, and leave no trace."""
+"""Forward passes that only measure, and leave no trace."""
 
 import dataclasses
 import math
@@ -47,15 +47,24 @@ class Rehearsal:
             stack.callback(self._backend.reshard)
             yield
 
-    def measure(self, micro: MicroBatch) -> Measured:
-        # The model gets copies, since it may write to its input.
-        x = nested.map_all_tensors(Tensor.clone, micro.x)
+    def predict(self, micro: MicroBatch) -> MicroBatch:
+        with self._buffers_kept():
+            # The model and the loss get copies, since they may write to them.
+            x, y = nested.map_all_tensors(Tensor.clone, (micro.x, micro.y))
+            return self._recipe.predict(self._backend, dataclasses.replace(micro, x=x, y=y))
+
+    @contextmanager
+    def _buffers_kept(self) -> Iterator[None]:
         buffers = self._buffers.copy()
         try:
-            with Reductions(x) as reductions:
-                y_pred = self._recipe.predict(self._backend, dataclasses.replace(micro, x=x, y=None)).y_pred
+            yield
         finally:
             self._buffers.restore(buffers, self._backend.device)
+
+    def measure(self, micro: MicroBatch) -> Measured:
+        x = nested.map_all_tensors(Tensor.clone, micro.x)
+        with self._buffers_kept(), Reductions(x) as reductions:
+            y_pred = self._recipe.predict(self._backend, dataclasses.replace(micro, x=x, y=None)).y_pred
         self.ignored |= reductions.ignored
         loss = own_loss(y_pred)
         return Measured(loss.item(), reductions.terms_of(loss))
@@ -67,7 +76,7 @@ class Rehearsal:
         if _of_first_rank(kind) not in (Kind.MEAN, Kind.SUM):
             return kind
         try:
-            with _in_eval_mode(self._backend.model):
+            with in_eval_mode(self._backend.model):
                 return self._examine_parts(micro)
         except Exception:  # A model need not work on a part of a batch, or give a loss in eval mode.
             return Kind.UNKNOWN if kind is Kind.SUM else kind
@@ -101,7 +110,7 @@ def _whole_and_parts(micro: MicroBatch) -> list[MicroBatch]:
 
 
 @contextmanager
-def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Dropout would hide a difference, and BatchNorm has a check of its own."""
     training = [module for module in model.modules() if module.training]
     for module in training:

@@ -1,8 +1,7 @@
 """The training step: a window's passes, clipping, a verdict, and the optimizers' steps."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,6 +21,7 @@ from disttrain.runtime import comm, dry_run, progress, rng
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.placement import packing_by_device_lengths
 from disttrain.shards.norms import clip_factor
+from disttrain.supervised import memory_advice
 from disttrain.supervised.assumptions import Assumptions
 from disttrain.supervised.batch_events import BatchEvents
 from disttrain.supervised.caching import CachingPasses
@@ -36,6 +36,7 @@ from disttrain.wording import counted
 
 
 class TrainingStep(Step):
+    accumulates = True
     script_prepares = False
     events_before_collectives = (*Step.events_before_collectives, *PER_MICRO_BATCH)
 
@@ -68,8 +69,7 @@ class TrainingStep(Step):
         self.updaters.begin_update()
         passes.begin(window)
         self._assumptions.before_passes(window, batch_was_replaced=state.batch is not window.local_batches[0].batch)
-        with _generators_alike_afterwards(loop):
-            passes.run(loop, window, BatchEvents(loop, self._assumptions, self._losses, self._output_transform))
+        self._run_passes(loop, window)
         progress.enter("reducing and clipping the gradients")
         passes.end()
         self._assumptions.after_passes(window)
@@ -92,7 +92,7 @@ class TrainingStep(Step):
         if state.skip_reason is None:
             usage_agrees = passes.usage_agrees(totals.checksums_agree)
             self._assumptions.before_step(self.updaters.steps + 1)
-            progress.enter("the optimizer's step")
+            progress.enter(progress.STEPPING)
             self._step_optimizers(state, usage_agrees)
             passes.keep(totals.checksums_agree)
             self.schedule.step()
@@ -101,6 +101,17 @@ class TrainingStep(Step):
             state.skipped_updates += 1
             self.guard.skip(loop, window, totals.local_losses)
             loop.fire_event(Events.STEP_SKIPPED)
+
+    def _run_passes(self, loop: Loop, window: Window) -> None:
+        """Each batch seeds NumPy and `random` for itself. Afterwards they must be alike on all ranks again."""
+        events = BatchEvents(loop, self._assumptions, self._losses, self._output_transform)
+        if loop.has_handlers(Events.ITERATION_STARTED):
+            with rng.numpy_and_random_preserved():
+                self.passes.run(loop, window, events)
+        else:
+            # No handler has drawn in this update, and seeding is far cheaper than copying the generators' state.
+            self.passes.run(loop, window, events)
+            loop.seeds.seed_event(loop.state, Events.ITERATION_STARTED)
 
     def _step_optimizers(self, state: State, usage_agrees: bool) -> None:
         factor = 1.0 if self.guard.recovery is None else self.guard.recovery.rate_factor(state.iteration)
@@ -178,9 +189,10 @@ class TrainingStep(Step):
     def follow_data(self, feed: Feed) -> None:
         self._assumptions.follow_data(feed)
         self.passes.sync_each_batch = self._syncs_each_batch(feed)
+        feed.source.ranks_in_step = self.backend.sharded or self.passes.sync_each_batch
 
     def _syncs_each_batch(self, feed: Feed) -> bool:
-        if self.options.sync_each_batch is not False or feed.batches_per_rank == 1:
+        if self.options.sync_each_batch is not False or (feed.batches_per_rank == 1 and not feed.source.regroups):
             return self.options.sync_each_batch is True
         if reason := self.backend.must_reduce_each_batch():
             comm.announce(
@@ -198,6 +210,9 @@ class TrainingStep(Step):
             size, factors = f"of {ranks} x {steps} batches", "ranks x accumulation"
         layout = f"{backend.name}, {counted(comm.world.size, 'rank')}, {backend.place}, {backend.precision}"
         return f"{layout}, global batch {size} ({factors})"
+
+    def advise_on_memory(self, window: Window | None, feed: Feed | None) -> str:
+        return memory_advice.for_training(self.passes, window, feed)
 
     def continue_from(self, state: State, epochs_done: int) -> None:
         self.schedule.continue_from(state, epochs_done)
@@ -219,15 +234,3 @@ class TrainingStep(Step):
         self._assumptions.begin_window()
         self._losses.clear(self.objective.counter.adds_up)
         self.objective.weigh(window)
-
-
-@contextmanager
-def _generators_alike_afterwards(loop: Loop) -> Iterator[None]:
-    """Each batch seeds NumPy and `random` for itself. Afterwards they must be alike on all ranks again."""
-    if loop.has_handlers(Events.ITERATION_STARTED):
-        with rng.numpy_and_random_preserved():
-            yield
-    else:
-        # No handler has drawn in this update, and seeding is far cheaper than copying the generators' state.
-        yield
-        loop.seeds.seed_event(loop.state, Events.ITERATION_STARTED)

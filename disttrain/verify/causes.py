@@ -58,6 +58,12 @@ _LOSS_WEIGHTS = Cause(
     "Nothing reduces the gradients of parameters outside the model, so each rank trains its own. Give them to one "
     "of the trainer's optimizers.",
 )
+_PADDED_WIDTH = Cause(
+    "padded width",
+    "balanced pads each micro-batch less than one large batch is padded, and the model or the loss notices. Mask the "
+    "padding in attention, in pooling and in any softmax over positions, and leave it out of the loss. If the loss "
+    "compares samples, it needs disttrain.global_loss.",
+)
 _PRECISION = Cause(
     "precision",
     "Backends round at different places, and this model magnifies that. Verify with --mixed_precision no and a "
@@ -160,7 +166,10 @@ def of_plain_check(reference: Record, plain: Gradient, error_is_small: bool) -> 
             f"Each forward pass changes {plain.changed_buffers[0]}, so the update depends on the number of batches. "
             "Change it once per update, from a handler; or keep the batches fixed and pass --no_plain_check.",
         )
-    return _weighting(reference, "")
+    cause = _weighting(reference, "")
+    if reference.is_balanced and cause.name != "count_fn":
+        return _PADDED_WIDTH
+    return cause
 
 
 def _of_the_step(config: Record, reference: Record, number: int) -> Cause:

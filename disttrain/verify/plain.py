@@ -4,13 +4,10 @@ Nothing here may rely on the trainer's counts of samples or targets, nor on its 
 """
 
 import math
-import pickle
-import random
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
@@ -158,9 +155,12 @@ class _Plain:
         if len(known) < len(loaded):
             return None
 
-        def load(batches: list[Loaded]) -> Pair:
+        def load(batches: list[Loaded], places: list[int] | None = None) -> Pair:
+            samples = [sample for batch in batches for sample in batch.samples()]
+            if places is not None:  # `balanced` has sorted them.
+                samples = [samples[n] for n in sorted(range(len(samples)), key=places.__getitem__)]
             with _without_draws():
-                return pair_of(self._trainer, batches[0].collate([s for batch in batches for s in batch.samples()]))
+                return pair_of(self._trainer, batches[0].collate(samples))
 
         try:
             if nested.fingerprint([load([batch]) for batch in known]) != nested.fingerprint(self._pairs):
@@ -169,6 +169,8 @@ class _Plain:
             # A collate function with a budget of its own leaves out what is too much.
             if nested.fingerprint(whole) in (nested.fingerprint(load(part)) for part in (known[1:], known[:-1])):
                 return None
+            if places := [place for micro in self._batches for place in micro.places or ()]:
+                whole = load(known, places)
         except Exception:  # It draws random numbers, or takes only samples that fit together.
             return None
         return whole
@@ -267,13 +269,9 @@ def _holds(whole: list[Tensor], parts: tuple[list[Tensor], ...], tolerance: floa
 @contextmanager
 def _without_draws() -> Iterator[None]:
     """Collating or preparing that draws random numbers would give the large batch other values."""
-
-    def states() -> bytes:
-        return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
-
-    before = states()
+    before = rng.host_states()
     yield
-    if states() != before:
+    if rng.host_states() != before:
         raise _Impossible("the batches are made with random numbers")
 
 

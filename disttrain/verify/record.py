@@ -153,6 +153,7 @@ class Record:
     # Whether all of `batch_norms` span the ranks.
     spans_batch_norms: bool = False
     widens_muon: bool = False
+    is_balanced: bool = False
 
     @property
     def script_updates(self) -> list[Update]:

@@ -151,6 +151,7 @@ class _Recorder:
             initial_weights=sketch_all(backend.weights()),
             initial_loss_weights=sketch_all(snapshots.loss_weights(trainer)),
             warnings=self._observer.warnings,
+            is_balanced=trainer.feed.source.regroups,
             widens_muon=rounding.widen_muon(trainer.step.updaters.optimizers),
         )
 

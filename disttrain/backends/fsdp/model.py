@@ -32,7 +32,7 @@ _CHECKED_WINDOWS = (1, 2, *(10**power for power in range(2, 9)))
 
 
 class Fsdp(DistributedModel):
-    sharded = fills_from_first_rank = True
+    sharded = accumulates_whole_gradients = fills_from_first_rank = True
     # Through Accelerate, the inf-norm raises on a rank with an empty shard while the others hang.
     accelerate_clips = (2.0,)
 

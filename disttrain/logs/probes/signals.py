@@ -13,7 +13,9 @@ import torch
 from disttrain.engine import Collective
 from disttrain.events import Events, Priority
 from disttrain.logs import tags
+from disttrain.logs.probes.padding import Padding
 from disttrain.logs.probes.throughput import FlopCounter, Throughput
+from disttrain.logs.probes.waiting import Waiting
 from disttrain.logs.record import Record
 from disttrain.runtime import comm
 from disttrain.runtime.capacity import peak_flops_of
@@ -45,6 +47,8 @@ class TrainingSignals:
     ) -> None:
         self._throughput = Throughput(peak_flops or peak_flops_of(trainer.backend.device, trainer.backend.precision))
         self._counter: FlopCounter | None = None
+        self._padding = Padding()
+        self._waiting: Waiting | None = None
         undo.callback(self._stop_counting)
         self._trainer, self._write = trainer, write
         self._scalars_due, self._summary_due = scalars_due, summary_due
@@ -52,8 +56,11 @@ class TrainingSignals:
         self._norm_after_clamping: float | None = None
         self._reset_speed()
         self._applied = self._clipped = 0
+        # A run's first update starts workers, compiles and checks, so its waits say nothing.
+        self._is_warm = False
         handlers: list[tuple[Any, Callable[[], None]]] = [
             (Events.ITERATION_STARTED(priority=Priority.FIRST), self._start_clock),
+            (Events.STARTED, self._start_run),
             (Events.STEP_COMPLETED | Events.STEP_SKIPPED, self._count_update),
             (Events.ITERATION_COMPLETED, Collective("TensorboardLogger.watch", self._log)),
         ]
@@ -67,6 +74,11 @@ class TrainingSignals:
         self._updates = self._samples = 0
         self._targets = self._seconds = self._waited = 0.0
         self._throughput.reset()
+        self._padding.reset()
+
+    def _start_run(self) -> None:
+        self._is_warm = False
+        self._trainer.resources.callback(self._stop_counting)
 
     def _start_clock(self) -> None:
         self._began, self._norm_after_clamping = time.perf_counter(), None
@@ -74,10 +86,16 @@ class TrainingSignals:
         if self._throughput.peak_flops is not None and self._summary_due():
             self._counter = FlopCounter()
             self._trainer.step.passes.around_computing = self._counter.counting
+        if comm.world.size > 1 and self._is_warm and self._summary_due():
+            self._waiting = Waiting(self._trainer)
+        self._is_warm = True
 
     def _stop_counting(self) -> None:
         if self._counter is not None:
             self._counter, self._trainer.step.passes.around_computing = None, nullcontext
+        if self._waiting is not None:
+            self._waiting.close()
+            self._waiting = None
 
     def _measure_clamped(self) -> None:
         if self._summary_due():
@@ -88,12 +106,14 @@ class TrainingSignals:
         self._updates += 1
         self._samples += state.samples
         self._targets += state.targets
-        self._waited += state.data_seconds
+        assert self._trainer.window is not None
+        # A rank that waits for another's handlers does not wait for data.
+        self._waited += state.data_seconds - self._trainer.window.waited_seconds
         # The time runs from the request for data to the step, so that evaluations and checkpoints do not dent the
         # curve.
         self._seconds += state.data_seconds + time.perf_counter() - self._began
-        assert self._trainer.window is not None
         self._throughput.add(self._trainer.window, self._counter)
+        self._padding.add(self._trainer.window)
         if state.skip_reason is None:
             self._applied += 1
             self._clipped += state.clipped
@@ -134,7 +154,10 @@ class TrainingSignals:
             scalars[tags.SAMPLES_PER_SECOND] = self._samples / seconds
             scalars[tags.TARGETS_PER_SECOND] = self._targets / seconds
             scalars[tags.DATA_WAIT_SECONDS] = waited / self._updates
-            scalars |= self._throughput.scalars(seconds)
+            scalars[tags.UPDATE_SECONDS] = seconds / self._updates
+            scalars |= self._throughput.scalars(seconds) | self._padding.scalars()
+        if self._waiting is not None:
+            scalars |= self._waiting.scalars()
         if self._applied and self._trainer.options.max_grad_norm is not None:
             scalars[tags.CLIPPED_SHARE] = self._clipped / self._applied
         self._reset_speed()

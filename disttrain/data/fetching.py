@@ -1,0 +1,99 @@
+"""From indices to a batch, in the rank's own process or in a loader's worker."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset, default_collate
+
+from disttrain.data.collating import Collate, Collated, Origin
+from disttrain.runtime import rng
+
+# torch cannot select rows of every type, such as uint16.
+_SELECTABLE = {torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64}
+_SELECTABLE |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+
+
+@dataclass
+class WidthTrial:
+    """Asks for batches that show whether padding changes a sample's loss. Some data sets work only in a worker."""
+
+    short: Any
+    long: Any
+
+
+class Fetcher:
+    """Loads one batch under its own seed. A worker that asks for its dataset gets this stand-in."""
+
+    def __init__(self, dataset: Any, collate_fn: Any, batched: bool) -> None:
+        vars(self).update(_dataset=dataset, _collate=Collate(collate_fn), _batched=batched)
+
+    def __getitem__(self, request: tuple[int | None, Any] | WidthTrial) -> Any:
+        if isinstance(request, WidthTrial):
+            return self._trial_batches(request)
+        seed, indices = request
+        if self._batched and self._collate.function is default_collate and (rows := _rows_of(self._dataset, indices)):
+            return Collated(rows, Origin(len(indices), is_stacked=True))
+        samples = self.samples(seed, indices)
+        if self._batched:
+            return self._collate(samples, len(indices))
+        # Without a batch size, a sampler may still hand the data set a whole batch of indices.
+        return Collated(self._collate.function(samples), Origin(len(indices)) if isinstance(indices, list) else None)
+
+    def samples(self, seed: int | None, indices: Any) -> Any:
+        if seed is not None:
+            rng.seed_all(seed)
+        if not self._batched:
+            return self._dataset[indices]
+        if many := getattr(self._dataset, "__getitems__", None):
+            return many(indices)
+        return [self._dataset[index] for index in indices]
+
+    def _trial_batches(self, trial: WidthTrial) -> list[Collated]:
+        """Empty if the collate function draws, as one that masks tokens does, since its batches then differ anyway."""
+        try:
+            samples = self.samples(0, [trial.short, trial.long])
+            if not isinstance(samples, list):
+                return []
+            before = rng.host_states()
+            batches = [self._collate([copy.deepcopy(samples[n]) for n in pair], 2) for pair in ((0, 0), (1, 1), (0, 1))]
+        except Exception:  # The script's code need not work on these batches.
+            return []
+        return batches if rng.host_states() == before else []
+
+    def draws_nothing(self) -> bool:
+        dataset = self._dataset
+        while type(dataset) is Subset:
+            dataset = dataset.dataset
+        return type(dataset) in (TensorDataset, list) and self._collate.function is default_collate
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_dataset" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
+
+
+def _rows_of(dataset: Any, indices: Any) -> list[Tensor] | None:
+    """What torch's collate function would make of these samples of a TensorDataset, in one operation per tensor."""
+    if type(indices) is not list or set(map(type, indices)) != {int}:
+        return None
+    while type(dataset) is Subset and type(dataset.indices) in (list, range):
+        dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
+    if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
+        return None
+    chosen = np.array(indices)
+    if chosen.dtype != np.int64 or chosen.ndim != 1 or chosen.min() < 0:
+        return None
+    index = torch.from_numpy(chosen)
+    return [tensor.index_select(0, index).contiguous() for tensor in dataset.tensors]
+
+
+def _is_plain(tensor: Any) -> bool:
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.is_cpu and tensor.dtype in _SELECTABLE

@@ -1,0 +1,95 @@
+"""How long the ranks wait for each other within one update.
+
+A backend's collectives cannot be timed themselves, so the stretches around them are: from the last gradient of a
+backward pass to its end, and from calling a module to its having its weights. The rank that comes last spends there
+only what the communication takes, and whatever another spends beyond that, it waits. Waits in the middle of a sharded
+backward pass are missed.
+"""
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from disttrain.events import Events, Priority
+from disttrain.logs import tags
+from disttrain.runtime import comm
+from disttrain.supervised import Trainer
+
+
+class Waiting:
+    """Create it on all ranks as an update starts. It has hooks until `close`."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        assert trainer.window is not None
+        self._window, passes, backend = trainer.window, trainer.step.passes, trainer.backend
+        self._device = backend.device
+        # For each micro-batch and for the end of the window, the marks at which each stretch began and ended.
+        self._stretches: list[list[tuple[Any, Any]]] = [[]]
+        self._called: Any = None
+        self._gradient: Any = None
+        self._undo = undo = ExitStack()
+        backend.usage.on_visit = self._note_gradient
+        undo.callback(setattr, backend.usage, "on_visit", None)
+        passes.on_backward_end = self._end_backward
+        undo.callback(setattr, passes, "on_backward_end", None)
+        undo.enter_context(trainer.add_event_handler(Events.GRADIENTS_COMPUTED(priority=Priority.FIRST), self._end))
+        if not backend.whole_weights:
+            # A backend gathers in a hook of the module, or in a wrapper around it.
+            for module in _hookable(backend.module.modules()):
+                undo.enter_context(module.register_forward_pre_hook(self._note_call, prepend=True))
+            for module in _hookable(backend.inventory.modules.values()):
+                undo.enter_context(module.register_forward_pre_hook(self._note_weights))
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _mark(self) -> Any:
+        """The host runs ahead of a device, so there the device notes the time."""
+        if self._device.type == "cpu":
+            return time.perf_counter()
+        event = torch.Event(self._device, enable_timing=True)
+        event.record()
+        return event
+
+    def _note_call(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self._called is None:
+            self._called = self._mark()
+
+    def _note_weights(self, *_: Any) -> None:
+        if not torch.compiler.is_compiling() and self._called is not None:
+            self._stretches[-1].append((self._called, self._mark()))
+            self._called = None
+
+    def _note_gradient(self) -> None:
+        self._gradient = self._mark()
+
+    def _end_backward(self) -> None:
+        self._ended = self._mark()
+        if self._gradient is not None:
+            self._stretches[-1].append((self._gradient, self._ended))
+        self._stretches.append([])
+        self._called = self._gradient = None
+
+    def _end(self) -> None:
+        """A backend may reduce only after the last pass."""
+        self._stretches[-1].append((self._ended, self._mark()))
+        self.close()
+
+    def scalars(self) -> dict[str, float]:
+        """All ranks call this once the update is over, when the device has passed every mark."""
+        seconds = [sum(_between(*marks) for marks in stretches) for stretches in self._stretches]
+        own = [self._window.waited_seconds, *seconds]
+        least = comm.merge("log the ranks' waiting", own, [min] * len(own))
+        waited = sum(own) - sum(least)
+        waits = [row[0] for row in comm.exchange("find the slowest rank", [waited])]
+        return {tags.RANK_WAIT_SECONDS: max(waits), tags.SLOWEST_RANK: waits.index(min(waits))}
+
+
+def _hookable(modules: Any) -> list[Any]:
+    return [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
+
+
+def _between(began: Any, ended: Any) -> float:
+    return float(ended - began if isinstance(began, float) else began.elapsed_time(ended) / 1000)
