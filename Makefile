@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test-quick test test-all test-gpu lint bench
+.PHONY: demo docs test-quick test test-all test-gpu lint bench
 
 # On the CPU, so that it also runs on a machine with one GPU.
 demo: .venv/demo-installed
@@ -32,6 +32,9 @@ lint: .venv/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/dev-installed
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 DEVICE ?= cpu
 bench: .venv/dev-installed

@@ -10,6 +10,8 @@ import sys
 SUITES = {
     "small": [None],
     "distributed": ["ddp", "fsdp", "deepspeed_zero2"],
+    "overlap": [None],
+    "ragged": [None, "ddp"],
     "caching": [None],
     "monitoring": [None],
     "memory": [None],

@@ -1,7 +1,7 @@
 """One pass of each trainer over a loader, as its own documentation sets it up.
 
 Each takes `(model, loss_fn, loader, lr, accumulation, clip)`, trains with SGD, and returns the seconds
-from the first batch to the last.
+from the first batch to the last. Ours also counts the creation of its trainer.
 """
 
 import logging
@@ -29,11 +29,12 @@ def bare(model: nn.Module, loss_fn: Any, loader: DataLoader, lr: float, accumula
 
 
 def ours(model: nn.Module, loss_fn: Any, loader: DataLoader, lr: float, accumulation: int, clip: float | None) -> float:
-    optimizer = torch.optim.SGD(model.parameters(), lr)
+    optimizer, began = torch.optim.SGD(model.parameters(), lr), clock()
     trainer = create_supervised_trainer(
         model, optimizer, loss_fn, gradient_accumulation_steps=accumulation, max_grad_norm=clip
     )
-    return timed(lambda: trainer.run(loader))()
+    trainer.run(loader)
+    return clock() - began
 
 
 def accelerate_pass(

@@ -19,5 +19,6 @@ def per_update(train: Any) -> float:
 
 trainers = {"Bare PyTorch": loops.bare} | loops.TRAINERS
 seconds = interleave({name: functools.partial(per_update, train) for name, train in trainers.items()}, rounds=9)
-rows = [(name, milliseconds(values), ratio(values, seconds["Bare PyTorch"])) for name, values in seconds.items()]
-print_table("Small model", ("Trainer", "ms per update", "Against bare PyTorch"), rows)
+peers = seconds["Bare PyTorch"], seconds["Ignite"]
+rows = [(name, milliseconds(values), *(ratio(values, peer) for peer in peers)) for name, values in seconds.items()]
+print_table("Small model", ("Trainer", "ms per update", "Against bare PyTorch", "Against Ignite"), rows)

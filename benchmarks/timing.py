@@ -27,19 +27,23 @@ def timed(work: Callable[[], object]) -> Callable[[], float]:
     return run
 
 
-def interleave(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+def interleave(
+    contenders: Mapping[str, Callable[[], float]], rounds: int, warms_up: bool = True
+) -> dict[str, list[float]]:
     """Each contender returns its own seconds. One more round warms up; the order turns round each time."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     with contextlib.redirect_stdout(io.StringIO()):
-        for number in range(rounds + 1):
+        for number in range(rounds + 1 if warms_up else rounds):
             for name in list(contenders)[:: -1 if number % 2 else 1]:
                 seconds[name].append(contenders[name]())
-    return {name: values[1:] for name, values in seconds.items()}
+    return {name: values[-rounds:] for name, values in seconds.items()}
 
 
 def ratio(top: Sequence[float], bottom: Sequence[float]) -> str:
     """The median, with the quartiles."""
-    low, middle, high = statistics.quantiles([a / b for a, b in zip(top, bottom, strict=True)], n=4)
+    ratios = [a / b for a, b in zip(top, bottom, strict=True)]
+    # The default method would reach beyond two values.
+    low, middle, high = statistics.quantiles(ratios, n=4, method="exclusive" if len(ratios) > 2 else "inclusive")
     return f"{middle:.3f} ({low:.3f} to {high:.3f})"
 
 

@@ -1,10 +1,10 @@
 """From indices to a batch, in the rank's own process or in a loader's worker."""
 
 import copy
+from array import array
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
@@ -81,17 +81,18 @@ class Fetcher:
 
 def _rows_of(dataset: Any, indices: Any) -> list[Tensor] | None:
     """What torch's collate function would make of these samples of a TensorDataset, in one operation per tensor."""
-    if type(indices) is not list or set(map(type, indices)) != {int}:
+    if type(indices) is not list or not indices:
         return None
     while type(dataset) is Subset and type(dataset.indices) in (list, range):
         dataset, indices = dataset.dataset, [dataset.indices[index] for index in indices]
     if type(dataset) is not TensorDataset or not all(map(_is_plain, dataset.tensors)):
         return None
-    chosen = np.array(indices)
-    if chosen.dtype != np.int64 or chosen.ndim != 1 or chosen.min() < 0:
+    if set(map(type, indices)) != {int} or min(indices) < 0:
         return None
-    index = torch.from_numpy(chosen)
-    return [tensor.index_select(0, index).contiguous() for tensor in dataset.tensors]
+    index = torch.frombuffer(array("q", indices), dtype=torch.int64)
+    # With more dimensions, the result may take over a memory format such as channels_last.
+    rows = [tensor.index_select(0, index) for tensor in dataset.tensors]
+    return [part.contiguous() if part.ndim > 2 else part for part in rows]
 
 
 def _is_plain(tensor: Any) -> bool:

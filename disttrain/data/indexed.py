@@ -130,6 +130,9 @@ class IndexedSource(Source):
             if not is_deep and isinstance(request, MicroBatch):
                 is_deep = True
                 deepen(results, result, self.batches_per_rank)
+            if not in_flight:
+                # The feed stops at a pass's last batch, but the workers end only when asked for one more.
+                next(results, None)
             yield request, result
 
     def _plan(self, data_pass: int, start: int) -> Iterator[MicroBatch]:

@@ -76,9 +76,9 @@ class Assumptions:
         backend = self._backend
         self._replicas.compare_weights(self._checks, backend.parameters if backend.whole_weights else {}, backend.model)
 
-    def begin_window(self) -> None:
+    def begin_window(self, window: Window) -> None:
         """Call before any handler, when the window has just been counted."""
-        self._settings_at_count = self._counter.settings()
+        self._settings_at_count = self._counter.settings() if window.global_batches > 1 else None
         if self._width_looks:
             source = self._feed.source
             trial, source.width_trial = source.width_trial, None

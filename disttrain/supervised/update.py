@@ -231,6 +231,6 @@ class TrainingStep(Step):
         # Gradients are cleared now and not after the step, so that the last update's handlers could still read them.
         self.parameters.clear_gradients()
         self.objective.confirm_counts(loop, self.backend, window, joined=window.global_batches > 1)
-        self._assumptions.begin_window()
+        self._assumptions.begin_window(window)
         self._losses.clear(self.objective.counter.adds_up)
         self.objective.weigh(window)

@@ -4,8 +4,9 @@ A short and a long sample run together, and each with a copy of itself. The sums
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import torch
 
@@ -73,6 +74,8 @@ class WidthCheck:
 
     def _differs(self, batches: list[MicroBatch]) -> bool:
         """By rank 0's verdict, since devices may round differently."""
+        measure: Callable[..., Any]
+        compare: Callable[..., bool]
         if isinstance(self._objective.counter, WholeBatchCounter):
             measure, compare = self._first_rows, self._rows_differ
         else:

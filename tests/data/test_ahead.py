@@ -87,6 +87,12 @@ def test_an_error_in_the_next_window_waits_for_its_turn():
     assert done == [1, 2]
 
 
+def test_the_workers_end_with_the_last_epoch():
+    trainer, before = toy_trainer(gradient_accumulation_steps=STEPS), set(multiprocessing.active_children())
+    trainer.run(DataLoader(Counting(), num_workers=2))
+    assert set(multiprocessing.active_children()) <= before
+
+
 class Uneven(IterableDataset):
     def __iter__(self):
         worker = get_worker_info().id

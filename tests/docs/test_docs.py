@@ -1,16 +1,23 @@
 """The manual's Python blocks run, and its links lead somewhere."""
 
 import re
+import sys
+import warnings
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
-from tests.launching import ROOT
+from disttrain import DisttrainWarning
+from disttrain.cli import main
+from tests import stores
+from tests.docs.manual import DOCS, PAGES, blocks_of, commands_of
+from tests.launching import ROOT, environment, launch_command, run
 from tests.support import loader_of
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
+# test_tutorial.py and test_migration.py run the first two, and the tests below the others.
+OWN_TESTS = ["tutorial.md", "migration.md", "stores.md", "development.md", "fine-tune.md", "find-a-nan.md"]
 
 
 def what_the_reader_has():
@@ -30,19 +37,84 @@ def what_the_reader_has():
     }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if BLOCK.search(page.read_text())], ids=lambda page: page.name)
-def test_snippets_run_and_train(page, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def run_blocks(page):
     names = what_the_reader_has()
     model, before = names["model"], names["model"].fc.weight.detach().clone()
-    for block in BLOCK.findall(page.read_text()):
-        exec(compile(block, str(page), "exec"), names)
+    for block in blocks_of(page, "python"):
+        exec(compile(block.text, str(page), "exec"), names)
     assert names["model"] is not model or not torch.equal(model.fc.weight, before)
+    return names
+
+
+def as_a_script(page, path):
+    path.write_text("\n\n".join(block.text for block in blocks_of(page, "python")))
+    return path
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks_of(p, "python") and p.name not in OWN_TESTS], ids=lambda page: page.name
+)
+def test_snippets_run_and_train(page):
+    with warnings.catch_warnings():
+        if page.parent.name == "how-to":
+            warnings.simplefilter("error", DisttrainWarning)
+        run_blocks(page)
+
+
+def test_no_block_escapes_by_its_language():
+    for page in PAGES:
+        assert 2 * len(blocks_of(page)) == page.read_text(encoding="utf-8").count("```"), page
+        assert {block.language for block in blocks_of(page)} <= {"python", "sh", "text", "diff"}, page
+
+
+def test_the_page_on_stores_with_its_commands(tmp_path):
+    with stores.moto() as server:
+        server.client.mkdir("bucket")
+        names = run_blocks(DOCS / "stores.md")
+        assert [main(command[1:]) for command in commands_of(DOCS / "stores.md")] == [0, 0]
+    assert load_file(tmp_path / "model.safetensors")["fc.weight"].equal(names["model"].fc.weight.cpu())
+
+
+def test_the_nan_is_found_as_the_page_says(caplog, capsys, tmp_path):
+    page = DOCS / "how-to" / "find-a-nan.md"
+    run_blocks(page)
+    (shown,) = blocks_of(page, "text")
+    assert " ".join(shown.text.split()[1:]) in caplog.text.replace(str(tmp_path), "...")
+    assert "tensor([[2, 5]])" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_sample_of_a_test_on_ranks(tmp_path):
+    test = as_a_script(DOCS / "development.md", tmp_path / "test_sample.py")
+    command = [sys.executable, "-m", "pytest", "-p", "tests.conftest", "-c", ROOT / "pyproject.toml", test]
+    env = environment(PYTHONPATH=f"{ROOT}:{tmp_path}")
+    assert "2 passed" in run([*command, "--rootdir", tmp_path, "--layout", "fsdp-2"], env).output
+
+
+@pytest.mark.slow
+def test_fine_tuning_on_two_sharded_ranks(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    script = as_a_script(DOCS / "how-to" / "fine-tune.md", tmp_path / "train.py")
+    output = run(launch_command("fsdp", script, flags=["--mixed_precision", "bf16"]), cwd=tmp_path, timeout=500).output
+    assert "FSDP2, 2 ranks, cpu, bf16" in output and "DisttrainWarning" not in output
+    assert len(re.findall("^Counting:", output, re.M)) == 2
+    tuned, start = (
+        AutoModelForCausalLM.from_pretrained(name) for name in (tmp_path / "tuned", "distilbert/distilgpt2")
+    )
+    moved = tuned.lm_head.weight - start.lm_head.weight.bfloat16()
+    assert 0 < moved.float().abs().max() < 0.02
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = "".join(page.read_text(encoding="utf-8").split("```")[::2])
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:

@@ -51,7 +51,7 @@ def surface():
                 described(f"{path}.{method}", getattr(value, method)) for method in METHODS.get(name, "").split()
             )
     yield from (f"state.{field}" for field in State.__dataclass_fields__)
-    internal = ("order_checksum", "origin", "size_is_known", "term_counts", "term_weights")
+    internal = ("order_checksum", "origin", "size_is_known", "term_counts", "term_weights", "places", "lengths")
     yield from (f"micro_batch.{field}" for field in MicroBatch.__dataclass_fields__ if field not in internal)
     yield described("trainer.full_state_dict", Trainer.full_state_dict)
     for method in ("names", "norms", "total_norm", "full", "set", "apply_"):
@@ -64,6 +64,6 @@ def test_the_public_surface_is_frozen():
     assert list(surface()) == Path(__file__).with_name("public_surface.txt").read_text().splitlines()
 
 
-def test_the_api_page_names_all_of_it():
-    page = (ROOT / "docs" / "api.md").read_text()
+def test_the_manual_names_all_of_it():
+    page = "".join((ROOT / "docs" / name).read_text() for name in ("reference.md", "api.md"))
     assert [line for line in surface() if line.partition("(")[0].rpartition(".")[2] not in page] == []
