@@ -66,7 +66,7 @@ def messages_in(source: str, only_told: bool) -> Iterator[str]:
         if isinstance(node, ast.Call) and _TELLING.search(ast.unparse(node.func)):
             is_told = True
         if isinstance(node, ast.Call) and _NAMING_A_STEP.match(ast.unparse(node.func)):
-            left_out.update(node.args[:1])
+            left_out.update(name for name in node.args[:1] if not (_text_of(name) or "").endswith("."))
         if (text := _text_of(node)) is not None and node not in left_out and not _PATTERN.search(text):
             words = len(re.findall(r"[A-Za-z]{2,}", text))
             if (is_told or not only_told) and words >= (3 if is_told else 4) and text.count(" ") >= 2:

@@ -56,7 +56,8 @@ class Passes:
         self.current: MicroBatch | None = None
         # Entered around the model, the loss and the backward pass, but no handler or check. It gets True for the last.
         self.around_computing: Callable[[bool], AbstractContextManager[object]] = nullcontext
-        # For timing. Unlike an event, it is called for fillers too.
+        # For timing. Unlike events, they are called for fillers too.
+        self.on_backward_start: Callable[[], None] | None = None
         self.on_backward_end: Callable[[], None] | None = None
         self._power_iteration = PowerIteration(backend.inventory.modules)
         self._loss_parameters = LossParameters()
@@ -147,6 +148,8 @@ class Passes:
         observer.after_loss(index, micro)
         loss = _loss_to_differentiate(micro, has_other_ranks_gradient=bool(self.norms.modules))
         progress.enter(progress.BACKWARD)
+        if self.on_backward_start is not None:
+            self.on_backward_start()
         with self.around_computing(True):
             if index == 0 and self._is_first_update:
                 self._checked_backward(loss, micro.weight, len(window.local_batches))

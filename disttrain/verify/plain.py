@@ -85,7 +85,7 @@ class _Plain:
         if not self._pairs:
             raise _Impossible("the window has no samples")
         if len(self._pairs) == 1:
-            return self._pairs[0], []
+            return (self._collated(loaded) if self._batches[0].places else None) or self._pairs[0], []
         collated = self._collated(loaded)
         return self._joined() if collated is None else (collated, [])
 
@@ -167,7 +167,8 @@ class _Plain:
                 return None
             whole = load(known)
             # A collate function with a budget of its own leaves out what is too much.
-            if nested.fingerprint(whole) in (nested.fingerprint(load(part)) for part in (known[1:], known[:-1])):
+            parts = filter(None, (known[1:], known[:-1]))
+            if nested.fingerprint(whole) in (nested.fingerprint(load(part)) for part in parts):
                 return None
             if places := [place for micro in self._batches for place in micro.places or ()]:
                 whole = load(known, places)

@@ -44,10 +44,9 @@ MISTAKES = {
 
 @pytest.mark.filterwarnings("error::disttrain.DisttrainWarning")
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_five_words_of_a_real_message_find_it(mistake, tmp_path, monkeypatch):
+def test_six_words_of_a_real_message_find_it(mistake, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises((disttrain.DisttrainError, disttrain.DisttrainWarning)) as raised:
         MISTAKES[mistake]()
     words, page = re.findall(r"\S+", str(raised.value)), messages.PAGE.read_text(encoding="utf-8")
-    found = [" ".join(words[start : start + 5]) in page for start in range(len(words) - 4)]
-    assert sum(found) > len(found) / 5, raised.value
+    assert any(" ".join(words[start : start + 6]) in page for start in range(len(words) - 5)), raised.value

@@ -2,8 +2,10 @@
 
 A backend's collectives cannot be timed themselves, so the stretches around them are: from the last gradient of a
 backward pass to its end, and from calling a module to its having its weights. The rank that comes last spends there
-only what the communication takes, and whatever another spends beyond that, it waits. Waits in the middle of a sharded
-backward pass are missed.
+only what the communication takes, and whatever another spends beyond that, it waits.
+
+That misses waits in the middle of a sharded backward pass. Those for a rank that began the pass late show in how long
+each rank computed before it. Both are lower bounds, so the larger counts.
 """
 
 import time
@@ -27,12 +29,16 @@ class Waiting:
         self._device = backend.device
         # For each micro-batch and for the end of the window, the marks at which each stretch began and ended.
         self._stretches: list[list[tuple[Any, Any]]] = [[]]
+        # From the end of one backward pass to the start of the next, with the stretches in between.
+        self._forwards: list[tuple[tuple[Any, Any], list[tuple[Any, Any]]]] = []
+        self._ended = self._mark()
         self._called: Any = None
         self._gradient: Any = None
         self._undo = undo = ExitStack()
         backend.usage.on_visit = self._note_gradient
         undo.callback(setattr, backend.usage, "on_visit", None)
-        passes.on_backward_end = self._end_backward
+        passes.on_backward_start, passes.on_backward_end = self._start_backward, self._end_backward
+        undo.callback(setattr, passes, "on_backward_start", None)
         undo.callback(setattr, passes, "on_backward_end", None)
         undo.enter_context(trainer.add_event_handler(Events.GRADIENTS_COMPUTED(priority=Priority.FIRST), self._end))
         if not backend.whole_weights:
@@ -65,6 +71,9 @@ class Waiting:
     def _note_gradient(self) -> None:
         self._gradient = self._mark()
 
+    def _start_backward(self) -> None:
+        self._forwards.append(((self._ended, self._mark()), list(self._stretches[-1])))
+
     def _end_backward(self) -> None:
         self._ended = self._mark()
         if self._gradient is not None:
@@ -79,16 +88,22 @@ class Waiting:
 
     def scalars(self) -> dict[str, float]:
         """All ranks call this once the update is over, when the device has passed every mark."""
-        seconds = [sum(_between(*marks) for marks in stretches) for stretches in self._stretches]
+        seconds = [_total(stretches) for stretches in self._stretches]
         own = [self._window.waited_seconds, *seconds]
         least = comm.merge("log the ranks' waiting", own, [min] * len(own))
-        waited = sum(own) - sum(least)
-        waits = [row[0] for row in comm.exchange("find the slowest rank", [waited])]
+        computed = sum(_between(*whole) - _total(stretches) for whole, stretches in self._forwards)
+        rows = comm.exchange("find the slowest rank", [sum(own) - sum(least), computed])
+        longest = max(row[1] for row in rows)
+        waits = max([row[0] for row in rows], [longest - row[1] for row in rows], key=max)
         return {tags.RANK_WAIT_SECONDS: max(waits), tags.SLOWEST_RANK: waits.index(min(waits))}
 
 
 def _hookable(modules: Any) -> list[Any]:
     return [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
+
+
+def _total(stretches: list[tuple[Any, Any]]) -> float:
+    return sum(_between(*marks) for marks in stretches)
 
 
 def _between(began: Any, ended: Any) -> float:
