@@ -2,7 +2,7 @@
 
 import itertools
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from disttrain import nested
 from disttrain.data import order, regrouping
 from disttrain.data.base import Sharded
 from disttrain.data.fetching import WidthTrial
@@ -18,6 +19,8 @@ from disttrain.data.window import MicroBatch
 from disttrain.data.workers import is_plain_loader
 from disttrain.errors import ConfigurationError, require_positive
 from disttrain.runtime import comm
+
+_COMPARED_BATCHES = 32
 
 
 @dataclass(eq=False)
@@ -66,14 +69,16 @@ def balanced(loader: Iterable[Any], lengths: Any, *, max_tokens: float | None = 
     if isinstance(loader, Sharded):
         return Sharded(balanced(loader.data, lengths, max_tokens=max_tokens))
     if not isinstance(loader, DataLoader) or not is_plain_loader(loader) or isinstance(loader.dataset, IterableDataset):
+        kind = "stream's DataLoader" if is_plain_loader(loader) else type(loader).__name__
         raise ConfigurationError(
-            "balanced chooses samples by their index, so it needs a plain DataLoader over a map-style data set. It "
-            "cannot regroup a stream, a list of batches, or a loader that Accelerate has prepared."
+            "balanced chooses samples by their index, so its first argument must be a plain DataLoader over a "
+            f"map-style data set, but is a {kind}. It cannot regroup a stream, a list of batches, or a loader that "
+            "Accelerate has prepared."
         )
     if type(loader.batch_sampler) is not BatchSampler or order.length_of(loader) is None:
         raise ConfigurationError(
-            "balanced needs a loader with a batch_size and a length. Remove its batch_sampler, and pass max_tokens= "
-            "for batches of varying size."
+            "balanced needs a loader with a batch_size and a length. Give it those and no batch_sampler, and pass "
+            "max_tokens= for batches of varying size."
         )
     data = Balanced(loader, _as_lengths(lengths), None)
     data.require_a_length_per_sample()
@@ -94,10 +99,15 @@ def _as_lengths(lengths: Any) -> np.ndarray:
         found = np.asarray(lengths.cpu() if isinstance(lengths, torch.Tensor) else lengths)
     except ValueError:  # The samples themselves, which are ragged.
         found = np.asarray(None)
-    if found.ndim != 1 or found.dtype.kind not in "iuf" or not (np.isfinite(found) & (found >= 0)).all():
+    if found.ndim != 1 or found.dtype.kind not in "iuf":
         raise ConfigurationError(
             "lengths must be a list, array or tensor with one number of at least 0 per sample, such as "
             f'[len(sample["input_ids"]) for sample in dataset], but is {lengths!r:.80}.'
+        )
+    if not (is_sound := np.isfinite(found) & (found >= 0)).all():
+        index = is_sound.argmin()
+        raise ConfigurationError(
+            f"lengths must have one number of at least 0 per sample, but [{index}] is {found[index]}."
         )
     return np.ascontiguousarray(found)
 
@@ -122,6 +132,8 @@ class BalancedSource(IndexedSource):
         self._data = data
         self._shares: Iterator[_Share] = iter(())
         self._wants_a_trial = comm.world.rank == 0
+        # Of the first micro-batches: the stated lengths, and the elements per row. None once they are judged.
+        self._sizes: list[tuple[Sequence[float], float]] | None = [] if comm.world.rank == 0 else None
 
     def identity(self) -> str:
         lengths = zlib.crc32(self._data.lengths.data)
@@ -140,7 +152,27 @@ class BalancedSource(IndexedSource):
     def take(self, batches: Iterator[MicroBatch]) -> tuple[list[MicroBatch], int]:
         if (share := next(self._shares, None)) is None:
             return [], 0
-        return list(itertools.islice(batches, len(share.batches))), share.positions
+        taken = list(itertools.islice(batches, len(share.batches)))
+        for micro in taken:
+            self._compare_with_lengths(micro)
+        return taken, share.positions
+
+    def _compare_with_lengths(self, micro: MicroBatch) -> None:
+        """Wrong lengths change no update, but cost the gain and the bound on memory."""
+        if self._sizes is None or not micro.lengths:
+            return
+        size = sum(tensor.numel() for tensor in nested.tensors(micro.batch))
+        self._sizes.append((micro.lengths, size / len(micro.lengths)))
+        # Whether a collate function pads or joins, samples that are all shorter cannot make much larger rows.
+        pairs = itertools.permutations(self._sizes, 2)
+        if any(short[0] <= long[-1] and row > 2 * other > 0 for (short, row), (long, other) in pairs):
+            self._sizes = None
+            comm.announce(
+                "the lengths given to balanced do not match the batches, so it saves less padding, and max_tokens "
+                "does not bound memory; lengths[i] must be that of loader.dataset[i], after any shuffle or split"
+            )
+        elif len(self._sizes) == _COMPARED_BATCHES:
+            self._sizes = None
 
     def rewind(self) -> None:
         super().rewind()

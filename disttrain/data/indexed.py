@@ -17,7 +17,7 @@ from disttrain.data.base import Source
 from disttrain.data.fetching import Fetcher, WidthTrial
 from disttrain.data.generators import OwnGenerators
 from disttrain.data.window import MicroBatch
-from disttrain.data.workers import loader_like
+from disttrain.data.workers import iterate, loader_like
 from disttrain.runtime import comm, rng
 
 
@@ -115,22 +115,25 @@ class IndexedSource(Source):
     def _fetch_in_workers(self, planned: Iterator[Any], data_pass: int) -> Iterator[tuple[Any, Any]]:
         assert self._workers is not None
         in_flight: deque[Any] = deque()
+        all_are_requested = False
 
         def keys() -> Iterator[Any]:
+            nonlocal all_are_requested
             for request in planned:
                 in_flight.append(request)
                 yield self._key(request, data_pass)
+            all_are_requested = True
 
         self._requests.make = keys
         # A data set may seed a generator of its own from `get_worker_info().seed`.
         self._worker_seeds.manual_seed(rng.derive(self.seed, "workers", data_pass, comm.world.rank))
-        results, is_deep = iter(self._workers), False
+        results, is_deep = iterate(self._workers), False
         for result in results:
             request = in_flight.popleft()
             if not is_deep and isinstance(request, MicroBatch):
                 is_deep = True
                 deepen(results, result, self.batches_per_rank)
-            if not in_flight:
+            if all_are_requested and not in_flight:
                 # The feed stops at a pass's last batch, but the workers end only when asked for one more.
                 next(results, None)
             yield request, result

@@ -16,7 +16,7 @@ from disttrain.data.collating import Collate, Collated, Origin
 from disttrain.data.order import length_of
 from disttrain.data.sizes import Sizer, is_empty
 from disttrain.data.window import MicroBatch
-from disttrain.data.workers import is_plain_loader, loader_like
+from disttrain.data.workers import is_plain_loader, iterate, loader_like
 from disttrain.runtime import comm, progress, rng
 
 # How many batches the ranks compare to learn whether a stream shards itself.
@@ -168,7 +168,7 @@ class StreamSource(Source):
         if isinstance(getattr(self.data, "generator", None), torch.Generator):
             self.data.generator.manual_seed(rng.derive(self.seed, "order", data_pass))
         rng.seed_all(rng.derive(self.seed, "order", data_pass))
-        batches, depth = iter(self._batches), 0
+        batches, depth = iterate(self._batches), 0
         for position in count(first):
             rng.seed_all(rng.derive(self.seed, "load", data_pass, position))
             before = self._state()

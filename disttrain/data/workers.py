@@ -1,12 +1,16 @@
 """Loader workers of our own, with the settings of the user's loader."""
 
+import gc
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch.utils.data import DataLoader
+
+_queues: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def is_plain_loader(data: Any) -> bool:
@@ -28,6 +32,18 @@ def loader_like(loader: DataLoader[Any], dataset: Any, **settings: Any) -> DataL
     )
 
 
+def iterate(data: Iterable[Any]) -> Iterator[Any]:
+    """`iter`, for workers that the garbage collector ends with their engine.
+
+    It would close their queues first, and torch would then wait 5 seconds for each worker.
+    """
+    iterator = iter(data)
+    # Private: nothing else gives the queues. Pinned by tests/data/test_ahead.py.
+    if queues := getattr(iterator, "_index_queues", None):
+        _queues[iterator] = queues
+    return iterator
+
+
 class WorkerStart:
     """A `worker_init_fn` that keeps a worker alive through a stop signal, since its rank must finish the update.
 
@@ -39,6 +55,7 @@ class WorkerStart:
         self.rank_pid = os.getpid()
 
     def __call__(self, worker: int) -> None:
+        gc.freeze()  # A fork inherits the rank's garbage, which may hold other workers that are not its to end.
         if hasattr(signal, "sigwaitinfo"):
             stops = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
             signal.pthread_sigmask(signal.SIG_BLOCK, stops)

@@ -83,12 +83,12 @@ def _padding(run: Run) -> Iterator[Finding]:
     shares = finite(run.curve(tags.PADDING_SHARE))
     if shares and (share := statistics.median(shares.values())) > PADDING_SHARE:
         if run.settings.get(f"{tags.LAYOUT}balanced"):
-            advice = "Give balanced a max_tokens, or the loader smaller batches, so that an update has more of them."
+            then = "Then give balanced a max_tokens, or the loader smaller batches, so that an update has more of them."
         else:
-            advice = f"{_BALANCE}. It regroups the batches of each update, and leaves the update as it is."
+            then = f"{_BALANCE}. It regroups the batches of each update, and leaves the update as it is."
         yield Finding(
             "padding",
             "Heavy padding",
             f"{share:.0%} of the input was padding.",
-            f"{advice} The collate function must pad to each batch's longest sample, not to a fixed length.",
+            f"Have the collate function pad to each batch's longest sample, if it pads to a fixed length. {then}",
         )

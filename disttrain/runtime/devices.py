@@ -25,8 +25,8 @@ def in_widest_float(tensor: Tensor) -> Tensor:
 
 def read_together(tensors: Sequence[Tensor]) -> list[Any]:
     """The `tolist()` of tensors of one shape, with one wait for each device that holds any."""
-    if all(tensor.is_cpu for tensor in tensors):
-        return [tensor.tolist() for tensor in tensors]
+    if tensors and all(tensor.is_cpu for tensor in tensors):
+        return torch.stack(list(tensors)).tolist()
     positions: dict[torch.device, list[int]] = defaultdict(list)
     for position, tensor in enumerate(tensors):
         positions[tensor.device].append(position)

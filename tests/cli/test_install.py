@@ -11,6 +11,7 @@ import pytest
 
 from disttrain import DisttrainWarning
 from disttrain.cli import main
+from tests.docs.test_tutorial import follow_the_tutorial
 from tests.launching import ROOT, environment, free_port, run
 from tests.layouts import MAIN
 from tests.ranks import on_ranks
@@ -105,6 +106,8 @@ def test_a_clean_install_trains_with_and_without_deepspeed(tmp_path, source):
         assert refused.returncode and "DeepSpeed" in refused.output and "install" in refused.output.lower()
         command = [scripts / "disttrain", "verify", "--config_file", "configs/fsdp.yaml", "train.py"]
         assert "AGREE" in run(command, env, work, 600).output
+        assert "No findings." in run([scripts / "disttrain", "report", "fsdp", "--html"], env, work).output
+        follow_the_tutorial(tmp_path, env)
     install("[deepspeed]")
     finished = train("deepspeed_zero2")
     assert "ZeRO-2, 2 ranks" in finished.output and accuracy(finished) > 0.85

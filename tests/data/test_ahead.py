@@ -1,8 +1,10 @@
 """Workers load the next window meanwhile, within limits, and the next batch reaches the device before its turn."""
 
+import gc
 import multiprocessing
 import time
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -93,6 +95,19 @@ def test_the_workers_end_with_the_last_epoch():
     assert set(multiprocessing.active_children()) <= before
 
 
+@pytest.mark.parametrize("persistent", [True, False])
+@pytest.mark.parametrize("kind", [Counting, Stream])
+def test_the_workers_of_a_dropped_trainer_end_at_once(kind, persistent):
+    before = set(multiprocessing.active_children())
+    toy_trainer().run(DataLoader(kind(), num_workers=1, persistent_workers=persistent), max_iters=2)
+    workers = set(multiprocessing.active_children()) - before
+    (worker,) = (psutil.Process(worker.pid) for worker in workers)
+    began = time.monotonic()
+    gc.collect()
+    # torch gives up on a worker after 5 seconds.
+    assert not worker.is_running() and time.monotonic() - began < 4.9
+
+
 class Uneven(IterableDataset):
     def __iter__(self):
         worker = get_worker_info().id
@@ -121,6 +136,15 @@ def test_rows_of_a_tensor_dataset_are_those_of_torchs_loader(dtype, chosen):
         torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=found[0].size(0) > 1)
 
 
+@pytest.mark.filterwarnings("ignore:.*pin_memory")
+@pytest.mark.parametrize("settings", [{}, {"num_workers": 1, "prefetch_factor": 1}, {"num_workers": 2}], ids=str)
+def test_a_loader_that_pins_gives_each_batch_once(settings):
+    trainer = toy_trainer(prepare_batch=first_two)
+    seen = record(trainer, "batch")
+    trainer.run(DataLoader(Counting(), batch_size=8, pin_memory=True, **settings))
+    assert torch.cat([x for x, _ in seen]).flatten().tolist() == list(range(SAMPLES))
+
+
 @on_ranks(MAIN_DEVICES)
 def test_pinned_batches_give_the_same_update(ranks):
     check_against_reference(Net(), loader=loader_of(*ragged_data(), pin_memory=True))
@@ -140,5 +164,6 @@ def test_a_pinned_batch_is_copied_before_the_one_ahead_of_it_runs(ranks, pins):
 
     with Copies():
         trainer.run(loader_of(*ragged_data(6), pin_memory=pins))
-    assert order == (["copy", "copy", "forward", "copy", "forward", "forward"] if pins else ["copy", "forward"] * 3)
+    expected = ["copy", "copy", "forward", "copy", "forward", "forward"] if pins else ["copy", "forward"] * 3
+    assert order == expected, order
     assert trainer.window.local_batches[0].x.is_cpu

@@ -367,6 +367,21 @@ def test_bad_arguments_are_refused_at_once(loader, lengths, max_tokens, message)
         balanced(loader, lengths, max_tokens=max_tokens)
 
 
+def test_a_bad_length_is_named():
+    with pytest.raises(ConfigurationError, match=r"but \[40\] is nan"):
+        balanced(text.loader_of(), [*[1] * 40, float("nan"), *[1] * 10])
+
+
+@pytest.mark.parametrize("max_tokens", [None, 60])
+@pytest.mark.parametrize(
+    ("change", "is_told"), [(list, False), (lambda found: found[::-1], True), (lambda found: [20] * 51, True)]
+)
+def test_lengths_of_other_samples_are_told_and_change_no_update(change, is_told, max_tokens, caplog):
+    lengths = change(text.lengths_of(text.sequences()))
+    assert_exact(Tagger(), balanced(text.loader_of(), lengths, max_tokens=max_tokens))
+    assert caplog.text.count("do not match the batches") == is_told
+
+
 def test_a_data_set_that_outgrows_its_lengths_is_refused():
     trainer, samples = trainer_of(Tagger()), text.sequences()
     trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: samples.append(samples[0]))

@@ -10,45 +10,42 @@ from tests.launching import environment, free_port, run
 PAGE = DOCS / "tutorial.md"
 
 
-def typed(command, folder, **options):
+def type_in(command, folder, env, check=True):
     if command[:2] == ["accelerate", "launch"]:
         command = [*command[:2], "--main_process_ip", "127.0.0.1", "--main_process_port", free_port(), *command[2:]]
-    return run(command, environment(), folder, **options)
+    return run(command, env, folder, check=check)
 
 
-@pytest.fixture(scope="module")
-def followed(tmp_path_factory):
-    """The reader's folder, and each text that the page shows with what was printed just before it."""
-    folder, output, shown = tmp_path_factory.mktemp("tutorial"), "", []
+def follow_the_tutorial(folder, env):
+    """Returns the reader's folder."""
+    output, compared = "", 0
     for block in blocks_of(PAGE):
         if block.language == "python":
             (folder / block.title).write_text(block.text)
         elif block.language == "text":
-            shown.append((block.text, output))
+            assert [part for part in re.split(r"\n|\.\.\.", block.text) if part not in output] == [], output
+            compared += 1
         else:
             output = ""
             for command in commands_in(block):
                 if command[0] == "cd":
                     folder /= command[1]
                 else:
-                    output += typed(command, folder).output
+                    output += type_in(command, folder, env).output
             assert "Warning" not in output, output
-    return folder, shown
+    assert compared == 5 and (folder / "runs" / "spirals" / "report.html").is_file()
+    return folder
 
 
-@pytest.mark.xdist_group("tutorial")
-def test_the_commands_print_what_the_page_shows(followed):
-    folder, shown = followed
-    assert len(shown) == 5 and (folder / "runs" / "spirals" / "report.html").is_file()
-    for text, output in shown:
-        assert [part for part in re.split(r"\n|\.\.\.", text) if part not in output] == [], output
+@pytest.mark.timeout(900)
+def test_the_commands_print_what_the_page_shows(tmp_path):
+    follow_the_tutorial(tmp_path, environment())
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("tutorial")
-def test_verify_objects_to_a_batch_norm(followed):
-    folder, _ = followed
-    task = (folder / "task.py").read_text()
-    (folder / "task.py").write_text(task.replace("nn.Linear(2, 64), ", "nn.Linear(2, 64), nn.BatchNorm1d(64), "))
-    finished = typed(commands_in(blocks_of(PAGE, "sh")[-1])[0], folder, check=False)
+def test_verify_objects_to_a_batch_norm(tmp_path):
+    for block in blocks_of(PAGE, "python"):
+        (tmp_path / block.title).write_text(block.text.replace("(2, 64), ", "(2, 64), nn.BatchNorm1d(64), "))
+    type_in(["disttrain", "init"], tmp_path, environment())
+    finished = type_in(commands_in(blocks_of(PAGE, "sh")[-1])[0], tmp_path, environment(), check=False)
     assert finished.returncode == 1 and "BatchNorm" in finished.output.partition("DIFFER")[2], finished.output

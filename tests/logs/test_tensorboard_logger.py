@@ -276,8 +276,8 @@ def cost_of_update_3(ranks, meter, tensors, **intervals):
 @on_ranks(SHIPPED[1:])
 def test_a_logging_step_has_as_many_collectives_for_200_parameters_as_for_2(ranks):
     few, many = (cost_of_update_3(ranks, our_collectives(), n, norms_every=3, histograms_every=3) for n in (2, 200))
-    # The update's 2; 3 for each of two norms; 6 for the update ratio; 4 for each of two histograms; 2 for the speed.
-    assert len(few) == len(many) == 24
+    # The update's 2; 3 for each of two norms; 6 for the update ratio; 4 for each of two histograms; 7 for the speed.
+    assert len(few) == len(many) == 29
 
 
 @on_ranks(MAIN)
