@@ -73,13 +73,12 @@ class WidthCheck:
         return after != rng.host_states()
 
     def _differs(self, batches: list[MicroBatch]) -> bool:
-        """By rank 0's verdict, since devices may round differently."""
-        measure: Callable[..., Any]
-        compare: Callable[..., bool]
         if isinstance(self._objective.counter, WholeBatchCounter):
-            measure, compare = self._first_rows, self._rows_differ
-        else:
-            measure, compare = self._sums, self._sums_differ
+            return self._judge(batches, self._first_rows, self._rows_differ)
+        return self._judge(batches, self._sums, self._sums_differ)
+
+    def _judge(self, batches: list[MicroBatch], measure: Callable[..., Any], compare: Callable[..., bool]) -> bool:
+        """By rank 0's verdict, since devices may round differently."""
         short, long, both = (measure(micro, seed=0) for micro in batches)
         if not comm.broadcast_object("judge the padding", compare(short, long, both)):
             return False
