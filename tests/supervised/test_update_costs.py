@@ -47,7 +47,8 @@ def our_collectives():
         return real(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("all_gather", "all_reduce", "broadcast", "barrier", "all_gather_object", "broadcast_object_list"):
+        gathers = ("all_gather", "all_gather_single", "all_gather_object")
+        for name in (*gathers, "all_reduce", "broadcast", "barrier", "broadcast_object_list"):
             patch.setattr(distributed, name, functools.partial(spy, getattr(distributed, name)))
         yield calls
 
