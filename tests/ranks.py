@@ -164,9 +164,8 @@ def _run_cases(folder):
         ranks = Ranks(layout, accelerator.process_index, accelerator.num_processes, folder / key, io.StringIO())
         ranks.tmp.mkdir(exist_ok=True)
         result = folder / f"{key}.{ranks.rank}.result"
-        if comm.Service.may_exist:
-            gc.unfreeze()
-            gc.collect()  # An earlier case's sharded teacher would add collectives to all later ones.
+        # An earlier case's sharded teacher would add collectives to later ones, and under ZeRO-3 it is never freed.
+        comm.Service._by_purpose.clear()
         gc.freeze()  # DeepSpeed collects garbage many times per engine, which would take most of the time.
         faulthandler.dump_traceback_later(CASE_TIMEOUT, exit=True)
         try:

@@ -94,7 +94,7 @@ class Waiting:
         computed = sum(_between(*whole) - _total(stretches) for whole, stretches in self._forwards)
         rows = comm.exchange("find the slowest rank", [sum(own) - sum(least), computed])
         longest = max(row[1] for row in rows)
-        waits = max([row[0] for row in rows], [longest - row[1] for row in rows], key=max)
+        waits = [max(waited, longest - computed) for waited, computed in rows]
         return {tags.RANK_WAIT_SECONDS: max(waits), tags.SLOWEST_RANK: waits.index(min(waits))}
 
 
