@@ -6,11 +6,11 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from disttrain import Events
+from disttrain import Events, frozen
 from disttrain.handlers import TensorboardLogger
 from tests import ragged_text as text
 from tests.event_logs import read_log
-from tests.layouts import DDP, FSDP, FSDP1, MAIN_DEVICES, SHIPPED, THREE_RANKS
+from tests.layouts import DDP, FSDP, FSDP1, MAIN_DEVICES, SHIPPED, THREE_RANKS, ZERO3
 from tests.ranks import on_ranks
 from tests.reporting import report_json
 from tests.resuming import assert_same_tensors
@@ -80,6 +80,18 @@ def test_a_slow_rank_is_named(ranks, where):
     assert list(waits) == [2, 3, 4] and sorted(waits.values())[1] == pytest.approx(PAUSE, rel=0.5)
     ((kind, found),) = lost_time(ranks.tmp).items()
     assert kind == "slow_rank" and "Rank 1 was the slowest in 3 of 3 logs" in found
+
+
+@on_ranks([FSDP, ZERO3], is_called=[True, False])
+def test_a_slow_rank_is_named_beside_a_sharded_teacher(ranks, is_called):
+    teacher = frozen(text.Tagger())
+    model_fn = (lambda model, x: model(x) + teacher(x)) if is_called else None
+    trainer = text.trainer_of(text.Tagger(), global_batch_size=4, model_fn=model_fn)
+    trainer.model.head.register_forward_hook(lambda *_: time.sleep(PAUSE * ranks.rank))
+    logged(ranks.tmp, trainer, even_batches())
+    scalars = read_log(ranks).scalars
+    assert sorted(scalars["speed/rank_wait_seconds"].values())[1] == pytest.approx(PAUSE, rel=0.5)
+    assert set(scalars["speed/slowest_rank"].values()) == {1}
 
 
 @on_ranks([DDP, FSDP])

@@ -31,7 +31,7 @@ class Waiting:
         self._stretches: list[list[tuple[Any, Any]]] = [[]]
         # From the end of one backward pass to the start of the next, with the stretches in between.
         self._forwards: list[tuple[tuple[Any, Any], list[tuple[Any, Any]]]] = []
-        self._ended = self._mark()
+        self._ended, self._served = self._mark(), comm.Service.waited_seconds
         self._called: Any = None
         self._gradient: Any = None
         self._undo = undo = ExitStack()
@@ -72,10 +72,12 @@ class Waiting:
         self._gradient = self._mark()
 
     def _start_backward(self) -> None:
+        # A sharded teacher makes the ranks meet within the forward pass.
+        self._stretches[-1].append((self._served, comm.Service.waited_seconds))
         self._forwards.append(((self._ended, self._mark()), list(self._stretches[-1])))
 
     def _end_backward(self) -> None:
-        self._ended = self._mark()
+        self._ended, self._served = self._mark(), comm.Service.waited_seconds
         if self._gradient is not None:
             self._stretches[-1].append((self._gradient, self._ended))
         self._stretches.append([])
