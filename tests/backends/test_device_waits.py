@@ -156,6 +156,7 @@ def test_other_losses_and_optimizers_add_no_wait_but_a_global_loss_one(ranks, ki
     if ranks.layout.offloads and kind in (features.MuonAndAdamW, features.Adafactor, features.MeanTeacher):
         # Whole tensors travel over the device, and the weights lie on the host.
         copies = ("Routes.", "_flat_values", "OwnerUpdater._fill", "gather_flat")
+        copies += ("copy_part",) if ranks.size == 1 else ()
         waits = [wait for wait in waits if not wait.function.startswith(copies)]
     assert len(waits) == 1 + issubclass(kind, features.Contrastive), waits
 
