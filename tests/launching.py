@@ -49,7 +49,7 @@ def environment(gpu=False, **extra):
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
-    env["PYTHONPATH"] = str(ROOT)
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
     return env | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""}) | {key: str(value) for key, value in extra.items()}
 
 

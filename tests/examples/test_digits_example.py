@@ -40,7 +40,12 @@ def test_digits_reaches_95_percent_and_logs_the_one_process_curves(train, config
     assert printed.count(f"tensorboard --logdir {out}") == len(list(out.iterdir())) == 1
     log, plain = Log(out), Log(train("python")[0])
     assert log.scalars["validation/accuracy"][230] >= 0.95
-    assert log.scalars.keys() == plain.scalars.keys() >= {"train/loss", "train/grad_norm_clipped", "lr/group_0"}
+    among_ranks = {"speed/rank_wait_seconds", "speed/slowest_rank"}
+    assert (
+        log.scalars.keys() - among_ranks
+        == plain.scalars.keys()
+        >= {"train/loss", "train/grad_norm_clipped", "lr/group_0"}
+    )
     assert log.histograms.keys() == plain.histograms.keys() >= {"grads/fc1/weight", "weights/head/bias"}
     # Adam lets rounding differences grow, so the first epoch is compared.
     for tag in (tag for tag in log.scalars if not tag.startswith(("speed", "memory"))):
