@@ -38,6 +38,13 @@ class LossScale:
     def load(self, scale: float, good_steps: int) -> None:
         pass
 
+    def hysteresis(self) -> int | None:
+        """How many more overflows it takes to lower the scale, if the backend counts them."""
+        return None
+
+    def load_hysteresis(self, overflows: int) -> None:
+        pass
+
     def can_lower(self) -> bool:
         return self.value() > 1
 

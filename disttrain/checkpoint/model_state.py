@@ -75,6 +75,8 @@ class ModelPart(Part):
         if (folder := self._describe_folder()) is not None:
             contents.state["model"]["pretrained"] = folder
         contents.state["loss_scale"] = self._backend.loss_scale.state()
+        if (hysteresis := self._backend.loss_scale.hysteresis()) is not None:
+            contents.state["loss_scale_hysteresis"] = hysteresis
         contents.state["requires_grad"] = dict(sorted(self._trainable().items() - self._trainable_at_first.items()))
         contents.shards |= shards
         contents.summary["backend"] = self._backend.name
@@ -103,6 +105,8 @@ class ModelPart(Part):
             restore(stored, backend.inventory, backend.weights())
             if state["loss_scale"] is not None:
                 backend.loss_scale.load(*state["loss_scale"])
+            if "loss_scale_hysteresis" in state:
+                backend.loss_scale.load_hysteresis(state["loss_scale_hysteresis"])
         backend.weights_changed()
         backend.iteration = state["engine"]["iteration"]
 

@@ -64,6 +64,13 @@ class ZeroLossScale(LossScale):
         if self._is_fp16 and scaler.dynamic:
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
 
+    def hysteresis(self) -> int | None:
+        return int(self._zero.loss_scaler.cur_hysteresis) if self._is_fp16 and self._zero.loss_scaler.dynamic else None
+
+    def load_hysteresis(self, overflows: int) -> None:
+        if self.hysteresis() is not None:
+            self._zero.loss_scaler.cur_hysteresis = overflows
+
     def can_lower(self) -> bool:
         scaler = self._zero.loss_scaler
         return bool(scaler.dynamic and scaler.cur_scale > max(1, scaler.min_scale))
