@@ -7,6 +7,7 @@ from typing import Any
 import accelerate
 import torch
 
+from disttrain.data.base import Sharded
 from disttrain.logs import tags
 from disttrain.runtime import comm
 from disttrain.supervised import Trainer
@@ -18,6 +19,7 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
     backend, feed, state = trainer.backend, trainer.feed, trainer.state
     assert feed is not None
     source, inventory, ranks = feed.source, backend.inventory, comm.world.size
+    loader = feed.data.data if isinstance(feed.data, Sharded) else feed.data
     settings = {
         "seed": state.seed,
         "global_batch_size": source.batch_size and source.batch_size * feed.batches_per_rank * ranks,
@@ -37,7 +39,7 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
         f"{tags.LAYOUT}accumulation": feed.batches_per_rank,
         f"{tags.LAYOUT}batch_size": source.batch_size,
         f"{tags.LAYOUT}balanced": source.regroups,
-        f"{tags.LAYOUT}workers": getattr(feed.data, "num_workers", None),
+        f"{tags.LAYOUT}workers": getattr(loader, "num_workers", None),
         f"{tags.LAYOUT}device": backend.place,
         # The package imports this module, so this module cannot import the package.
         "version.disttrain": sys.modules["disttrain"].__version__,

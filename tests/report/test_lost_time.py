@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from disttrain import Events, frozen
+from disttrain import Events, frozen, sharded
 from disttrain.handlers import TensorboardLogger
 from tests import ragged_text as text
 from tests.event_logs import read_log
@@ -41,9 +41,10 @@ class Slow(list):
 
 
 @pytest.mark.parametrize(("workers", "advice"), [(0, "Give the loader num_workers"), (1, "num_workers from 1")])
-def test_a_run_that_waits_for_data(tmp_path, workers, advice):
+@pytest.mark.parametrize("wrap", [lambda data: data, sharded], ids=["plain", "sharded"])
+def test_a_run_that_waits_for_data(tmp_path, wrap, workers, advice):
     data = DataLoader(Slow(zip(*torch.ones(2, 32, 3, dtype=torch.long), strict=True)), 4, num_workers=workers)
-    logged(tmp_path, text.trainer_of(text.Tagger(), global_batch_size=8), data)
+    logged(tmp_path, text.trainer_of(text.Tagger(), global_batch_size=8), wrap(data))
     ((kind, found),) = lost_time(tmp_path).items()
     assert kind == "data_wait" and advice in found
 
