@@ -71,6 +71,28 @@ def test_the_loss_scale_resumes(ranks):
     assert resumed.trainer.backend.loss_scale.state()[1] > 0
 
 
+@on_ranks([layout for layout in FP16 if layout.is_zero])
+def test_an_overflow_that_deepspeed_has_forgiven_counts_after_a_resume(ranks):
+    scales = []
+
+    def overflow_in_updates_4_and_5(run):
+        run.trainer.on(Events.STARTED)(lambda engine: scales.append([]))
+        run.trainer.on(Events.ITERATION_STARTED(once=1))(lambda engine: engine.backend.loss_scale.load(256.0, 0))
+        run.trainer.on(Events.ITERATION_COMPLETED)(
+            lambda engine: scales[-1].append(engine.backend.loss_scale.state()[0])
+        )
+
+        @run.trainer.on(Events.LOSS_COMPUTED)
+        def overflow(engine):
+            if engine.state.iteration in (4, 5):
+                engine.state.micro_batch.loss.register_hook(lambda gradient: gradient * math.inf)
+
+    check_resume(ranks.tmp, prepare=overflow_in_updates_4_and_5, event=Events.ITERATION_COMPLETED(every=4))
+    unbroken, _, resumed = scales
+    assert unbroken[:5] == [256.0] * 4 + [128.0]
+    assert resumed == unbroken[4:]
+
+
 @on_ranks(MAIN)
 def test_every_point_between_updates_resumes_and_saving_changes_nothing(ranks):
     expected = Run().finish()
