@@ -56,6 +56,10 @@ class Feature:
     def plain_after_epoch(self, epoch):
         pass
 
+    def well_conditioned(self, weights):
+        """The part of the weights in which fp16 can be compared with float64."""
+        return weights
+
     def trainer(self, seed=0, **options):
         model = self.model(seed)
         loss = self.loss(model)
@@ -316,6 +320,12 @@ class MuonAndAdamW(TwoOptimizers):
     def optimizers(self, model, loss):
         matrices, rest = matrices_and_the_rest(model)
         return [WideMuon(matrices, lr=0.05), torch.optim.AdamW(rest, lr=0.03, eps=1e-3)]
+
+    def well_conditioned(self, weights):
+        # Under a softmax the rows of the head's gradient add up to zero. Muon multiplies the rounding in that
+        # direction by 3.4445 ** 5 = 485, which shifts all logits alike. A replay of the gradients checks it.
+        head = weights["head.weight"]
+        return weights | {"head.weight": head - head.mean(0)}
 
 
 class Adafactor(Feature):

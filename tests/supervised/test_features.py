@@ -76,7 +76,33 @@ def test_an_overflow_in_fp16_skips_everything_together(ranks, kind):
     assert reasons == [None, "overflow", None, None, None, None]
     expected = in_plain_torch(kind, skipped=(2,))
     assert [norms[0], *norms[2:]] == pytest.approx(expected.norms, rel=1e-2)
-    assert (error := error_of(trainer, expected)) < 3e-3 * kind.sensitivity, error
+    compared = map(feature.well_conditioned, (expected.start, weights_of(trainer), expected.weights))
+    assert (error := update_error(*compared)) < 3e-3 * kind.sensitivity, error
+
+
+@on_ranks(FP16 + DEVICES_FP16)
+def test_given_its_fp16_gradients_muon_steps_as_in_float64(ranks):
+    feature, twin = features.MuonAndAdamW(), features.MuonAndAdamW()
+    model = twin.model(0).double()
+    optimizers = twin.optimizers(model, None)
+    twin.plain_start(model, optimizers)
+    named = dict(model.named_parameters())
+    start = {name: p.detach().clone() for name, p in named.items()}
+    trainer = feature.trainer()
+    trainer.on(Events.ITERATION_STARTED)(lambda engine: engine.backend.loss_scale.load(256.0, 0))
+    trainer.on(Events.EPOCH_COMPLETED)(lambda engine: twin.plain_after_epoch(engine.state.epoch))
+
+    @trainer.on(Events.GRADIENTS_CLIPPED)
+    def replay(engine):
+        for name, p in named.items():
+            p.grad = engine.gradients.full(name).cpu().double()
+        for optimizer in optimizers:
+            optimizer.step()
+        twin.plain_after_step(model)
+
+    trainer.run(feature.loader(), max_epochs=EPOCHS)
+    assert trainer.state.skipped_updates == 0
+    assert (error := update_error(start, weights_of(trainer), named)) < 1e-5, error
 
 
 @on_ranks(BF16, kind=features.ALL)
