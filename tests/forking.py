@@ -10,10 +10,12 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import torch.distributed as dist
 
 from tests.launching import environment
+from tests.third_party import VISION
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -43,8 +45,10 @@ class Forked:
             _CONTEXT.Process(target=_be_a_rank, args=(self._log, config, rank, ranks, function, args, kwargs))
             for rank in range(ranks)
         ]
-        for process in self.processes:
-            process.start()
+        # A child inherits the path, but not the ops without which torchvision fails in any package that finds it.
+        with patch.object(sys, "path", [folder for folder in sys.path if folder != VISION]):
+            for process in self.processes:
+                process.start()
         # Before multiprocessing's own exit hook, which would wait for the ranks of a failed test.
         atexit.register(self.kill)
 

@@ -8,11 +8,14 @@ from pathlib import Path
 
 import torch
 
+# Where the Makefile puts torchvision and timm.
+VISION = str(Path(sys.prefix) / "vision")
+
 
 @functools.cache
 def torchvision():
     """Its models are plain Python, but a CUDA build's import fails beside a CPU build of torch without these ops."""
-    sys.path.append(str(Path(sys.prefix) / "vision"))  # Where the Makefile puts it.
+    sys.path.append(VISION)
     folder = Path(importlib.util.find_spec("torchvision").origin).parent
     try:
         for library in folder.glob("_C*.so"):
