@@ -1,6 +1,8 @@
 """Checks that the tensors which every rank holds whole are still equal on all of them."""
 
 import weakref
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,12 +14,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
-from disttrain.runtime.devices import read_together
 
 # The optimizers of all trainers. They may step shards, which differ between ranks by design.
 trainers_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
-_CHUNK = 2**20
+# A prime, so that no usual shape lines up with the grid, and the sign bits of a negated row do not cancel.
+_COLUMNS = 1021
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_due(update: int) -> bool:
@@ -26,24 +29,37 @@ def is_due(update: int) -> bool:
 
 
 @torch.no_grad()
-def fingerprint(tensor: Tensor) -> Tensor:
-    """An integer sum over the bits, which no order of addition changes."""
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """Of each tensor's bits, with one wait for each device."""
+    digests: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
+    for name, tensor in tensors.items():
+        digests[tensor.device][name] = _digest(tensor)
+    found = {}
+    for on_a_device in digests.values():
+        joined = torch.cat(list(on_a_device.values())).cpu()
+        for name, digest in zip(on_a_device, joined.split([len(each) for each in on_a_device.values()]), strict=True):
+            found[name] = zlib.crc32(digest.numpy().data)
+    return {name: found[name] for name in tensors}
+
+
+def _digest(tensor: Tensor) -> Tensor:
+    """The bits are laid out in a grid of integers, whose rows and columns are summed. Returns those sums as bytes.
+
+    Integer sums wrap around, so no order of addition changes them. They need no wider copy of the tensor, which would
+    take several times as long. A change escapes only if it cancels in its row and in its column.
+    """
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse().coalesce().values()
-    total = torch.zeros((), dtype=torch.int64, device=tensor.device)
-    if not tensor.numel():
-        return total
-    for chunk in tensor.detach().resolve_conj().reshape(-1).split(_CHUNK):
-        chunk = chunk.clone(memory_format=torch.contiguous_format)
-        words = chunk.view(torch.int16 if chunk.element_size() > 1 else torch.int8).long()
-        # Each word is weighted by its position, so that the same change in another row counts as different.
-        total = total * 31 + words.mul_(torch.arange(1, len(words) + 1, device=tensor.device)).sum()
-    return total
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    flat = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+    words, rows = flat.view(_INTEGERS[flat.element_size()]), flat.numel() // _COLUMNS
+    grid, rest = words[: rows * _COLUMNS].reshape(rows, _COLUMNS), words[rows * _COLUMNS :]
+    return torch.cat([grid.sum(0, dtype=words.dtype), grid.sum(1, dtype=words.dtype), rest]).view(torch.uint8)
 
 
 def first_difference(purpose: str, tensors: Mapping[str, Tensor]) -> str | None:
     """The name of a tensor that differs between ranks. All ranks call this, and get the same answer."""
-    mine = dict(zip(tensors, read_together([fingerprint(tensor) for tensor in tensors.values()]), strict=True))
+    mine = checksums(tensors)
     # In the usual case, one number per rank is enough.
     if len({row[0] for row in comm.exchange(purpose, [hash(tuple(mine.values())) % 2**52])}) == 1:
         return None

@@ -97,8 +97,7 @@ class Edits:
             model, master = backend.model_part(name), backend.master_part(name).data
             model = model.float() if model.dtype == torch.float64 else model
             master = master.to(model.device, non_blocking=not model.is_cpu)
-            same = torch.isclose(model, master.to(model.dtype), rtol=0, atol=0, equal_nan=True)
-            differences.append(same.all().logical_not())
+            differences.append(_differ(model, master.to(model.dtype)))
         first = next((index for index, odd in enumerate(read_together(differences)) if odd), len(names))
         first = int(min(row[0] for row in comm.exchange("compare the master weights", [first])))
         if first < len(names):
@@ -115,3 +114,10 @@ class Edits:
             for found in self._watches.values():
                 found.gradient_read = False
         return name
+
+
+def _differ(first: Tensor, second: Tensor) -> Tensor:
+    """Two NaNs count as equal. `torch.isclose` says the same, but takes several times as long."""
+    if first.is_cpu and torch.equal(first, second):
+        return torch.tensor(False)
+    return ((first != second) & ~(first.isnan() & second.isnan())).any()
