@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from disttrain.data import holding, resuming
-from disttrain.data.base import Bookmark
+from disttrain.data.base import Bookmark, Sharded
 from disttrain.data.sizes import Sizer
 from disttrain.data.sources import source_for
 from disttrain.data.window import MicroBatch, Window
@@ -90,6 +90,11 @@ class Feed:
         self._measure, self._sizer, self._checks = measure, sizer, checks
         self._spare: MicroBatch | None = None
         self.rewind(0)
+
+    @property
+    def loader(self) -> Any:
+        """The data without the wrapper of `sharded`, which hides its type and its attributes."""
+        return self.data.data if isinstance(self.data, Sharded) else self.data
 
     @property
     def batches_per_rank(self) -> int:

@@ -160,7 +160,7 @@ class _Watch:
         trainer = self._trainer
         self._keeper.is_the_way_back = True
         assert trainer.feed is not None
-        if isinstance(trainer.feed.data, Iterator) and not hasattr(trainer.feed.data, "load_state_dict"):
+        if isinstance(trainer.feed.loader, Iterator) and not hasattr(trainer.feed.loader, "load_state_dict"):
             raise ConfigurationError(
                 "RollBack must read data again, but this is an iterator, which can be read only once. Pass a "
                 "DataLoader, or an object whose __iter__ starts afresh."

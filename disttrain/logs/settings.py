@@ -7,7 +7,6 @@ from typing import Any
 import accelerate
 import torch
 
-from disttrain.data.base import Sharded
 from disttrain.logs import tags
 from disttrain.runtime import comm
 from disttrain.supervised import Trainer
@@ -19,18 +18,16 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
     backend, feed, state = trainer.backend, trainer.feed, trainer.state
     assert feed is not None
     source, inventory, ranks = feed.source, backend.inventory, comm.world.size
-    loader = feed.data.data if isinstance(feed.data, Sharded) else feed.data
+    loader, sampler = feed.loader, getattr(feed.loader, "sampler", None)
     settings = {
         "seed": state.seed,
         "global_batch_size": source.batch_size and source.batch_size * feed.batches_per_rank * ranks,
         "precision": backend.precision,
         "max_epochs": state.max_epochs,
         "max_iters": state.max_iters,
-        "data.class": type(feed.data if source.dataset is None else source.dataset).__name__,
+        "data.class": type(loader if source.dataset is None else source.dataset).__name__,
         "data.samples": source.sample_count(),
-        "data.sampler": type(sampler).__name__
-        if (sampler := getattr(feed.data, "sampler", None)) is not None
-        else None,
+        "data.sampler": None if sampler is None else type(sampler).__name__,
         "loss": getattr(trainer.loss_fn, "__name__", type(trainer.loss_fn).__name__),
         "model": inventory.classes[""].__name__,
         "model.parameters": sum(map(math.prod, inventory.shapes.values())),

@@ -142,7 +142,7 @@ class _Recorder:
             batch_size=trainer.feed.source.batch_size,
             global_batch_size=trainer.options.global_batch_size,
             drops_last_window=trainer.options.drop_last_window,
-            drops_last_batch=getattr(trainer.feed.data, "drop_last", False) is True,
+            drops_last_batch=getattr(trainer.feed.loader, "drop_last", False) is True,
             settings={name: getattr(trainer.options, name) for name in _SETTINGS},
             file_max_grad_norm=backends.settings_of(trainer.accelerator).max_grad_norm,
             batch_norms=[],
@@ -298,7 +298,7 @@ class _Recorder:
         resized = self._request.batch_size not in (None, record.batch_size)
         assert self._trainer.feed is not None
         # A rank may have had nothing but fillers so far.
-        collate = self._stock.collate or getattr(self._trainer.feed.data, "collate_fn", None)
+        collate = self._stock.collate or getattr(self._trainer.feed.loader, "collate_fn", None)
         # Some schedulers raise when they are stepped past their end. A warning would be about verify's batches.
         with patch.object(self._trainer.step.schedule, "step"), patch.object(comm, "warn"):
             for window in windows:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer, on_plateau
+from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer, on_plateau, sharded
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint, EarlyStopping, EMAHandler, ProgressBar, RollBack, TensorboardLogger
 from tests.event_logs import read_log
@@ -300,6 +300,7 @@ def test_a_good_loss_amid_the_bad_data_does_not_end_the_leaving_out(tmp_path):
         (lambda t, c: RollBack(c).attach(toy_trainer(on_nonfinite="raise")), "on_nonfinite"),
         (lambda t, c: RollBack(c).attach(t) and t.run(toy_batches([1])), "not attached"),
         (lambda t, c: RollBack(c.attach(t)).attach(t) and t.run(iter(toy_batches([1]))), "read only once"),
+        (lambda t, c: RollBack(c.attach(t)).attach(t) and t.run(sharded(iter(toy_batches([1])))), "read only once"),
     ],
 )
 def test_mistakes_are_named(tmp_path, mistake, message):
