@@ -19,6 +19,7 @@ SUITES = {
     "resuming": [None],
     "peers": [None, "ddp"],
     "scale": [None],
+    "llama": [None],
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

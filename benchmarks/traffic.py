@@ -10,8 +10,9 @@ import torch.distributed as dist
 
 from disttrain import nested
 
-# The methods of a process group in which torch.distributed's functions end. Each takes what it fills first.
-_METHODS = ("send", "recv", "broadcast", "allreduce", "allgather", "all_gather_single", "gather")
+# The methods of a process group in which the functions of one release of torch or another end.
+# Each takes what it fills first.
+_METHODS = ("send", "recv", "broadcast", "allreduce", "allgather", "all_gather_single", "_allgather_base", "gather")
 
 
 @dataclass
@@ -35,7 +36,7 @@ def counting_traffic() -> Iterator[Traffic]:
         return call
 
     with ExitStack() as undo:
-        for name in _METHODS:
+        for name in vars(dist.ProcessGroup).keys() & _METHODS:
             undo.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
             setattr(dist.ProcessGroup, name, spy(getattr(dist.ProcessGroup, name)))
         yield traffic

@@ -8,4 +8,8 @@ shift
 if grep -Eq '^mixed_precision: *no[[:space:]]*(#.*)?$' "$config"; then
     set -- --mixed_precision no "$@"
 fi
+# Older releases of torch ignore this variable, unless disttrain starts their launcher.
+if [ -n "${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-}" ]; then
+    exec python -m disttrain.launch --config_file "$config" "$@"
+fi
 exec accelerate launch --config_file "$config" "$@"

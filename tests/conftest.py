@@ -4,9 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import selection
 from tests.launching import CLIENT_SETTINGS, share_cores
 from tests.ranks import Case, Launches
-from tests.selection import SLOW_LAUNCHES
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -21,22 +21,48 @@ def _case_of(item):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--suite", choices=selection.SUITES, default="matrix", help="by default, every case")
     parser.addoption("--layout", action="append", help="run cases on ranks only on this layout, such as fsdp-2")
+    parser.addoption("--part", type=_part, metavar="K/N", help="run the Kth of N parts of the suite")
+
+
+def _part(text):
+    part, parts = map(int, text.split("/"))
+    if not 1 <= part <= parts:
+        raise ValueError(text)
+    return part, parts
+
+
+def _markers_of(item):
+    return {marker.name for marker in item.iter_markers()}
+
+
+def _group_of(item):
+    """Tests that share a launch or a module's fixtures."""
+    return case.layout.id if (case := _case_of(item)) else item.nodeid.partition("::")[0]
+
+
+def _require_a_layout(item):
+    case, markers = _case_of(item), _markers_of(item)
+    if case and "matrix" not in markers and not set(case.named_layouts) & set(selection.LAYOUTS["all"]):
+        raise pytest.UsageError(f"{item.nodeid} names no layout of `make test-all`. Add one, or mark it `matrix`.")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if wanted := config.getoption("layout"):
-        others = {item for item in items if (case := _case_of(item)) and case.layout.id not in wanted}
-        config.hook.pytest_deselected(items=list(others))
-        items[:] = [item for item in items if item not in others]
     for item in items:
-        if item.name.startswith(SLOW_LAUNCHES):
-            item.add_marker(pytest.mark.slow)
-        case = _case_of(item)
-        needed = case.layout.ranks if case else 1
-        if item.get_closest_marker("gpu") and torch.cuda.device_count() < needed:
-            item.add_marker(pytest.mark.skip(reason=f"needs {needed} GPUs"))
+        _require_a_layout(item)
+    kept = [item for item in items if selection.is_in(config.getoption("suite"), _markers_of(item), _case_of(item))]
+    if wanted := config.getoption("layout"):
+        kept = [item for item in kept if not (case := _case_of(item)) or case.layout.id in wanted]
+    if part := config.getoption("part"):
+        groups = selection.in_part(map(_group_of, kept), *part)
+        kept = [item for item in kept if _group_of(item) in groups]
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+    for item in items:
+        if (case := _case_of(item)) and case.layout.gpu and torch.cuda.device_count() < case.layout.ranks:
+            item.add_marker(pytest.mark.skip(reason=f"needs {case.layout.ranks} GPUs"))
 
 
 @pytest.fixture(scope="session")

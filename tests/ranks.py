@@ -20,6 +20,7 @@ import sys
 import time
 import traceback
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +29,6 @@ import pytest
 from tests.gpu.sharing import share_the_first_device
 from tests.launching import Job, environment, launch_command
 from tests.layouts import Layout
-from tests.selection import is_quick
 from tests.simdevice.build import library
 from tests.simdevice.runtime import used_devices
 
@@ -44,6 +44,8 @@ class Case:
     layout: Layout
     number: int
     arguments: dict
+    # All that the test may run on. tests/selection.py picks among them.
+    named_layouts: Sequence[Layout] = ()
 
     @property
     def key(self):
@@ -76,7 +78,11 @@ def on_ranks(layouts, **grid):
 
     def decorate(body):
         combinations = [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
-        cases = [Case(body.__module__, body.__name__, x, n, a) for x in layouts for n, a in enumerate(combinations)]
+        cases = [
+            Case(body.__module__, body.__name__, layout, number, arguments, layouts)
+            for layout in layouts
+            for number, arguments in enumerate(combinations)
+        ]
 
         @pytest.mark.parametrize("case", [_as_parameter(case) for case in cases])
         def test(case, launches):
@@ -92,8 +98,8 @@ def on_ranks(layouts, **grid):
 def _as_parameter(case):
     label = "-".join([case.layout.id, *(str(getattr(v, "__name__", v)) for v in case.arguments.values())])
     marks = [pytest.mark.xdist_group(case.layout.id)]
-    if not is_quick(case.layout, case.module, case.name):
-        marks.append(pytest.mark.gpu if case.layout.gpu else pytest.mark.slow)
+    if case.layout.device != "cpu":
+        marks.append(pytest.mark.gpu if case.layout.gpu else pytest.mark.sim)
     return pytest.param(case, id=label, marks=marks)
 
 
@@ -163,6 +169,7 @@ def _run_cases(folder):
         test, key = getattr(importlib.import_module(module), name), f"{module}.{name}.{number}"
         ranks = Ranks(layout, accelerator.process_index, accelerator.num_processes, folder / key, io.StringIO())
         ranks.tmp.mkdir(exist_ok=True)
+        began = time.monotonic()
         result = folder / f"{key}.{ranks.rank}.result"
         # An earlier case's sharded teacher would add collectives to later ones, and under ZeRO-3 it is never freed.
         comm.Service._by_purpose.clear()
@@ -180,6 +187,9 @@ def _run_cases(folder):
                 os._exit(1)  # The others may be waiting for this rank.
         else:
             result.write_text("")
+        if ranks.rank == 0:
+            with (folder / "seconds.txt").open("a") as times:
+                print(f"{time.monotonic() - began:.2f}", layout.id, key, file=times)
         if any(ranks.gather(time.monotonic() > deadline)):
             (folder / "paused").touch()
             break

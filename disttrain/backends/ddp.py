@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 
+from disttrain.backends import torch_compat
 from disttrain.backends.inventory import Inventory
 from disttrain.backends.model import ModelFn
 from disttrain.backends.replicated import Replicated
@@ -58,7 +59,7 @@ class DataParallel(Replicated):
         # Buffers are copied once per update, after the step.
         with hidden_from_ddp(self.model):
             self.module = nn.parallel.DistributedDataParallel(
-                self._shell, forward_sync_buffers=False, init_sync=False, **settings
+                self._shell, init_sync=False, **torch_compat.NO_BUFFER_SYNC, **settings
             )
         handler.register_comm_hook(self.module)
         self.parameters = self.inventory.parameters()

@@ -1,5 +1,6 @@
 """Start the backend that the launcher's config asks for, or say why it cannot start."""
 
+import functools
 import importlib.util
 import os
 import weakref
@@ -16,7 +17,17 @@ from disttrain.backends.fsdp import mesh_sizes
 from disttrain.backends.settings import FileSettings
 from disttrain.backends.zero import config as zero_config
 from disttrain.errors import ConfigurationError, require_count
-from disttrain.runtime import comm, hardware, process_group, roll_call, shutdown, stalls, watchdog
+from disttrain.runtime import (
+    comm,
+    hardware,
+    private_names,
+    process_group,
+    roll_call,
+    shutdown,
+    stalls,
+    torch_compat,
+    watchdog,
+)
 
 _LAUNCHED_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 # Accelerate keeps one accumulation setting per process, and each new Accelerator resets it.
@@ -25,6 +36,7 @@ _settings: "weakref.WeakKeyDictionary[Accelerator, FileSettings]" = weakref.Weak
 _notes: list[str] = []
 
 
+@private_names.explained()
 def create_accelerator(**kwargs: Any) -> Accelerator:
     """Build an `Accelerator` that really runs the configured backend, also on ranks without a GPU.
 
@@ -37,6 +49,7 @@ def create_accelerator(**kwargs: Any) -> Accelerator:
         accelerator = create_accelerator()
         trainer = create_supervised_trainer(model, optimizer, loss_fn, accelerator=accelerator)
     """
+    _check_torch()
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") and importlib.util.find_spec("deepspeed") is None:
         raise ConfigurationError("The config asks for DeepSpeed, which is missing. Install the extra `deepspeed`.")
     if not is_initialized():
@@ -49,6 +62,7 @@ def join(accelerator: Accelerator | None) -> Accelerator:
     if accelerator is None:
         return create_accelerator()
     if accelerator not in _settings:
+        _check_torch()
         _refuse_fallback(accelerator)
         _refuse_unsupported(accelerator)
         _connect(accelerator)
@@ -63,6 +77,13 @@ def join(accelerator: Accelerator | None) -> Accelerator:
 
 def settings_of(accelerator: Accelerator) -> FileSettings:
     return _settings[accelerator]
+
+
+@functools.cache
+def _check_torch() -> None:
+    torch_compat.require_supported()
+    if notice := torch_compat.untested_notice():
+        _notes.append(notice)
 
 
 def _launched_size() -> int:

@@ -19,7 +19,7 @@ from disttrain.checkpoint.weights import average_named, kind_of_weights
 from disttrain.errors import CheckpointError, ConfigurationError, require_count
 from disttrain.models.buffers import is_sparse
 from disttrain.paths import GIVEN, location
-from disttrain.runtime import comm, dry_run
+from disttrain.runtime import comm, dry_run, private_names
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 PICKLES = (".bin", ".pt", ".pth", ".ckpt")
@@ -36,6 +36,7 @@ class _Trained(Protocol):
     def full_state_dict(self) -> dict[str, Tensor]: ...
 
 
+@private_names.explained()
 def export_weights(
     source: _Trained | str | os.PathLike[str],
     file: str | os.PathLike[str],
@@ -68,6 +69,7 @@ def export_weights(
     comm.announce(f"wrote the {kind_of_weights(ema)} of {origin} to {file}")
 
 
+@private_names.explained()
 def export_pretrained(
     source: _Trained | str | os.PathLike[str],
     folder: str | os.PathLike[str],

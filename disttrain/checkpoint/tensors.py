@@ -21,7 +21,7 @@ from disttrain.checkpoint.dcp_metadata import read_metadata
 from disttrain.checkpoint.dcp_stores import StoreFiles
 from disttrain.checkpoint.manifest import describe_file
 from disttrain.errors import CheckpointError
-from disttrain.runtime import progress
+from disttrain.runtime import progress, torch_compat
 from disttrain.shards import Shard, whole_shard
 from disttrain.shards import blocks as shard_blocks
 from disttrain.stores import Location
@@ -103,6 +103,7 @@ def write_shards(folder: Location, rank: int, shards: Mapping[str, Shard]) -> Wr
             described = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(shard.place.shape))
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
             blocks[index] = block
+    torch_compat.silence_checkpoint_writer()
     writer = _Writer(folder)
     writer.set_up_storage_writer(False, rank=rank, use_collectives=False)
     plan = writer.prepare_local_plan(dcp.SavePlan(items))

@@ -12,12 +12,13 @@ from disttrain.checkpoint import left_out, model_state
 from disttrain.checkpoint.reading import find, open_checkpoint
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.paths import location
-from disttrain.runtime import comm
+from disttrain.runtime import comm, private_names
 from disttrain.shards import whole_shard
 
 _HOST = torch.device("cpu")
 
 
+@private_names.explained()
 def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: bool | str = False) -> None:
     """Load a checkpoint's weights and buffers, and nothing else. All ranks call this.
 

@@ -11,6 +11,7 @@ import torch
 import disttrain
 from disttrain.doctor.findings import Finding
 from disttrain.errors import ConfigurationError
+from disttrain.runtime import torch_compat
 from disttrain.runtime.hardware import has_collectives, refuse_missing_gpus
 
 # The ranks of the shipped configs, on a machine without a GPU.
@@ -33,6 +34,10 @@ def versions() -> Finding:
     if torch.cuda.is_available() and torch.distributed.is_nccl_available():
         parts.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
     parts += [f"Python {platform.python_version()}", f"{platform.system()} {platform.machine()}"]
+    if torch_compat.release() > torch_compat.NEWEST:
+        return Finding(
+            "note", "versions", f"{', '.join(parts)}. disttrain is tested with {torch_compat.tested_releases()}"
+        )
     return Finding("ok", "versions", ", ".join(parts))
 
 

@@ -25,7 +25,7 @@ from disttrain.engine.step import FunctionStep, Step
 from disttrain.engine.stopping import Stop, catching_signals
 from disttrain.errors import ConfigurationError, DisttrainError, RankMismatchError, require_count
 from disttrain.events import Events, InnerEvents
-from disttrain.runtime import comm, out_of_memory, progress, rng
+from disttrain.runtime import comm, out_of_memory, private_names, progress, rng
 from disttrain.runtime.checks import Checks
 
 
@@ -127,7 +127,7 @@ class Engine(Controls):
             raise ConfigurationError("This engine is already running. Use another for the inner run.")
         self._failures = None
         try:
-            with ExitStack() as self.resources:
+            with private_names.explained(), ExitStack() as self.resources:
                 stop = self._run(data, {"max_epochs": max_epochs, "max_iters": max_iters, "epoch_length": epoch_length})
         except Exception as error:
             if self._failures is None or not self._failures.is_handled(error):

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 from disttrain.loading.history import Memory, View
 from disttrain.loading.recording import Recording
 from disttrain.models.memory import replace_memory
+from disttrain.runtime import private_names
 
 _ORIGIN = "_disttrain_origin"
 _thread = threading.local()
@@ -39,7 +40,7 @@ def empty_weights() -> Iterator[None]:
         return
     recording, _thread.is_recording = Recording(), True
     try:
-        with recording.active():
+        with private_names.explained(), recording.active():
             yield
     finally:
         _thread.is_recording = False

@@ -10,11 +10,12 @@ from torch import nn
 from disttrain import backends
 from disttrain.errors import require_flag
 from disttrain.loading.plan import InitialWeights
-from disttrain.runtime import comm
+from disttrain.runtime import comm, private_names
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@private_names.explained()
 def frozen(
     model: Model,
     *,

@@ -20,7 +20,7 @@ from disttrain.engine import State
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.optim import timing
 from disttrain.optim.timing import EPOCH, SCORE, Timed
-from disttrain.runtime import comm, dry_run
+from disttrain.runtime import comm, dry_run, torch_compat
 from disttrain.runtime.checks import Checks
 
 _ABSENT = object()
@@ -90,6 +90,7 @@ class Schedule:
     def start_run(self, state: State) -> None:
         """Called once the run's length is known, and before any resume."""
         self._starting = True
+        torch_compat.refuse_shared_rates(self._optimizer)
         if self._factory is None or (self._scheduler is not None and state.iteration):
             return
         if (total := self._total_of(state)) is None:
@@ -157,6 +158,7 @@ class Schedule:
             _write(group, first)
         before = self._now().groups
         scheduler = self._factory(self._optimizer, total)
+        torch_compat.refuse_shared_rates(self._optimizer)
         self.unit = timing.unit_of(scheduler, self.timing.unit, self._optimizer, was_built=True)
         self._scheduler, self._total, self._steps = scheduler, total, 0
         for old, new, first in zip(before, self._now().groups, settings, strict=False):

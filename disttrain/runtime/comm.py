@@ -30,7 +30,7 @@ import torch
 import torch.distributed as dist
 
 from disttrain.errors import DisttrainError, DisttrainWarning, RankMismatchError
-from disttrain.runtime import messages, progress
+from disttrain.runtime import messages, progress, torch_compat
 
 T = TypeVar("T")
 # Merges the values of neighbouring ranks, given in rank order. It is applied to its own results in turn.
@@ -373,5 +373,5 @@ def _transfer(move: Callable[..., Any], data: bytes, rank: int, on: World) -> by
 def _all_gather(local: np.ndarray) -> np.ndarray:
     gathered = np.empty((world.size, len(local)), local.dtype)
     if len(local):
-        dist.all_gather_single(torch.from_numpy(gathered.reshape(-1)), torch.from_numpy(local), group=world.group)
+        torch_compat.all_gather_single(torch.from_numpy(gathered.reshape(-1)), torch.from_numpy(local), world.group)
     return gathered

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from disttrain import nested
-from disttrain.runtime import comm
+from disttrain.runtime import comm, torch_compat
 
 # Each tensor starts at a multiple of this many bytes, so that it can be viewed in its own type.
 _ALIGNMENT = 16
@@ -29,7 +29,7 @@ def gather_nested(purpose: str, value: Any, device: torch.device) -> list[Any]:
     received = torch.empty((comm.world.size, longest), dtype=torch.uint8, device=device)
     if longest:
         own = torch.cat([*pieces, received.new_zeros(longest - everyone[comm.world.rank][1])])
-        torch.distributed.all_gather_single(received.view(-1), own)
+        torch_compat.all_gather_single(received.view(-1), own)
     rows = zip(everyone, received, strict=True)
     return [value if rank == comm.world.rank else _filled(found, row) for rank, ((found, _), row) in enumerate(rows)]
 

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from disttrain.errors import ConfigurationError
-from disttrain.runtime import comm
+from disttrain.runtime import comm, torch_compat
 from disttrain.shards.place import Place, Shard
 
 # A unit is a module of at most this share of the model, or one weight.
@@ -68,7 +68,7 @@ class _OwnUnit(_Unit):
 
     def _gather(self) -> Tensor:
         whole = self.part.new_empty(len(self.part) * comm.world.size)
-        torch.distributed.all_gather_single(whole.view(torch.uint8), self.part.view(torch.uint8))
+        torch_compat.all_gather_single(whole.view(torch.uint8), self.part.view(torch.uint8))
         return whole
 
 

@@ -17,7 +17,7 @@ from disttrain.losses.global_loss import GlobalLoss
 from disttrain.metrics import as_metric
 from disttrain.models.loss_parameters import move_loss
 from disttrain.optim.schedules import Schedules
-from disttrain.runtime import dry_run, out_of_memory
+from disttrain.runtime import dry_run, out_of_memory, private_names
 from disttrain.runtime.checks import Checks
 from disttrain.shards.norms import parse_norm_type
 from disttrain.supervised import memory_advice
@@ -38,6 +38,7 @@ _IGNITE_ARGUMENTS = {
 }
 
 
+@private_names.explained()
 def create_supervised_trainer(
     model: nn.Module,
     optimizer: Optimizer | Sequence[Optimizer],
@@ -170,6 +171,7 @@ def create_supervised_trainer(
     return trainer
 
 
+@private_names.explained()
 def create_supervised_evaluator(
     model: nn.Module,
     metrics: Mapping[str, Any] | None = None,

@@ -13,12 +13,13 @@ from disttrain import backends, nested
 from disttrain.data import Feed, Window
 from disttrain.engine import Loop
 from disttrain.errors import ConfigurationError, DisttrainError, require_flag
-from disttrain.runtime import comm
+from disttrain.runtime import comm, private_names
 from disttrain.runtime.checks import Checks
 from disttrain.supervised.evaluator import EvaluationStep, Evaluator
 from disttrain.supervised.recipe import Recipe
 
 
+@private_names.explained()
 def predict(
     model: nn.Module,
     data: Iterable[Any],

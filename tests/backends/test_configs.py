@@ -43,6 +43,7 @@ def assert_exact(finished, ranks=2):
     assert all(f"exact on rank {rank} of {ranks} in fp32" in finished.output for rank in range(ranks))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "arguments"),
     [
@@ -57,6 +58,7 @@ def test_files_as_accelerate_config_writes_them(tmp_path, settings, arguments):
     assert_exact(run(launch_command(path, SCRIPT, *arguments)))
 
 
+@pytest.mark.slow
 def test_a_clip_limit_and_batch_sizes_in_a_deepspeed_file_are_honoured(tmp_path):
     config = {"zero_optimization": {"stage": 2}, "gradient_clipping": 0.1, "gradient_accumulation_steps": 3}
     (path := tmp_path / "zero.json").write_text(json.dumps(config | {"train_batch_size": 12}))
@@ -71,6 +73,7 @@ def train_twice():
         train_exactly("DeepSpeedEngine")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "zero",
     [
@@ -98,11 +101,13 @@ def test_the_script_s_objects_win_over_sections_on_auto(tmp_path, zero):
     assert [output.count(note) for output in outputs] == [1, 0]
 
 
+@pytest.mark.slow
 def test_plain_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1"]
     assert_exact(run([*command, f"--master_port={free_port()}", SCRIPT, "DistributedDataParallel"]))
 
 
+@pytest.mark.slow
 def test_an_unquoted_no_means_full_precision_under_the_launch_scripts(tmp_path):
     (path := tmp_path / "config.yaml").write_text("distributed_type: 'NO'\nmixed_precision: no\n")
     assert_exact(run([ROOT / "launch/run.sh", path, SCRIPT, "Net"]), ranks=1)

@@ -28,10 +28,13 @@ from tests.ranks import on_ranks
 from tests.shards.test_histograms import histogram_of
 from tests.support import CLASSES, FEATURES, TOKENS, Net, loader_of, ragged_data, sgd
 
+pytestmark = pytest.mark.per_backend
+
 ONE_DEVICE = [layout for layout in DEVICES if layout.config == "cpu"]
 CLASS_WEIGHTS = [1.0, 2.0, 0.5, 3.0, 1.5]
 
 
+@pytest.mark.contract
 @on_ranks(DEVICES, sync_each_batch=[False, True])
 def test_every_micro_batch_reaches_the_update(ranks, sync_each_batch):
     with no_warning():
@@ -84,6 +87,7 @@ def test_clipping_large_tensors(ranks):
     assert bool(calls) == (not ranks.layout.is_zero and not ranks.layout.offloads)
 
 
+@pytest.mark.contract
 @on_ranks([FSDP, FSDP1, *FSDP_DEVICES])
 def test_clipping_a_second_model_on_one_accelerator(ranks):
     extra = {"accelerator": create_accelerator()}
@@ -102,6 +106,7 @@ class Shifted(Net):
         return super().forward(x + self.shift)
 
 
+@pytest.mark.contract
 @on_ranks([layout for layout in FSDP_DEVICES if layout.ranks > 1])
 def test_a_model_that_only_the_first_rank_has_loaded(ranks):
     x, y = ragged_data(WINDOW)
@@ -293,6 +298,7 @@ class Columns(Metric):
         return {"total": self.total, "labels": self.labels}
 
 
+@pytest.mark.matrix
 @on_ranks([NO_FLOAT64])
 def test_a_device_without_float64(ranks):
     with pytest.raises(TypeError):

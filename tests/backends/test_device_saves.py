@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 
+import pytest
 import torch
 from torch import nn
 
@@ -15,9 +16,12 @@ from tests.ranks import on_ranks
 from tests.simdevice.runtime import counting_waits, pinned_bytes_ever, used_devices
 from tests.support import Net, distance, loader_of, ragged_data, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 WITH_REPLICAS = [layout for layout in SIM if layout.config in ("cpu", "ddp")]
 
 
+@pytest.mark.contract
 @on_ranks(SIM, background=[False, True])
 def test_a_save_pins_nothing_and_its_thread_leaves_the_device_alone(ranks, background):
     def train(checkpoint):

@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import ExitStack
 
+import pytest
 import torch
 from torch import nn
 
@@ -25,6 +26,8 @@ from tests.layouts import ONE_SIM, SIM, SIM_LOW_PRECISION
 from tests.ranks import on_ranks
 from tests.simdevice.runtime import counting_waits
 from tests.support import CLASSES, FEATURES, Net, loader_of, ragged_data, sgd
+
+pytestmark = pytest.mark.per_backend
 
 # The first two updates check the script, and so wait more.
 FIRST_PLAIN_UPDATE = 3
@@ -98,6 +101,7 @@ def check_the_waits_of_logging(ranks, tensors):
     check_counts(ranks, logging, expected)
 
 
+@pytest.mark.contract
 @on_ranks(SIM)
 def test_the_waits_of_logging_12_tensors(ranks):
     check_the_waits_of_logging(ranks, 12)
@@ -182,6 +186,7 @@ def waits_of_the_backend(layout):
     return most
 
 
+@pytest.mark.contract
 @on_ranks(SIM + SIM_LOW_PRECISION)
 def test_what_the_backend_adds(ranks):
     (waits,) = waits_per_update(ranks, Net(), steps=4, max_grad_norm=1.0)

@@ -20,6 +20,8 @@ from tests.layouts import CPU, DDP, FSDP, FSDP1, FSDP_DEVICES, HSDP, ZERO2, ZERO
 from tests.ranks import on_ranks
 from tests.support import CLASSES, FEATURES, distance, loader_of, record, sgd, update_error, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 LAYOUTS = [CPU, DDP, FSDP, FSDP1, HSDP]
 LOW_PRECISION = [Layout("fsdp", 2, "bf16"), Layout("fsdp1", 2, "bf16")]
 WIDTH, WINDOW = 7, 16
@@ -469,6 +471,7 @@ def test_blame_replays_a_model_that_hides_its_output(ranks):
 # What cannot be made exact
 
 
+@pytest.mark.contract
 @on_ranks([FSDP, FSDP1])
 def test_a_gradient_that_goes_to_a_shard_is_told_on_every_rank(ranks):
     model = Script()

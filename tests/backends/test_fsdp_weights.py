@@ -20,6 +20,8 @@ from tests.layouts import CPU, DDP, FSDP, FSDP1, FSDP_DEVICES, HSDP, Layout
 from tests.ranks import on_ranks
 from tests.support import FEATURES, Net, distance, loader_of, ragged_data, record, sgd, told, update_error, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 LAYOUTS = [CPU, DDP, FSDP, FSDP1]
 
 

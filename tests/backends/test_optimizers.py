@@ -34,6 +34,8 @@ from tests.resuming import Tied, assert_same_tensors
 from tests.support import Block, Net, loader_of, ragged_data, sgd, told, update_error, weights_of
 from tests.third_party import timm
 
+pytestmark = pytest.mark.per_backend
+
 SHARDED = [FSDP, FSDP1, ZERO2, ZERO3]
 LOSS = nn.CrossEntropyLoss()
 
@@ -163,6 +165,7 @@ WHOLE = {
 }
 
 
+@pytest.mark.slow
 @on_ranks([*SHARDED, HSDP, *THREE_RANKS[1:]], name=list(WHOLE))
 def test_whole_tensors_in_small_buckets_with_tied_frozen_and_unused_weights(ranks, name):
     held, all_to_all = [], torch.distributed.all_to_all_single

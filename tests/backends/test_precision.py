@@ -30,6 +30,8 @@ from tests.support import (
     windows_of,
 )
 
+pytestmark = pytest.mark.per_backend
+
 LOW = BF16 + FP16 + DEVICES_LOW_PRECISION
 SCALED = [layout for layout in LOW if layout.precision == "fp16"]
 # About four roundings of each format: 2**-8 for bf16 and 2**-11 for fp16.
@@ -41,6 +43,7 @@ def with_scale(trainer, scale=1024.0):
     return trainer
 
 
+@pytest.mark.contract
 @on_ranks(LOW, max_grad_norm=[None, 0.15])
 def test_low_precision_takes_effect_and_stays_close(ranks, max_grad_norm):
     x, y = ragged_data()
@@ -117,6 +120,7 @@ def linear_trainer(**kwargs):
     return create_supervised_trainer(model, sgd(model, 1.0), lambda y_pred, y: y_pred.mean(), **kwargs)
 
 
+@pytest.mark.contract
 @on_ranks(SCALED)
 def test_an_overflow_on_one_rank_skips_optimizer_and_scheduler_on_all(ranks):
     scheduler = lambda optimizer, _: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)  # noqa: E731

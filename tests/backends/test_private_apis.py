@@ -14,6 +14,8 @@ from tests.layouts import DDP, FSDP1, OFFLOAD2, OFFLOAD3, ZERO1, ZERO2, ZERO3, Z
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, sgd
 
+pytestmark = pytest.mark.per_backend
+
 
 @on_ranks([ZERO1, ZERO2, ZERO3, ZERO3_TIGHT, OFFLOAD2, OFFLOAD3])
 def test_zero_s_local_pieces_are_those_of_its_public_getters(ranks):

@@ -18,6 +18,8 @@ from tests.layouts import BF16, CPU, DDP, DEVICES, FP16, FSDP, OFFLOAD2, OFFLOAD
 from tests.ranks import on_ranks
 from tests.support import Net, distance, loader_of, ragged_data, sgd, update_error, weights_of, windows_of
 
+pytestmark = pytest.mark.per_backend
+
 WHOLE = [CPU, DDP, ZERO1, ZERO2, OFFLOAD2]
 STAGE3 = [ZERO3, ZERO3_TIGHT, OFFLOAD3]
 LOW = [layout for layout in BF16 + FP16 if layout.is_zero]

@@ -12,6 +12,8 @@ from tests.layouts import DDP, FSDP, FSDP1, HSDP, ZERO3
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, reference_run, sgd, update_error, weights_of, windows_of
 
+pytestmark = pytest.mark.per_backend
+
 
 @on_ranks([DDP, FSDP, FSDP1, HSDP, ZERO3], memory=[2_000, 20_000], setting=[False, "never"])
 def test_only_a_gradient_that_would_not_fit_is_reduced_after_every_batch(ranks, memory, setting):

@@ -38,6 +38,7 @@ def resumed_from(output):
     return int(found[1]) if found else 0
 
 
+@pytest.mark.slow
 def test_killed_before_each_file_operation_of_a_save(tmp_path):
     expected, calls = calibrate(tmp_path / "unbroken", "files")
     # Half of the four saves: the first, which has nothing to prune, and the whole second.
@@ -50,6 +51,7 @@ def test_killed_before_each_file_operation_of_a_save(tmp_path):
     assert len(interrupted) >= 10 and all(resumed_from(output) == 2 for output in interrupted)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("background", "kills"), [(False, 15), (True, 15)])
 def test_killed_at_seeded_moments(tmp_path, background, kills):
     expected, calls = calibrate(tmp_path / "unbroken", "any", background=background)
@@ -59,6 +61,7 @@ def test_killed_at_seeded_moments(tmp_path, background, kills):
     assert len({resumed_from(output) for output in outputs}) >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "victim", "background"),
     [("fsdp", 0, False), ("fsdp", 1, True), pytest.param("deepspeed_zero2", 1, False, marks=pytest.mark.slow)],

@@ -15,6 +15,8 @@ from tests.ranks import on_ranks
 from tests.resuming import Run, Tied, assert_identical, assert_same_tensors
 from tests.support import Net, sgd, toy_batches, toy_trainer, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 
 @on_ranks([*SHIPPED, ZERO3_TIGHT, *BF16, *MAIN_DEVICES])
 def test_the_plain_model_loads_an_export_strictly(ranks):

@@ -19,6 +19,8 @@ from tests.layouts import EVERY, MAIN_DEVICES
 from tests.ranks import on_ranks
 from tests.support import loader_of, told, update_error, weights_of, windows_of
 
+pytestmark = pytest.mark.per_backend
+
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint_v2" / NAME
 
 
@@ -48,6 +50,7 @@ def train(folder, max_iters=None, resume=True):
     return trainer
 
 
+@pytest.mark.contract
 @on_ranks(EVERY + MAIN_DEVICES)
 def test_every_layout_resumes_the_version_2_fixture(ranks):
     model, loss, history = Tiny().double(), Scaled().double(), []

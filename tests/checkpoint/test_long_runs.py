@@ -48,6 +48,7 @@ def save_in_three_folders(folder, order, background, kill_before=None):
     trainer.run(toy_batches([1], [1]), max_epochs=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("order", "victim", "background", "ranks"),
     [
@@ -249,7 +250,7 @@ def test_ranks_that_do_not_share_the_folder_are_told_at_the_start(tmp_path):
     Forked(save_to_a_folder_of_its_own, tmp_path, config="ddp", ranks=2).succeed()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_any_flipped_bit_in_a_manifest_is_damage_or_changes_nothing_that_a_resume_needs(tmp_path, version):
     if version == 1:
         folder = shutil.copytree(FIXTURE, tmp_path / FIXTURE.name)

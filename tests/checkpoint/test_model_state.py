@@ -13,6 +13,8 @@ from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.support import TOKENS, Net, loader_of, ragged_data, record, sgd
 
+pytestmark = pytest.mark.per_backend
+
 KINDS = [CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3]
 
 

@@ -17,6 +17,8 @@ from tests.layouts import BF16, CPU, DDP, EVERY, FSDP, ONE_SIM, SIM, ZERO3
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 BODY = ("embed", "blocks")
 
 

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from disttrain import DisttrainWarning, Engine, Events, create_supervised_trainer, sharded
 from disttrain.handlers import Checkpoint, TensorboardLogger
+from disttrain.runtime import torch_compat
 from tests.layouts import (
     BF16,
     CPU,
@@ -30,6 +31,8 @@ from tests.ranks import on_ranks
 from tests.resuming import UPDATES, Crash, Run, Tied, adamw, assert_identical, assert_same_tensors, names_in
 from tests.support import Net, loader_of, ragged_data, record, sgd, toy_batches, toy_trainer, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 
 def check_resume(folder, after=4, prepare=lambda run: None, **options):
     """`model`, if given, is a function of a seed."""
@@ -47,6 +50,7 @@ def check_resume(folder, after=4, prepare=lambda run: None, **options):
     return resumed
 
 
+@pytest.mark.contract
 @on_ranks(EVERY + BF16 + DEVICES)
 def test_a_resumed_run_ends_on_the_same_bits(ranks):
     resumed = check_resume(ranks.tmp, event=Events.ITERATION_COMPLETED(every=4))
@@ -59,6 +63,7 @@ def test_a_metric_of_the_epoch_under_way_counts_each_batch_once(ranks):
     check_resume(ranks.tmp, after=UPDATES - 2)
 
 
+@pytest.mark.contract
 @on_ranks(FP16 + DEVICES_FP16)
 def test_the_loss_scale_resumes(ranks):
     def overflow_in_update_2(run):
@@ -93,6 +98,7 @@ def test_an_overflow_that_deepspeed_has_forgiven_counts_after_a_resume(ranks):
     assert resumed == unbroken[4:]
 
 
+@pytest.mark.slow
 @on_ranks(MAIN)
 def test_every_point_between_updates_resumes_and_saving_changes_nothing(ranks):
     expected = Run().finish()
@@ -136,12 +142,16 @@ def test_other_optimizers_resume(ranks, name):
     check_resume(ranks.tmp, make_optimizer=OPTIMIZERS[name], **options)
 
 
+# torch 2.9's SequentialLR cannot take a tensor, and tests/test_other_stacks.py expects our error there.
+RATE = torch.tensor if torch_compat.release() > (2, 9) else float
+
+
 @pytest.mark.parametrize(
     ("make_optimizer", "scheduler"),
     [
         (lambda m: torch.optim.Adafactor(m.parameters()), lambda o, n: lr_scheduler.MultiStepLR(o, [2, 6, 6])),
         (
-            lambda m: torch.optim.Adam(m.parameters(), lr=torch.tensor(0.01), amsgrad=True),
+            lambda m: torch.optim.Adam(m.parameters(), lr=RATE(0.01), amsgrad=True),
             lambda o, n: lr_scheduler.SequentialLR(
                 o, [lr_scheduler.LinearLR(o, total_iters=3), lr_scheduler.LambdaLR(o, lambda k: 0.8**k)], [3]
             ),

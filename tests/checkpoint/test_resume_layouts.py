@@ -24,6 +24,8 @@ from tests.resuming import Run, adamw
 from tests.stoppable import outcome_in, train
 from tests.support import distance, loader_of, record, reference_run, update_error, weights_of, windows_of
 
+pytestmark = pytest.mark.per_backend
+
 NAME = "update-00000004-epoch-0002"
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint_v1" / NAME
 
@@ -79,6 +81,7 @@ def in_plain_torch(count):
     return updates, {name: optimizer.state[p] for name, p in model.named_parameters()}, average
 
 
+@pytest.mark.contract
 @on_ranks(EVERY + DEVICES)
 def test_every_layout_saves_what_plain_torch_has(ranks):
     save_after_update_4(ranks.tmp)
@@ -100,6 +103,7 @@ def test_every_layout_saves_what_plain_torch_has(ranks):
     assert len(list((ranks.tmp / NAME).glob("*.distcp"))) == writers
 
 
+@pytest.mark.contract
 @on_ranks(EVERY + DEVICES)
 def test_every_layout_resumes_the_version_1_fixture(ranks):
     trainer, ema = tiny_trainer(Tiny(scale=-1))
@@ -146,6 +150,7 @@ CHAIN = [
 ]
 
 
+@pytest.mark.slow
 def test_a_run_passes_through_every_backend(tmp_path):
     def advance(config, ranks, **options):
         job = Forked(train, tmp_path, config=config, ranks=ranks, **options)

@@ -29,6 +29,8 @@ from tests.support import (
     windows_of,
 )
 
+pytestmark = pytest.mark.per_backend
+
 X, Y = ragged_data(48)
 
 

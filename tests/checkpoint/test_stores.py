@@ -25,7 +25,7 @@ from tests.forking import Forked
 from tests.resuming import UPDATES, Run, assert_identical, assert_same_tensors
 from tests.support import Net, distance, sgd, toy_batches, toy_trainer, weights_of
 
-pytestmark = pytest.mark.xdist_group("stores")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stores")]
 
 
 @pytest.fixture(scope="module")

@@ -150,6 +150,7 @@ def test_pinned_batches_give_the_same_update(ranks):
     check_against_reference(Net(), loader=loader_of(*ragged_data(), pin_memory=True))
 
 
+@pytest.mark.per_backend
 @on_ranks([ONE_SIM], pins=[True, False])
 def test_a_pinned_batch_is_copied_before_the_one_ahead_of_it_runs(ranks, pins):
     model, order = Net(), []

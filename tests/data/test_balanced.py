@@ -51,6 +51,7 @@ def batches_run(ranks, trainer, data, **limits):
     return [[found.get(update, []) for found in everyone] for update in sorted(set().union(*everyone))]
 
 
+@pytest.mark.per_backend
 @on_ranks(EVERY + MAIN_DEVICES, max_tokens=BUDGETS)
 def test_the_update_is_that_of_one_large_batch(ranks, max_tokens):
     assert_exact(Tagger(), balanced_loader(max_tokens=max_tokens))

@@ -277,6 +277,7 @@ def interrupted(ranks, first, second, after=2, folder="run", epochs=1, to_save=N
     return sorted(int(index) for found in ranks.gather(seen) for index in found)
 
 
+@pytest.mark.slow
 @on_ranks([CPU, DDP], after=[1, 9, 24, 25, 31])
 def test_a_shuffled_datasets_stream_resumes_with_each_row_once(ranks, after):
     import datasets

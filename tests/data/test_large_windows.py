@@ -42,6 +42,7 @@ def train_with_a_worker(kind):
     assert max(sizes) < 1.4 * window
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Rows, pytest.param(RowStream, marks=pytest.mark.slow)])
 def test_a_window_from_a_worker_keeps_no_files_open_and_is_held_once(kind):
     print(Forked(train_with_a_worker, kind).succeed())

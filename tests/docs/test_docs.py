@@ -72,6 +72,7 @@ def test_no_block_escapes_by_its_language():
         assert {block.language for block in blocks_of(page)} <= {"python", "sh", "text", "diff"}, page
 
 
+@pytest.mark.slow
 def test_the_page_on_stores_with_its_commands(tmp_path):
     with stores.moto() as server:
         server.client.mkdir("bucket")

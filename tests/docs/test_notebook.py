@@ -10,6 +10,8 @@ from nbclient import NotebookClient
 from disttrain.report.event_files import read_folder
 from tests.launching import environment
 
+pytestmark = pytest.mark.slow
+
 SETUP = """
 import torch
 from torch import nn

@@ -37,6 +37,7 @@ def follow_the_tutorial(folder, env):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 def test_the_commands_print_what_the_page_shows(tmp_path):
     follow_the_tutorial(tmp_path, environment())

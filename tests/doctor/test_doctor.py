@@ -333,6 +333,7 @@ def assert_passes(result, layout):
     assert status == 0 and f"ok    layout    {layout}" in output and "bit for bit\nPASSED" in output, output
 
 
+@pytest.mark.slow
 def test_without_a_config(doctor):
     assert_passes(doctor(), "DDP, 2 ranks, cpu over gloo, fp32")
 

@@ -54,7 +54,7 @@ def logged_steps(folder):
         ("cpu", 1, signal.SIGINT, 130),
         ("ddp", 2, signal.SIGTERM, 143),
         ("fsdp", 2, signal.SIGINT, 130),
-        ("deepspeed_zero2", 2, signal.SIGUSR1, 138),
+        pytest.param("deepspeed_zero2", 2, signal.SIGUSR1, 138, marks=pytest.mark.slow),
     ],
 )
 def test_a_signal_to_one_rank_saves_and_ends_all(tmp_path, unbroken, config, ranks, number, status):
@@ -83,6 +83,7 @@ def test_sigterm_to_every_process_reaches_no_loader_worker(tmp_path, unbroken):
     assert_resumes(tmp_path, unbroken, "cpu", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "ranks", "number"),
     [
@@ -161,6 +162,7 @@ def test_a_second_ctrl_c_does_not_wait_and_saves_no_half_update(tmp_path):
     assert first.updates[-1] == 4 and names_in(tmp_path) == ["update-00000003-epoch-0001-end"]
 
 
+@pytest.mark.slow
 def test_max_restarts_recovers_from_a_killed_rank(tmp_path, unbroken):
     output = run(launched("fsdp", tmp_path, ["--max_restarts", "1"], die_at=5, log=True)).output
     assert "(update 4, epoch 2)" in output
@@ -183,7 +185,7 @@ def assert_failed_first_and_soon(folder, output):
         ("fsdp", "model"),
         ("deepspeed_zero3", "model"),
         ("ddp", "handler"),
-        ("deepspeed_zero2", "averaged weights"),
+        pytest.param("deepspeed_zero2", "averaged weights", marks=pytest.mark.slow),
         ("ddp", "handler, others busy"),
         ("fsdp", "state_dict"),
     ],
@@ -195,6 +197,7 @@ def test_an_exception_on_one_rank_ends_all_without_a_launcher(tmp_path, config, 
     assert names_in(tmp_path / "checkpoints")[0].startswith("update-0000000")
 
 
+@pytest.mark.slow
 def test_an_exception_on_one_rank_ends_a_launch(tmp_path):
     """The launcher's SIGTERM alone would not end rank 0, which takes it as a request to finish the update."""
     finished = run(launched("ddp", tmp_path, fail="handler, others busy", log=True), check=False)

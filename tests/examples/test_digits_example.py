@@ -30,6 +30,7 @@ def train(tmp_path_factory):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("digits")
 @pytest.mark.parametrize("config", FIRST_LINES)
 def test_digits_reaches_95_percent_and_logs_the_one_process_curves(train, config):

@@ -14,6 +14,8 @@ from tests.launching import ROOT
 from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, SHIPPED, ZERO1, ZERO2, ZERO3
 from tests.ranks import on_ranks
 
+pytestmark = pytest.mark.per_backend
+
 # Each layout has seeds of its own, so that together they cover more. A script costs most under ZeRO and on 4 ranks.
 SEEDS = {
     CPU: range(810, 900),
@@ -27,6 +29,7 @@ SEEDS = {
 }
 
 
+@pytest.mark.slow
 @on_ranks(SHIPPED)
 def test_generated_scripts_are_exact_or_told(ranks):
     scripts = [draw(seed, ranks.layout) for seed in SEEDS[ranks.layout]]

@@ -1,6 +1,7 @@
 """The two kinds of run. Each keeps its output in `folder`, and ends when `time_left()` seconds have passed."""
 
 import importlib
+import importlib.util
 import re
 import sys
 import tempfile
@@ -56,7 +57,13 @@ class Tests:
             cases += [Case(module, name, self.layout, *numbered) for numbered in enumerate(combinations)]
         return cases
 
+    def prepare(self):
+        """Imports the tests' modules, which threads must not do side by side."""
+        self.cases()
+
     def run(self, folder, time_left):
+        if self.layout.is_zero and importlib.util.find_spec("deepspeed") is None:
+            return Result("skipped", remarks=["DeepSpeed is not installed."])
         if self.layout.gpu and self.layout.precision == "bf16" and not torch.cuda.is_bf16_supported():
             return Result("skipped", remarks=["The GPU has no bf16."])
         cases = self.cases()
@@ -82,13 +89,17 @@ class Benchmark:
     module: str
     config: str | None = None
     ranks: int = 1
+    gpu: bool = True
+
+    def prepare(self):
+        pass
 
     def run(self, folder, time_left):
         script = ["-m", f"benchmarks.{self.module}"]
         command = launch_command(self.config, *script, ranks=self.ranks) if self.config else [sys.executable, *script]
-        finished = Job(command, environment(gpu=True)).wait(time_left())
+        finished = Job(command, environment(self.gpu)).wait(time_left())
         (folder / "output.txt").write_text(finished.output)
         figures = "\n".join(line for line in finished.output.splitlines() if line.startswith("| "))
         if finished.returncode == 0 and figures:
             return Result("ok", figures=figures)
-        return Result("FAILED", remarks=[last_error(finished.output)])
+        return Result("FAILED", remarks=[last_error(finished.output)], figures=figures)

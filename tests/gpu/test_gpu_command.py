@@ -5,19 +5,24 @@ import time
 
 import pytest
 
-from tests.gpu.__main__ import attempt
-from tests.gpu.plan import runs_for
+from tests.gpu.__main__ import attempt, chosen
+from tests.gpu.plan import parts_for
 from tests.gpu.runs import Benchmark, Tests
 from tests.launching import run
-from tests.layouts import ONE_SIM
+from tests.layouts import BF16, FP16, ONE_SIM
 
 
 def command(tmp_path, *arguments):
-    return run([sys.executable, "-m", "tests.gpu", "--logs", tmp_path, *arguments], check=False, timeout=1200)
+    return run([sys.executable, "-m", "tests.gpu", "--logs", tmp_path, *arguments], check=False, timeout=3600)
 
 
 def rows(output):
-    return [line.strip("| ").split(" | ")[:3] for line in output.splitlines() if line.startswith("| ")][2:]
+    cells = [line.strip("| ").split(" | ") for line in output.splitlines() if line.startswith("| ")]
+    return [row[:3] for row in cells if row[2] in ("ok", "FAILED", "skipped", "no time")]
+
+
+def runs_for(gpus, simulated=False):
+    return [run for part in parts_for(gpus, simulated) for run in part.runs]
 
 
 @pytest.mark.parametrize("gpus", [1, 2, 3, 4, 8])
@@ -26,13 +31,15 @@ def test_the_plan_uses_all_gpus_and_no_more(gpus):
     layouts = [x.layout for x in runs if isinstance(x, Tests) and x.cases()]
     assert max(layout.ranks for layout in layouts if not layout.shared) == gpus
     assert {layout.precision for layout in layouts} == {"no", "fp16", "bf16"}
-    assert {(x.config, x.ranks, x.shared) for x in layouts} >= {("ddp", 1, False), ("ddp", 2, True)}
+    assert {(x.config, x.ranks, x.shared) for x in layouts} >= {("ddp", min(gpus, 2), False), ("ddp", 2, True)}
     assert {x.ranks for x in runs if isinstance(x, Benchmark) and x.config} == {gpus}
-    assert len({(x.name, x.ranks) for x in runs}) == len(runs)
+    assert all(len({x.name for x in part.runs}) == len(part.runs) for part in parts_for(gpus))
+    first = {(x.layout.config, x.layout.precision) for x in parts_for(gpus)[0].runs}
+    assert first >= {(layout.config, layout.precision) for layout in BF16 + FP16}
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(1300)
+@pytest.mark.matrix
+@pytest.mark.timeout(3700)
 def test_one_device_runs_every_layout(tmp_path):
     finished = command(tmp_path, "--simulate", 1, "--minutes", 19)
     assert rows(finished.output) == [[x.name, str(x.ranks), "ok"] for x in runs_for(1, True)], finished.output
@@ -41,9 +48,17 @@ def test_one_device_runs_every_layout(tmp_path):
 
 @pytest.mark.slow
 def test_the_time_limit_ends_the_command_and_fails_it(tmp_path):
-    finished = command(tmp_path, "--simulate", 2, "--minutes", 0.02, "FP16")
+    finished = command(tmp_path, "--simulate", 2, "--minutes", 0.02, "--part", "logs", "FP16")
     assert rows(finished.output) == [["DDP fp16", "2", "no time"], ["ZeRO-2 fp16", "2", "no time"]]
     assert finished.returncode == 1 and "MINUTES=30" in finished.output
+    (log,) = tmp_path.iterdir()
+    assert "=== logs: DDP fp16: no time" in log.read_text() and rows(log.read_text()) == rows(finished.output)
+
+
+def test_parts_are_chosen_by_number_or_name():
+    assert list(chosen(parts_for(1), ["llama", "2"], set())) == [2, 6]
+    with pytest.raises(SystemExit, match=r"no part 9\. Pick from: 1 or updates, 2 or offload"):
+        chosen(parts_for(1), ["9"], set())
 
 
 @pytest.mark.slow

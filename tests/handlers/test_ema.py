@@ -33,6 +33,8 @@ from tests.support import (
     windows_of,
 )
 
+pytestmark = pytest.mark.per_backend
+
 
 @on_ranks(EVERY + DEVICES)
 def test_the_average_and_its_evaluation_are_those_of_plain_torch(ranks):

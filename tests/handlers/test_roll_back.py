@@ -174,6 +174,7 @@ def test_it_shows_in_the_logs_and_the_report_and_the_best_and_the_average_go_bac
     assert finding["kind"] == "rollback" and "leaves out updates 14 to 20" in finding["message"]
 
 
+@pytest.mark.slow
 @on_ranks(MAIN)
 def test_it_gives_up_after_its_tries(ranks):
     run = Run(ranks.tmp, tries=2)

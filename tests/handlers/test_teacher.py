@@ -20,6 +20,8 @@ from tests.ranks import on_ranks
 from tests.resuming import Tied
 from tests.support import Net, loader_of, ragged_data, sgd, told, update_error, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 FAMILIES = [CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3]
 LOSS = nn.CrossEntropyLoss()
 

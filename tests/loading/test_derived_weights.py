@@ -16,6 +16,8 @@ from tests.loading.test_weights_argument import MATRIX, assert_holds, loaded, sa
 from tests.ranks import on_ranks
 from tests.support import record, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 ADAPTERS = {
     "dora": {"use_dora": True},
     "tied_head": {"modules_to_save": ["lm_head"]},

@@ -31,6 +31,8 @@ from tests.support import (
     windows_of,
 )
 
+pytestmark = pytest.mark.per_backend
+
 
 def trainer_of(model, **options):
     return create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss(), **options)
@@ -256,6 +258,7 @@ def test_a_model_that_is_empty_on_some_ranks_is_refused(ranks):
             trainer_of(model)
 
 
+@pytest.mark.contract
 @on_ranks([*EVERY, *BF16, ONE_SIM, *SIM])
 def test_every_layout_starts_from_the_same_weights(ranks):
     torch.manual_seed(ranks.rank)

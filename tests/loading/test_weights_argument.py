@@ -17,6 +17,8 @@ from tests.layouts import BF16, CPU, DDP, EVERY, FSDP, FSDP1, ONE_SIM, SIM, ZERO
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, record, sgd, told, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 MATRIX = [CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3]
 
 

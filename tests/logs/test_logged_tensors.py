@@ -32,6 +32,8 @@ from tests.layouts import (
 from tests.ranks import on_ranks
 from tests.support import Net, Toy, loader_of, ragged_data, sgd, toy_batches, toy_trainer
 
+pytestmark = pytest.mark.per_backend
+
 ALL = [*SHIPPED, ZERO3_TIGHT, *DEVICES, NO_FLOAT64]
 NAMES = {name for name, _ in Net().named_parameters()}
 HANDLERS = {
@@ -59,6 +61,7 @@ def assert_logged(log, kind, tensors_by_step, tag=""):
             assert_histogram_of(histogram, tensors_by_step[step][name], tolerance=1e-3)
 
 
+@pytest.mark.contract
 @on_ranks(ALL, accumulation=[1, 3])
 def test_logged_gradients_are_accumulated_reduced_and_unclipped(ranks, accumulation):
     def attach(logger, trainer, model):
@@ -128,6 +131,7 @@ def test_all_four_handlers_take_a_whitelist_of_substrings_or_a_function(ranks):
     assert not [tag for tag in log.scalars if "total" in tag]
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_per_parameter_and_total_norms_equal_numpys_for_any_p(ranks):
     labels = {1: "_1", 1.25: "_1.25", 1.5: "_1.5", 2: "", 3: "_3", 5: "_5", 10: "_10", "inf": "_inf"}
@@ -242,6 +246,7 @@ def run_toy(ranks, model, batches, **options):
     return read_log(ranks)
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_histograms_count_each_element_once_and_nan_and_inf_apart(ranks):
     model = Frozen(five=[1, 2, 3, 4, 5], one=[7], mixed=[1, math.nan, math.inf, 2], nans=[math.nan] * 3)
@@ -322,6 +327,7 @@ def test_tied_weights_are_logged_and_counted_once(ranks):
     assert log.scalars["grads_norm_total"][1] == pytest.approx(updates[1].grad_norm, rel=1e-5)
 
 
+@pytest.mark.contract
 @on_ranks(MAIN + BF16 + FP16 + DEVICES_LOW_PRECISION)
 def test_a_gradient_of_3_4_logs_5_before_clipping_and_1_after_under_any_loss_scale(ranks):
     model = Toy(2)

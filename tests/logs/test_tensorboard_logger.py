@@ -235,6 +235,7 @@ def test_watch_lays_out_charts_that_match_its_tags_and_the_writer_shares_its_fil
     assert len(charts) == 11 and empty == ["Share of updates clipped", "Loss scale (fp16)"]
 
 
+@pytest.mark.slow
 def test_scalars_reach_mlflow_through_accelerate(tmp_path):
     script = """
 import mlflow

@@ -1,11 +1,18 @@
 """Tokens per second and model FLOPs utilisation, against counts by hand."""
 
+import contextlib
+import io
+
 import pytest
 import torch
 from torch import nn
 
 from disttrain import ConfigurationError, create_supervised_trainer
 from disttrain.handlers import TensorboardLogger
+from disttrain.logs import tags
+from disttrain.logs.probes.attempts import Attempts
+from disttrain.logs.probes.throughput import FlopCounter
+from disttrain.runtime import torch_compat
 from disttrain.runtime.capacity import peak_flops_by_name
 from tests.architectures import ARCHITECTURES, VOCABULARY
 from tests.event_logs import Log, read_log
@@ -84,7 +91,8 @@ def test_a_mixture_of_experts_counts_alike_in_both_implementations(tmp_path):
     assert grouped == pytest.approx(flops_per_sample(tmp_path / "b", eager)[0], rel=1e-5)
 
 
-def test_compiled_code_still_runs_and_is_counted(tmp_path):
+@pytest.mark.contract
+def test_compiled_code_still_runs_and_is_counted(tmp_path, capsys):
     calls = []
 
     def backend(graph, inputs):
@@ -94,6 +102,9 @@ def test_compiled_code_still_runs_and_is_counted(tmp_path):
     x, _ = ragged_data(8)
     watched(tmp_path, torch.compile(nn.Sequential(nn.Linear(6, 6)), backend=backend), loader_of(x, x), nn.MSELoss())
     assert calls == ["compile", *["run"] * 4]
+    if torch_compat.release() == (2, 9):
+        assert "speed/mfu" not in Log(tmp_path).scalars and "cannot measure FLOPs" in capsys.readouterr().err
+        return
     assert per_sample(Log(tmp_path), "mfu", 3) == pytest.approx(4 * 2 * 2 * 36 / PEAK, rel=1e-5)
 
 
@@ -103,3 +114,47 @@ def test_peaks_are_known_by_whole_words_or_given_in_flops(tmp_path):
     assert peak_flops_by_name("NVIDIA A100-SXM4-40GB MIG 1g.5gb") is None
     with pytest.raises(ConfigurationError, match="312e12 for 312 TFLOP/s"):
         watched(tmp_path, Net(), [], peak_flops=312)
+
+
+@pytest.mark.contract
+def test_attention_with_grouped_keys_counts_as_with_all_heads():
+    def flops(key_heads):
+        query, key = torch.randn(2, 4, 5, 8, requires_grad=True), torch.randn(2, key_heads, 5, 8)
+        counter = FlopCounter(Attempts("FLOPs"))
+        with counter.counting(is_backward=False):
+            output = nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+        with counter.counting(is_backward=True):
+            output.sum().backward()
+        return counter.flops
+
+    assert flops(1) == flops(2) == flops(4) == 7 * 2 * 2 * 4 * 5 * 5 * 8
+
+
+def refuse(*_, **__):
+    raise AssertionError("no such shape")
+
+
+MEASUREMENTS = {
+    "disttrain.logs.probes.throughput.flop_counter.flop_registry": {"speed/mfu", "speed/tflops_per_device"},
+    "disttrain.logs.probes.throughput.tokens_in": {"speed/tokens_per_second"},
+    "disttrain.logs.probes.padding._filling_of": {tags.PADDING_SHARE},
+    "disttrain.logs.probes.signals.peak_memory": {tags.PEAK_MEMORY},
+    "disttrain.logs.probes.waiting._between": {tags.RANK_WAIT_SECONDS, tags.SLOWEST_RANK},
+}
+
+
+@on_ranks([DDP], broken=list(MEASUREMENTS))
+def test_a_measurement_that_fails_on_one_rank_is_left_out_and_the_run_goes_on(ranks, broken):
+    def train(folder):
+        architecture = ARCHITECTURES["llama"]
+        trainer = watched(ranks.tmp / folder, architecture.build(), architecture.loader(count=18), global_batch_size=6)
+        return weights_of(trainer), read_log(ranks, ranks.tmp / folder).scalars.keys()
+
+    expected, all_tags = train("sound")
+    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as errors:
+        if ranks.rank == 1:
+            patch.setattr(broken, {torch.ops.aten.mm: refuse} if broken.endswith("registry") else refuse)
+        found, fewer_tags = train("broken")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert all_tags - fewer_tags == MEASUREMENTS[broken]
+    assert errors.getvalue().count("rank 1 cannot measure") == ranks.rank

@@ -24,7 +24,7 @@ from tests.launching import free_port
 from tests.resuming import Crash
 from tests.support import Net, loader_of, ragged_data, sgd, toy_batches, toy_trainer
 
-pytestmark = pytest.mark.xdist_group("trackers")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("trackers")]
 
 
 def read_wandb(folder):

@@ -19,9 +19,8 @@ from torch.utils.data import DataLoader
 from disttrain import ConfigurationError, Events, create_supervised_evaluator, create_supervised_trainer
 from disttrain.metrics import Loss
 from tests.exactness import WINDOW, check_against_reference
-from tests.layouts import BF16, CPU, DDP, FSDP, FSDP1, MAIN, ZERO2, ZERO3
+from tests.layouts import CPU, DDP, FSDP, FSDP1, MAIN, ZERO2, ZERO3, Layout
 from tests.ranks import on_ranks
-from tests.selection import QUICK
 from tests.support import (
     CLASSES,
     TOKENS,
@@ -124,7 +123,7 @@ def test_a_hidden_denominator_is_told_until_count_fn_gives_it(name, batch_size):
     torch.testing.assert_close(counted, one_batch)
 
 
-@on_ranks(BACKENDS + [layout for layout in BF16 if layout in QUICK])
+@on_ranks([*BACKENDS, Layout("fsdp", 2, "bf16")])
 def test_faulty_losses_are_told_once_on_every_rank(ranks):
     for pattern, loss_fn, y in (
         (WRONG_COUNT, masked_mean, WITH_MASKS),

@@ -65,6 +65,7 @@ def assert_as_one_batch(found, y_pred, y):
     assert found["stored"] == pytest.approx(y_pred.median().item(), abs=1e-6)
 
 
+@pytest.mark.contract
 @on_ranks(ALL, size=[(51, 1), (51, 8), (1, 4)])
 def test_evaluation_counts_each_sample_once(ranks, size):
     x, y = ragged_data(size[0])

@@ -9,6 +9,8 @@ from tests.layouts import BF16, CPU, DDP, FP16, FSDP, FSDP1, HSDP, ONE_SIM, SIM,
 from tests.ranks import on_ranks
 from tests.support import record, sgd, told
 
+pytestmark = pytest.mark.slow
+
 MATRIX = [CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3]
 _TIED = ["bert", "t5"]
 

@@ -17,6 +17,8 @@ from tests.ranks import on_ranks
 from tests.support import loader_of, ragged_data, sgd, told, update_error, weights_of
 from tests.third_party import timm, torchvision
 
+pytestmark = pytest.mark.per_backend
+
 FAMILIES = [CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3]
 LOSS = nn.CrossEntropyLoss()
 

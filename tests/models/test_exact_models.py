@@ -21,6 +21,8 @@ from tests.layouts import CPU, DDP, FSDP, FSDP1, GPU, MAIN, ONE_SIM, SHIPPED, ZE
 from tests.ranks import on_ranks
 from tests.support import CLASSES, TOKENS, Net, distance, loader_of, ragged_data, sgd, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 
 def decaying(model):
     """Moves any parameter that is given a gradient of zeros."""
@@ -199,6 +201,7 @@ def part(model, backend):
     return model
 
 
+@pytest.mark.slow
 @on_ranks([layout for layout in SHIPPED if layout.ranks < 4], compiled=[whole, part])
 def test_compiled_models_keep_plain_names(ranks, compiled):
     torch.compiler.reset()
@@ -225,6 +228,7 @@ def test_the_default_compiler_gives_the_same_update(ranks, compiled):
     assert metrics.generated_kernel_count
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_every_rank_starts_from_the_weights_of_rank_0(ranks):
     model = Net(seed=ranks.rank)

@@ -16,6 +16,8 @@ from tests.layouts import FSDP1, MAIN, ZERO3
 from tests.ranks import on_ranks
 from tests.support import record, sgd, told, update_error, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 SAMPLES, BATCH, WINDOW = 19, 3, 12
 
 

@@ -18,6 +18,8 @@ from tests.layouts import CPU, DDP, FSDP, FSDP1, OFFLOAD2, OFFLOAD3, ZERO1, ZERO
 from tests.ranks import on_ranks
 from tests.support import CLASSES, TOKENS, Net, loader_of, ragged_data, sgd, update_error, weights_of, windows_of
 
+pytestmark = pytest.mark.per_backend
+
 STAGE3 = [ZERO3, ZERO3_TIGHT, OFFLOAD3]
 ZERO = [ZERO1, ZERO2, OFFLOAD2, *STAGE3]
 OURS = [CPU, DDP, *ZERO]

@@ -28,7 +28,7 @@ from tests.support import (
     windows_of,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::disttrain.DisttrainWarning")
+pytestmark = [pytest.mark.per_backend, pytest.mark.filterwarnings("error::disttrain.DisttrainWarning")]
 DATA = toy_batches([1], [2], [3], [4])
 
 

@@ -23,6 +23,8 @@ from tests.ranks import on_ranks
 from tests.released import script
 from tests.released.test_public_surface import surface
 
+pytestmark = pytest.mark.per_backend
+
 HERE = Path(__file__).parent
 RUN = ROOT / "tests" / "fixtures" / "run_v1"
 

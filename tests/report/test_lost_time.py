@@ -72,6 +72,7 @@ def in_a_handler(trainer, pause):
     trainer.add_event_handler(Events.ITERATION_COMPLETED(priority=-300), pause)
 
 
+@pytest.mark.slow
 @on_ranks([*SHIPPED[1:], THREE_RANKS[0]], where=[in_the_forward_pass, in_the_loss, in_a_handler])
 def test_a_slow_rank_is_named(ranks, where):
     trainer = text.trainer_of(text.Tagger(), global_batch_size=2 * ranks.size)
@@ -83,6 +84,7 @@ def test_a_slow_rank_is_named(ranks, where):
     assert kind == "slow_rank" and "Rank 1 was the slowest in 3 of 3 logs" in found
 
 
+@pytest.mark.slow
 @on_ranks([FSDP, ZERO3], is_called=[True, False])
 def test_a_slow_rank_is_named_beside_a_sharded_teacher(ranks, is_called):
     teacher = frozen(text.Tagger())

@@ -212,6 +212,7 @@ def test_the_module_runs_as_a_command(finished):
     assert "update ratio" in output and "No findings." in output
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
 def test_a_browser_draws_the_heat_map_in_order(tmp_path):
     write(tmp_path, {"grads_norm/fc/weight": steady(0.0) | steady(math.nan, range(11, 31))})

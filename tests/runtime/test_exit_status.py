@@ -4,6 +4,7 @@ The thread that ran a collective frees its tensors afterwards, and needs the GIL
 begun to end by then, the process aborts. A busy machine makes the thread that late now and then; these tests always do.
 """
 
+import atexit
 import ctypes
 import signal
 import sys
@@ -52,6 +53,8 @@ def _take_long(freeing):
 
 def as_a_script(function, *args):
     """End as the interpreter does. A forked process would leave by `os._exit`, which skips what is tested here."""
+    if sys.version_info >= (3, 12, 4):
+        atexit.register(weakref.finalize._exitfunc)  # There multiprocessing drops the hooks that a child inherits.
     status = 0
     try:
         function(*args)
@@ -82,6 +85,7 @@ def train_and_end(folder, which, ending):
         sys.exit(7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "group", "ending", "status"),
     [
@@ -120,6 +124,7 @@ def leave_early(how):
     trainer.run(toy_batches([[1, 2]], [[3, 4]]), max_epochs=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "how", "statuses"),
     [

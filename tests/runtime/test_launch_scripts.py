@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ def test_shellcheck():
     run(["shellcheck", *(ROOT / "launch").glob("*.sh"), ROOT / ".ci" / "run"])
 
 
+@pytest.mark.slow
 def test_one_machine():
     command = ["launch/single_node.sh", "configs/ddp.yaml", SCRIPTS / "exact_run.py", "DistributedDataParallel"]
     assert "exact on rank 1 of 2" in run(command, environment(PORT=free_port())).output
@@ -36,7 +38,7 @@ def test_two_machines_as_two_launchers():
 def slurm_job(folder, *arguments, node=0, **stand_ins):
     """SLURM's commands are stand-ins; the signals are real."""
     stand_ins |= {
-        "srun": f'SLURM_NODEID={node} exec python {SCRIPTS}/srun.py {folder}/options "$@"',
+        "srun": f'SLURM_NODEID={node} exec {sys.executable} {SCRIPTS}/srun.py {folder}/options "$@"',
         "scontrol": f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" > {folder}/asked',
         "squeue": f"[ -e {folder}/preempted ] && echo 2030-01-01T00:00:00 || echo N/A",
     }
@@ -98,6 +100,7 @@ def stopped(job, stop, folder):
         job.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [warn, pytest.param(preempt, marks=pytest.mark.slow)])
 def test_the_slurm_script_lets_real_ranks_save_and_requeues(tmp_path, stop):
     job = slurm_job(tmp_path, "configs/ddp.yaml", SCRIPTS / "endless_run.py", tmp_path / "saved")
@@ -116,20 +119,20 @@ while :; do sleep 0.1; done
 
 @pytest.mark.parametrize("stop", [preempt, cancel, warn_and_cancel, cancel_in_a_burst])
 def test_the_slurm_script_waits_for_the_save_and_leaves_a_cancelled_job_cancelled(tmp_path, stop):
-    finished = stopped(slurm_job(tmp_path, "configs/ddp.yaml", "train.py", accelerate=SLOW_TO_STOP), stop, tmp_path)
+    finished = stopped(slurm_job(tmp_path, "configs/ddp.yaml", "train.py", python=SLOW_TO_STOP), stop, tmp_path)
     assert "saved" in finished.output and finished.returncode == 143, finished.output
     assert requeues(tmp_path) == (stop is preempt)
 
 
 def test_a_node_that_has_saved_does_not_end_the_step_for_node_0(tmp_path):
-    job = slurm_job(tmp_path, "configs/ddp.yaml", "train.py", node=1, accelerate=SLOW_TO_STOP)
+    job = slurm_job(tmp_path, "configs/ddp.yaml", "train.py", node=1, python=SLOW_TO_STOP)
     finished = stopped(job, warn, tmp_path)
     assert "saved" in finished.output and finished.returncode == 0, finished.output
 
 
 @pytest.mark.parametrize("node", [0, 1])
 def test_the_slurm_script_s_options_and_a_failed_step(tmp_path, node):
-    assert slurm_job(tmp_path, "configs/ddp.yaml", "train.py", node=node, accelerate="exit 3").wait(60).returncode == 3
+    assert slurm_job(tmp_path, "configs/ddp.yaml", "train.py", node=node, python="exit 3").wait(60).returncode == 3
     assert not requeues(tmp_path)
     assert {"--cpus-per-task=7", "--kill-on-bad-exit=1"} <= set((tmp_path / "options").read_text().split())
     # sbatch reads no option after the first command.

@@ -6,9 +6,12 @@ import pytest
 import torch
 from accelerate.utils import find_executable_batch_size
 
-from disttrain import Events, create_supervised_evaluator
+from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
 from tests import ragged_text as text
 from tests.forking import Forked
+from tests.layouts import MAIN_DEVICES
+from tests.ranks import on_ranks
+from tests.support import Net, loader_of, ragged_data, sgd
 
 
 def allocate(*_):
@@ -85,6 +88,32 @@ def test_accelerates_search_for_a_batch_size_still_knows_the_error():
         return batch_size
 
     assert train() == 3
+
+
+class Hungry(Net):
+    """On a GPU each sample takes a third of the memory. Elsewhere, a third sample takes more than any host has."""
+
+    def forward(self, x):
+        if x.is_cuda:
+            size = len(x) * torch.cuda.get_device_properties(x.device).total_memory // 3
+        else:
+            size = 2**60 if len(x) > 2 else 0
+        torch.empty(size, dtype=torch.uint8, device=x.device)
+        return super().forward(x)
+
+
+@on_ranks(MAIN_DEVICES)
+def test_a_batch_too_large_for_the_device_is_explained_and_a_smaller_one_trains(ranks):
+    def train(batch_size):
+        model = Hungry()
+        trainer = create_supervised_trainer(model, sgd(model), torch.nn.CrossEntropyLoss(), global_batch_size=8)
+        return trainer.run(loader_of(*ragged_data(16), batch_size))
+
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        train(4)
+    (note,) = caught.value.__notes__
+    assert f"on rank {ranks.rank}, in the forward pass of iteration 1. The micro-batch has 4 samples" in note
+    assert train(2).iteration == 2
 
 
 def run_out_on_rank_1():

@@ -88,6 +88,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "ranks", "place", "victim", "phase"),
     [
@@ -124,6 +125,7 @@ def _processes(pids):
     return [psutil.Process(pid) for pid in pids if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config", "place", "victim"), [("ddp", "stopped", 0), slow("deepspeed_zero3", "gil", 1)])
 def test_a_rank_that_no_longer_answers_is_named_and_killed(tmp_path, config, place, victim):
     job = Forked(train, tmp_path, config, place, 3, 3, victim, config=config, ranks=2)
@@ -133,6 +135,7 @@ def test_a_rank_that_no_longer_answers_is_named_and_killed(tmp_path, config, pla
     assert json.loads((tmp_path / "incidents" / "stall-00000004.json").read_text())["rank"] == victim
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("config", "ranks", "signalled"), [slow("cpu", 1, 0), ("fsdp", 2, 0), slow("ddp", 2, 1)])
 def test_sigterm_ends_a_stalled_job_even_from_inside_a_collective(tmp_path, config, ranks, signalled):
     job = Forked(train, tmp_path, config, "backward", 2, 600, config=config, ranks=ranks)

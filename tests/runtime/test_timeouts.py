@@ -51,7 +51,7 @@ def test_every_group_has_the_time_out(config, way, seconds, variables):
     launch(start_with, way, seconds, config=config, **variables)
 
 
-@pytest.mark.parametrize("config", ["fsdp", "deepspeed_zero2"])
+@pytest.mark.parametrize("config", ["fsdp", pytest.param("deepspeed_zero2", marks=pytest.mark.slow)])
 def test_a_restart_keeps_the_time_out(config):
     launcher = Launcher()
     for _ in range(2):

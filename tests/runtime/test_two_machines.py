@@ -28,6 +28,7 @@ def launch_on(machines, config, *script, main):
     return [job.wait(400) for job in jobs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "wrapper", "main"),
     [

@@ -33,6 +33,7 @@ inline void* allocate_bytes(size_t size) { return size ? aligned_alloc(64, (size
 struct DeviceMemory : c10::Allocator {
   at::DataPtr allocate(size_t size) override {
     void* data = allocate_bytes(size);
+    TORCH_CHECK_WITH(OutOfMemoryError, data || !size, "The simulated device is out of memory.");
     return {data, data, free, use(current_device())};
   }
   void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }

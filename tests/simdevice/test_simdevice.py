@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.layouts import ONE_SIM, SIM
+from tests.layouts import ONE_SIM, Layout
 from tests.ranks import on_ranks
 from tests.simdevice import build
 from tests.simdevice.runtime import counting_waits
+
+pytestmark = pytest.mark.per_backend
 
 
 @on_ranks([ONE_SIM])
@@ -53,7 +55,7 @@ def test_what_counts_as_a_wait(ranks):
         assert bool(waits) == (call in waiting), (call, waits)
 
 
-@on_ranks([layout for layout in SIM if layout.config == "fsdp" and not layout.offloads])
+@on_ranks([Layout("fsdp", 2, sim=True), Layout("ddp", 2, "fp16", sim=True)])
 def test_ranks_have_their_own_device_and_a_group_without_the_host(ranks):
     there = torch.full((2,), ranks.rank + 1.0, device="sim")
     dist.all_reduce(there)

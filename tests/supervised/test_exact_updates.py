@@ -27,6 +27,8 @@ from tests.support import (
     windows_of,
 )
 
+pytestmark = pytest.mark.per_backend
+
 
 def adamw_with_groups(model):
     matrices, vectors = ([p for p in model.parameters() if (p.ndim > 1) == kind] for kind in (True, False))
@@ -37,11 +39,13 @@ def linear_decay(optimizer, total_updates):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 - step / total_updates)
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_unclipped_sgd_on_ragged_targets(ranks):
     check_against_reference(Net())
 
 
+@pytest.mark.contract
 @on_ranks(ALL, norm_type=[2, 1, 1.5, math.inf])
 def test_clipping_by_norm(ranks, norm_type):
     trainer = check_against_reference(Net(), max_grad_norm=0.05 if norm_type > 2 else 0.15, norm_type=norm_type)
@@ -53,6 +57,7 @@ def test_clipping_by_value(ranks):
     check_against_reference(Net(), max_grad_value=0.02)
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_adamw_with_groups_and_a_scheduler(ranks):
     check_against_reference(Net(), make_optimizer=adamw_with_groups, lr_scheduler=linear_decay, max_grad_norm=0.3)
@@ -90,6 +95,7 @@ def test_count_fn(ranks):
     check_against_reference(Net(), loss_fn=loss_fn, extra={"count_fn": lambda y: (y > 0).sum()})
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_named_terms_are_global_means(ranks):
     def loss_fn(y_pred, y):
@@ -119,6 +125,7 @@ def test_terms_that_only_some_ranks_report(ranks):
     assert state.loss_terms == pytest.approx({f"{n}-of-{k}": k + n for n in range(10) for k in range(3)})
 
 
+@pytest.mark.contract
 @on_ranks(ALL, loss_fn=[masked_mean, nn.functional.cross_entropy])
 def test_batches_and_windows_without_targets(ranks, loss_fn):
     x, y = ragged_data()
@@ -127,6 +134,7 @@ def test_batches_and_windows_without_targets(ranks, loss_fn):
     assert trainer.state.skipped_updates == 2 and not trainer.guard.incidents
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_fewer_batches_than_ranks(ranks):
     check_against_reference(Net(), ragged_data(1))
@@ -207,6 +215,7 @@ def test_toy_short_window_is_a_whole_update(ranks):
     assert state.iteration == 2 and trainer.weights.full("w").item() == pytest.approx(-2)
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_toy_is_never_clipped_unasked(ranks):
     trainer = toy_trainer(**window_of(ranks, 4))

@@ -30,6 +30,7 @@ def test_the_data_has_batches_and_a_window_without_the_rare_term():
     assert 2 < sum(bool(batch.any()) for batch in scored.split(2)) < 12
 
 
+@pytest.mark.per_backend
 @on_ranks(ALL, kind=features.ALL)
 def test_the_update_is_that_of_one_large_batch(ranks, kind):
     expected, feature = in_plain_torch(kind), kind()
@@ -62,6 +63,7 @@ def test_a_nan_is_blamed_on_its_batch_and_leaves_no_trace(ranks, kind):
     assert (error := error_of(trainer, expected)) < 1e-5, error
 
 
+@pytest.mark.per_backend
 @on_ranks(FP16 + DEVICES_FP16, kind=features.ALL)
 def test_an_overflow_in_fp16_skips_everything_together(ranks, kind):
     feature = kind()
@@ -105,6 +107,7 @@ def test_given_its_fp16_gradients_muon_steps_as_in_float64(ranks):
     assert (error := update_error(start, weights_of(trainer), named)) < 1e-5, error
 
 
+@pytest.mark.slow
 @on_ranks(BF16, kind=features.ALL)
 def test_bf16_stays_close(ranks, kind):
     feature = kind()
@@ -148,6 +151,7 @@ def finish_all(folder):
         finish(kind, folder / kind.__name__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("saver", "resumer"),
     [

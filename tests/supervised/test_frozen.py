@@ -17,6 +17,8 @@ from tests.layouts import BF16, CPU, DDP, EVERY, FP16, FSDP, FSDP1, ONE_SIM, SIM
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, told, update_error, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 SHARDING = [FSDP, FSDP1, ZERO3]
 MATRIX = [CPU, DDP, ZERO2, *SHARDING]
 

@@ -28,6 +28,8 @@ from tests.layouts import CPU, DDP, FSDP, FSDP1, MAIN, MAIN_DEVICES, THREE_RANKS
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, told, update_error, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 FAMILIES = [CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3]
 SIZES = [5, 3, 4, 2, 1, 6, 2, 3, 4, 1, 2]
 

@@ -25,7 +25,10 @@ from tests.support import (
     weights_of,
 )
 
+pytestmark = pytest.mark.per_backend
 
+
+@pytest.mark.contract
 @on_ranks(ALL + BF16)
 def test_a_nan_batch_leaves_no_trace(ranks):
     """The run equals, bit for bit, one that never had the bad window."""

@@ -15,6 +15,8 @@ from tests.layouts import BF16, CPU, DDP, EVERY, FSDP, FSDP1, HSDP, ONE_SIM, SIM
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, sgd, weights_of
 
+pytestmark = pytest.mark.per_backend
+
 SHARDING = [FSDP, FSDP1, ZERO3]
 
 

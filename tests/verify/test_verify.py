@@ -1,9 +1,13 @@
 """`disttrain verify` passes right scripts on every config, and names what is wrong with the others."""
 
+import pytest
+
 from disttrain.verify.table import as_text
 from tests import verify_scripts as scripts
 from tests.layouts import BF16, DDP, FP16, FSDP, MAIN_DEVICES, OFFLOAD3, SHIPPED, ZERO2, ZERO3, ZERO3_TIGHT
 from tests.verifying import UPDATES, verified_on
+
+pytestmark = pytest.mark.per_backend
 
 RIGHT = [
     scripts.sgd_with_accumulation,

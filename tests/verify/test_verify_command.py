@@ -29,6 +29,7 @@ def verify(tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_right_script_under_a_config_that_clips_and_accumulates(verify, tmp_path):
     config = (CONFIGS / "deepspeed_zero2.yaml").read_text()
     extra = "  gradient_clipping: 0.05\n  gradient_accumulation_steps: 2\nmixed_precision: no\n"
@@ -52,6 +53,7 @@ finally:
     assert not (tmp_path / "saved").exists()
 
 
+@pytest.mark.slow
 def test_a_fault_between_two_layouts_as_json(verify):
     script = """
 import disttrain
@@ -83,6 +85,7 @@ def test_the_reference_takes_the_configs_precision(verify, tmp_path):
         assert ("check was not made" in out) == bool(options)
 
 
+@pytest.mark.slow
 def test_the_error_of_the_rank_that_failed_first_is_shown(verify):
     script = """
 import disttrain
@@ -152,6 +155,7 @@ def test_a_timeout_ends_the_run(verify):
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
+@pytest.mark.slow
 def test_a_stop_signal_ends_the_ranks(tmp_path):
     (tmp_path / "train.py").write_text(HANGS)
     command = [sys.executable, "-m", "disttrain", "verify", "--config_file", CONFIGS / "ddp.yaml", "train.py"]

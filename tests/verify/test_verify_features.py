@@ -1,5 +1,6 @@
 """`disttrain verify` agrees with each script of tests/features.py, and with one plain large batch."""
 
+import pytest
 import torch
 
 from disttrain.verify.table import as_text
@@ -7,6 +8,8 @@ from tests import features
 from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3
 from tests.support import Net, ragged_data
 from tests.verifying import UPDATES, verified_on
+
+pytestmark = pytest.mark.slow
 
 
 def script_of(kind, **options):

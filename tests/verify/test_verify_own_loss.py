@@ -8,6 +8,8 @@ from tests.architectures import ARCHITECTURES, WINDOW
 from tests.layouts import DDP, FSDP, ZERO3
 from tests.verifying import verified_on, verify_here
 
+pytestmark = pytest.mark.slow
+
 
 def train(name, **options):
     architecture = ARCHITECTURES[name]

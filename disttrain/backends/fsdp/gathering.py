@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from disttrain import graphs, nested
+from disttrain.backends import torch_compat
 from disttrain.backends.fsdp.units import Unit, is_freed
 from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
 from disttrain.errors import ConfigurationError
@@ -319,6 +320,8 @@ class Gathering:
                 self.findings.add(("gradients", message))
                 if not isinstance(weight.shard, DTensor):  # It would corrupt the gradient that FSDP1 keeps there.
                     node.register_prehook(lambda _: (None,))
+                elif node.variable is weight.shard:
+                    node.register_prehook(functools.partial(torch_compat.start_gradient, weight.shard))
 
     def look_for_unreduced(self) -> None:
         for unit, weights in self.weights.items():

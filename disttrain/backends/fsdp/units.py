@@ -1,7 +1,7 @@
 """A unit: parameters that FSDP gathers and reduces together.
 
 Private: FSDP drives a unit from the inputs and outputs of its `forward`, and offers no public way to drive it
-from elsewhere. All of that is in this file, and tests/backends/test_fsdp_passes.py pins it.
+from elsewhere. All of that is in this file and in `torch_compat`, and tests/backends/test_fsdp_passes.py pins it.
 """
 
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp import _runtime_utils as runtime
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
+from disttrain.backends import torch_compat
 from disttrain.backends.inventory import plain_name, uncompiled
 
 Hook = Callable[..., None]
@@ -71,10 +72,10 @@ class Unit2(Unit):
 
     def __init__(self, state: Any) -> None:
         super().__init__(state)
-        self._groups = state._fsdp_param_groups
+        self._groups = torch_compat.parameter_groups(state)
         self._members = [member for group in self._groups for member in group.fsdp_params]
         # Otherwise ranks that take different branches would reduce different parameters into each other.
-        state._modules[0].set_reduce_scatter_unused_params(True, recurse=False)
+        torch_compat.reduce_unused_parameters(state)
 
     @classmethod
     def find(cls, root: nn.Module) -> dict[str, Unit]:
@@ -94,8 +95,7 @@ class Unit2(Unit):
         self.state._lazy_init()
 
     def end_pass(self) -> None:
-        # A unit of several modules stays in its forward pass until the last of them has run.
-        self.state._force_complete_incomplete_states(None)
+        torch_compat.end_unfinished_units(self.state)
         self.state._state_ctx.iter_forward_root = None
 
     def open(self) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from disttrain.data import MicroBatch, Window
 from disttrain.data.collating import first_shape
 from disttrain.logs import tags
+from disttrain.logs.probes.attempts import Attempts
 from disttrain.runtime import comm
 
 
@@ -16,6 +17,7 @@ class Padding:
     """Adds up this rank's batches between two summaries."""
 
     def __init__(self) -> None:
+        self._attempts = Attempts("the padding")
         self.reset()
 
     def reset(self) -> None:
@@ -26,14 +28,14 @@ class Padding:
     def add(self, window: Window) -> None:
         for micro in window.local_batches:
             if not micro.is_filler:
-                filled, room = _filling_of(micro)
+                filled, room = self._attempts.take((0, math.nan), _filling_of, micro)
                 self._filled += filled
                 self._room += room
 
     def scalars(self) -> dict[str, float]:
         """All ranks call this."""
         filled, room = comm.merge("log the padding", [float(self._filled), self._room], [sum, sum])
-        return {tags.PADDING_SHARE: 1 - filled / room} if room else {}
+        return {tags.PADDING_SHARE: 1 - filled / room} if room > 0 else {}
 
 
 def _filling_of(micro: MicroBatch) -> tuple[Any, float]:

@@ -13,11 +13,12 @@ import torch
 from disttrain.engine import Collective
 from disttrain.events import Events, Priority
 from disttrain.logs import tags
+from disttrain.logs.probes.attempts import Attempts
 from disttrain.logs.probes.padding import Padding
 from disttrain.logs.probes.throughput import FlopCounter, Throughput
 from disttrain.logs.probes.waiting import Waiting
 from disttrain.logs.record import Record
-from disttrain.runtime import comm
+from disttrain.runtime import comm, torch_compat
 from disttrain.runtime.capacity import peak_flops_of
 from disttrain.shards.norms import clip_factor
 from disttrain.supervised import Trainer
@@ -45,7 +46,11 @@ class TrainingSignals:
         undo: ExitStack,
         peak_flops: float | None = None,
     ) -> None:
-        self._throughput = Throughput(peak_flops or peak_flops_of(trainer.backend.device, trainer.backend.precision))
+        self._flops, self._memory, self._waits = Attempts("FLOPs"), Attempts("its memory"), Attempts("its waiting")
+        backend = trainer.backend
+        self._throughput = Throughput(
+            peak_flops or self._flops.take(None, peak_flops_of, backend.device, backend.precision)
+        )
         self._counter: FlopCounter | None = None
         self._padding = Padding()
         self._waiting: Waiting | None = None
@@ -84,11 +89,15 @@ class TrainingSignals:
         self._began, self._norm_after_clamping = time.perf_counter(), None
         self._stop_counting()
         if self._throughput.peak_flops is not None and self._summary_due():
-            self._counter = FlopCounter()
-            self._trainer.step.passes.around_computing = self._counter.counting
+            self._flops.take(None, self._start_counting)
         if comm.world.size > 1 and self._is_warm and self._summary_due():
-            self._waiting = Waiting(self._trainer)
+            self._waiting = Waiting(self._trainer, self._waits)
         self._is_warm = True
+
+    def _start_counting(self) -> None:
+        torch_compat.require_countable(self._trainer.model)
+        self._counter = FlopCounter(self._flops)
+        self._trainer.step.passes.around_computing = self._counter.counting
 
     def _stop_counting(self) -> None:
         if self._counter is not None:
@@ -147,9 +156,9 @@ class TrainingSignals:
         return scalars
 
     def _since_the_last_summary(self) -> dict[str, float]:
-        local = [self._seconds, self._waited, peak_memory(self._trainer.backend.device)]
+        local = [self._seconds, self._waited, self._memory.take(math.inf, peak_memory, self._trainer.backend.device)]
         seconds, waited, memory = map(max, zip(*comm.exchange("log the speed", local), strict=True))
-        scalars = {tags.PEAK_MEMORY: memory / 2**20}
+        scalars = {tags.PEAK_MEMORY: memory / 2**20} if memory < math.inf else {}
         if self._updates:
             scalars[tags.SAMPLES_PER_SECOND] = self._samples / seconds
             scalars[tags.TARGETS_PER_SECOND] = self._targets / seconds

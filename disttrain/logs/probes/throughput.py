@@ -13,7 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode  # Private: there is 
 from disttrain import nested
 from disttrain.data import Window
 from disttrain.logs import tags
-from disttrain.runtime import comm
+from disttrain.logs.probes.attempts import Attempts
+from disttrain.runtime import comm, torch_compat
 
 aten = torch.ops.aten
 # torch's counter knows attention's kernels for GPUs only. Those for the CPU begin with the same arguments.
@@ -31,9 +32,11 @@ class FlopCounter(TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, attempts: Attempts) -> None:
         super().__init__()
-        self.flops = 0
+        # NaN once an operation could not be counted.
+        self.flops = 0.0
+        self._attempts = attempts
         self._in_backward = False
 
     @classmethod
@@ -50,12 +53,19 @@ class FlopCounter(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         # In a backward pass, gradients are enabled while checkpointing repeats a forward pass.
         if not (self._in_backward and torch.is_grad_enabled()):
-            kind: Any = getattr(function, "overloadpacket", None)
-            if (formula := flop_counter.flop_registry.get(_COUNTED_AS.get(kind, kind))) is not None:
-                self.flops += formula(*args, **kwargs or {}, out_val=result)
-            elif kind is aten._grouped_mm:
-                self.flops += _grouped_product(*args[:2])
+            self.flops += self._attempts.take(math.nan, _flops_of, function, args, kwargs or {}, result)
         return result
+
+
+def _flops_of(function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> float:
+    kind: Any = getattr(function, "overloadpacket", None)
+    if (formula := flop_counter.flop_registry.get(_COUNTED_AS.get(kind, kind))) is None:
+        return _grouped_product(*args[:2]) if kind is aten._grouped_mm else 0
+    if "_scaled_dot_product" in kind.__name__:
+        start = 1 if kind.__name__.endswith("_backward") else 0  # The output's gradient comes first.
+        query, *shared = args[start : start + 3]
+        args = (*args[: start + 1], *(torch_compat.with_all_heads(query, x) for x in shared), *args[start + 3 :])
+    return float(formula(*args, **kwargs, out_val=result))
 
 
 def _grouped_product(left: Tensor, right: Tensor) -> int:
@@ -69,16 +79,18 @@ class Throughput:
 
     def __init__(self, peak_flops: float | None) -> None:
         self.peak_flops = peak_flops
+        self._attempts = Attempts("the tokens")
         self.reset()
 
     def reset(self) -> None:
         # A tensor, for data that lies on the device already, until the summary reads it.
         self._tokens: Any = 0
-        self._elements = self._counted_elements = self._counted_flops = 0
+        self._elements = self._counted_elements = 0
+        self._counted_flops = 0.0
 
     def add(self, window: Window, counter: FlopCounter | None) -> None:
         inputs = [micro.x for micro in window.local_batches if not micro.is_filler]
-        self._tokens += sum(map(tokens_in, inputs))
+        self._tokens += sum(self._attempts.take(math.nan, tokens_in, x) for x in inputs)
         if self.peak_flops is not None:
             self._elements += _elements_in(inputs)
         if counter is not None:
@@ -96,8 +108,8 @@ class Throughput:
             self.peak_flops or math.nan,
         ]
         tokens, elements, counted_elements, counted_flops, peak = comm.merge("log the throughput", local, [sum] * 5)
-        scalars = {tags.TOKENS_PER_SECOND: tokens / seconds} if tokens else {}
-        if counted_elements and not math.isnan(peak):
+        scalars = {tags.TOKENS_PER_SECOND: tokens / seconds} if tokens > 0 else {}
+        if counted_elements and not math.isnan(peak + counted_flops):
             # Counting is slow, so the updates in between are taken to cost the same per element of their input.
             rate = counted_flops * elements / counted_elements / seconds
             scalars |= {tags.TFLOPS_PER_DEVICE: rate / comm.world.size / 1e12, tags.FLOPS_UTILISATION: rate / peak}

@@ -8,6 +8,7 @@ That misses waits in the middle of a sharded backward pass. Those for a rank tha
 each rank computed before it. Both are lower bounds, so the larger counts.
 """
 
+import math
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 
 from disttrain.events import Events, Priority
 from disttrain.logs import tags
+from disttrain.logs.probes.attempts import Attempts
 from disttrain.runtime import comm
 from disttrain.supervised import Trainer
 
@@ -23,10 +25,10 @@ from disttrain.supervised import Trainer
 class Waiting:
     """Create it on all ranks as an update starts. It has hooks until `close`."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, attempts: Attempts) -> None:
         assert trainer.window is not None
         self._window, passes, backend = trainer.window, trainer.step.passes, trainer.backend
-        self._device = backend.device
+        self._device, self._attempts = backend.device, attempts
         # For each micro-batch and for the end of the window, the marks at which each stretch began and ended.
         self._stretches: list[list[tuple[Any, Any]]] = [[]]
         # From the end of one backward pass to the start of the next, with the stretches in between.
@@ -55,9 +57,7 @@ class Waiting:
         """The host runs ahead of a device, so there the device notes the time."""
         if self._device.type == "cpu":
             return time.perf_counter()
-        event = torch.Event(self._device, enable_timing=True)
-        event.record()
-        return event
+        return self._attempts.take(math.nan, _recorded_event, self._device)
 
     def _note_call(self, *_: Any) -> None:
         if not torch.compiler.is_compiling() and self._called is None:
@@ -90,22 +90,29 @@ class Waiting:
 
     def scalars(self) -> dict[str, float]:
         """All ranks call this once the update is over, when the device has passed every mark."""
-        seconds = [_total(stretches) for stretches in self._stretches]
+        seconds = [self._total(stretches) for stretches in self._stretches]
         own = [self._window.waited_seconds, *seconds]
         least = comm.merge("log the ranks' waiting", own, [min] * len(own))
-        computed = sum(_between(*whole) - _total(stretches) for whole, stretches in self._forwards)
+        computed = sum(self._total([whole]) - self._total(stretches) for whole, stretches in self._forwards)
         rows = comm.exchange("find the slowest rank", [sum(own) - sum(least), computed])
+        if any(math.isnan(sum(row)) for row in rows):
+            return {}
         longest = max(row[1] for row in rows)
         waits = [max(waited, longest - computed) for waited, computed in rows]
         return {tags.RANK_WAIT_SECONDS: max(waits), tags.SLOWEST_RANK: waits.index(min(waits))}
+
+    def _total(self, stretches: list[tuple[Any, Any]]) -> float:
+        return sum(self._attempts.take(math.nan, _between, *marks) for marks in stretches)
 
 
 def _hookable(modules: Any) -> list[Any]:
     return [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
 
 
-def _total(stretches: list[tuple[Any, Any]]) -> float:
-    return sum(_between(*marks) for marks in stretches)
+def _recorded_event(device: torch.device) -> torch.Event:
+    event = torch.Event(device, enable_timing=True)
+    event.record()
+    return event
 
 
 def _between(began: Any, ended: Any) -> float:
