@@ -10,10 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from disttrain.runtime.torch_compat import release
+
 _DDP_ARGUMENTS = inspect.signature(nn.parallel.DistributedDataParallel.__init__).parameters
 NO_BUFFER_SYNC: dict[str, Any] = {
     "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers": False
 }
+# Before, each shard is first made trainable, which an integer cannot be.
+FSDP2_SHARDS_INTEGERS = release() >= (2, 12)
 
 
 def parameter_groups(state: Any) -> list[Any]:

@@ -413,7 +413,9 @@ class ComplexUnit(Script):
 def test_unusual_parameters(ranks, kind):
     low = ranks.layout.precision != "no"
     # For mixed precision, Accelerate gives all trainable parameters one type.
-    fsdp2_takes = [Integer, TwoTypes] if low else [Integer, ComplexUnit]
+    fsdp2_takes = [TwoTypes if low else ComplexUnit]
+    if torch.__version__ >= "2.12":
+        fsdp2_takes.append(Integer)
     if not ranks.layout.is_sharded or (ranks.layout.config == "fsdp" and kind in fsdp2_takes):
         check_script(kind, tolerance=0.03 if low else 1e-5)
     else:

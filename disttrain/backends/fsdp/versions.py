@@ -10,6 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
+from disttrain.backends import torch_compat
 from disttrain.backends.fsdp.model import Fsdp
 from disttrain.backends.fsdp.units import Unit, Unit1, Unit2
 from disttrain.backends.fsdp.weights import Weight
@@ -40,6 +41,8 @@ class Fsdp2(Fsdp):
         return module
 
     def _can_shard(self, parameter: nn.Parameter) -> bool:
+        if not (parameter.is_floating_point() or parameter.is_complex()):
+            return torch_compat.FSDP2_SHARDS_INTEGERS
         # For mixed precision, Accelerate casts a trainable complex parameter to its real part.
         return not (parameter.is_complex() and parameter.requires_grad and self.low_dtype is not None)
 
