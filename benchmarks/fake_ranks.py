@@ -16,14 +16,14 @@ import torch.distributed as dist
 
 # Private: importing it registers the backend "fake". Pinned by tests/runtime/test_scale.py.
 import torch.testing._internal.distributed.fake_pg  # noqa: F401
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 
 from benchmarks.traffic import counting_traffic
 from disttrain import create_accelerator
 from disttrain.checkpoint import tensors
 from disttrain.checkpoint.saving import Saver, Snapshot
-from disttrain.runtime import comm
+from disttrain.runtime import comm, torch_compat
 
 _FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_RESHARD_AFTER_FORWARD": "true"}
 _seconds_of_simulation = 0.0
@@ -37,6 +37,11 @@ class _WithoutReduction(nn.parallel.DistributedDataParallel):
         self.register_comm_hook(None, noop_hook)
 
 
+def _keep_own_part(output: Tensor, input: Tensor, **_: Any) -> None:
+    """The fake group of older releases leaves a reduce-scatter's output unwritten."""
+    output.copy_(input.view(dist.get_world_size(), -1)[dist.get_rank()])
+
+
 def become_a_rank(rank: int, size: int, fsdp: bool) -> None:
     """For the rest of this process. It runs DDP or FSDP2."""
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
@@ -44,6 +49,8 @@ def become_a_rank(rank: int, size: int, fsdp: bool) -> None:
     dist.init_process_group("fake", rank=rank, world_size=size, store=dist.HashStore())
     comm.new_host_group = lambda: dist.new_group(backend="fake")
     nn.parallel.DistributedDataParallel = _WithoutReduction
+    if torch_compat.release() < (2, 13):
+        dist.reduce_scatter_tensor = _keep_own_part
     commit = Saver._commit
 
     def commit_for_all(saver: Saver, snapshot: Snapshot, everyone: list[Any]) -> None:

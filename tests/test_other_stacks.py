@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer
 from disttrain.backends import startup
 from disttrain.doctor import machine
-from disttrain.handlers import Checkpoint
+from disttrain.handlers import Checkpoint, Profiler
 from disttrain.runtime import torch_compat
 from tests.forking import wait_for
 from tests.launching import ROOT, Job, environment, free_port, run
@@ -137,10 +137,11 @@ def test_a_tensor_rate_follows_a_floats_schedule_through_a_resume_or_is_refused(
 
 
 @pytest.mark.parametrize("background", [False, True])
-def test_a_save_gives_no_warning_of_torch(tmp_path, background):
+def test_saving_and_profiling_give_no_warning_of_torch(tmp_path, background):
     torch.storage._reset_warn_typed_storage_removal()
     trainer = toy_trainer(4)
     Checkpoint(tmp_path, background=background).attach(trainer, Events.COMPLETED)
+    Profiler(tmp_path / "trace", skip=0, updates=1).attach(trainer)
     with warnings.catch_warnings(record=True, action="always") as caught:
         trainer.run(toy_batches([[1, 2, 3, 4]]))
     assert [str(warning.message) for warning in caught] == [] and list(tmp_path.glob("*/manifest.json"))

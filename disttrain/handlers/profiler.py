@@ -10,7 +10,7 @@ from disttrain.engine import Engine
 from disttrain.errors import require_count
 from disttrain.events import Events, Priority
 from disttrain.paths import local_path
-from disttrain.runtime import comm, dry_run
+from disttrain.runtime import comm, dry_run, torch_compat
 
 # The phase that begins once an event's handlers have run.
 _PHASE_AFTER = {
@@ -67,6 +67,7 @@ class Profiler:
         activities = [ProfilerActivity.CPU]
         if trainer.accelerator.device.type == "cuda":
             activities.append(ProfilerActivity.CUDA)
+        torch_compat.silence_profiler()
         self.profile = torch.profiler.profile(**{"activities": activities, **self._options})  # type: ignore[arg-type]
         self._recording.callback(self._write, self.profile)
         self._recording.enter_context(self.profile)

@@ -110,13 +110,19 @@ def refuse_shared_rates(optimizer: Optimizer) -> None:
             )
 
 
-# Checkpoints
+# Warnings that a user can do nothing about
 
 
 def silence_checkpoint_writer() -> None:
     """Older writers use a deprecated method. A save may run in a thread, where a filter cannot be taken back."""
     if release() < (2, 11):
         warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r"torch\.distributed\.checkpoint")
+
+
+def silence_profiler() -> None:
+    """Some releases warn of losing the events of earlier cycles, also when there is only one."""
+    if release() < (2, 13):
+        warnings.filterwarnings("ignore", "Warning: Profiler clears events")
 
 
 # Counting FLOPs

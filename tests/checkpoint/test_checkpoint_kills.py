@@ -64,7 +64,7 @@ def test_killed_at_seeded_moments(tmp_path, background, kills):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "victim", "background"),
-    [("fsdp", 0, False), ("fsdp", 1, True), pytest.param("deepspeed_zero2", 1, False, marks=pytest.mark.slow)],
+    [("fsdp", 0, False), ("fsdp", 1, True), ("deepspeed_zero2", 1, False)],
 )
 def test_one_of_two_ranks_is_killed_inside_a_save(tmp_path, config, victim, background):
     options = {"config": config, "ranks": 2, "background": background}

@@ -69,7 +69,7 @@ def test_the_starter_and_the_commands_need_no_extra(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.matrix)])
 def test_a_clean_install_trains_with_and_without_deepspeed(tmp_path, source):
     """The git URL gives the last commit; the wheel is built, by way of an sdist, from the files as they are."""
     venv.create(tmp_path / "venv")

@@ -48,6 +48,7 @@ def test_the_student_comes_closer_to_its_teacher(tmp_path):
     assert after < 0.97 * before
 
 
+@pytest.mark.matrix
 def test_preference_tuning_lowers_both_terms_and_verify_passes(tmp_path):
     output = output_of("preference", "fsdp", "--pairs", 60, cwd=tmp_path)
     (nll, tuned_nll), (dpo, tuned_dpo) = (map(float, pair) for pair in re.findall(r"(\S+) before, (\S+) after", output))
@@ -57,6 +58,7 @@ def test_preference_tuning_lowers_both_terms_and_verify_passes(tmp_path):
     assert "and each matches one plain large batch" in run(command, cwd=tmp_path, timeout=800).output
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(("name", "config"), [("dates", "fsdp"), ("classify", "fsdp"), ("distil", "deepspeed_zero3")])
 def test_verify_passes(tmp_path, name, config):
     command = [sys.executable, "-m", "disttrain", "verify", "--config_file", ROOT / "configs" / f"{config}.yaml"]

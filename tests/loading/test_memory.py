@@ -22,7 +22,7 @@ def models(tmp_path_factory):
     ("config", "how", "stage"),
     [
         ("fsdp", "weights", "Until the trainer exists"),
-        ("fsdp", "seed", "Until the trainer exists"),
+        pytest.param("fsdp", "seed", "Until the trainer exists", marks=pytest.mark.matrix),
         ("deepspeed_zero3", "weights", "Until the engine starts"),
     ],
 )

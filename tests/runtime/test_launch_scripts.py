@@ -101,7 +101,7 @@ def stopped(job, stop, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [warn, pytest.param(preempt, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stop", [warn, preempt])
 def test_the_slurm_script_lets_real_ranks_save_and_requeues(tmp_path, stop):
     job = slurm_job(tmp_path, "configs/ddp.yaml", SCRIPTS / "endless_run.py", tmp_path / "saved")
     finished = stopped(job, stop, tmp_path)

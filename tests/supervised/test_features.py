@@ -156,11 +156,11 @@ def finish_all(folder):
     ("saver", "resumer"),
     [
         (("fsdp", 2), ("cpu", 1)),
-        pytest.param(("cpu", 1), ("fsdp", 3), marks=pytest.mark.slow),
-        pytest.param(("fsdp", 3), ("deepspeed_zero2", 2), marks=pytest.mark.slow),
-        pytest.param(("deepspeed_zero3", 2), ("ddp", 3), marks=pytest.mark.slow),
-        pytest.param(("deepspeed_zero2", 3), ("fsdp1", 2), marks=pytest.mark.slow),
-        pytest.param(("ddp", 2), ("deepspeed_zero3", 3), marks=pytest.mark.slow),
+        (("cpu", 1), ("fsdp", 3)),
+        (("fsdp", 3), ("deepspeed_zero2", 2)),
+        pytest.param(("deepspeed_zero3", 2), ("ddp", 3), marks=pytest.mark.matrix),
+        pytest.param(("deepspeed_zero2", 3), ("fsdp1", 2), marks=pytest.mark.matrix),
+        pytest.param(("ddp", 2), ("deepspeed_zero3", 3), marks=pytest.mark.matrix),
     ],
     ids=lambda layout: f"{layout[0]}-{layout[1]}",
 )

@@ -20,7 +20,7 @@ from tests.verifying import verified_on, verify_here
 def cases(is_quick):
     """Every kind from every source. Each source is quick for one kind at least."""
     return [
-        pytest.param(kind, source, marks=() if is_quick(kind, source) or kind == "time first" else pytest.mark.slow)
+        pytest.param(kind, source, marks=() if is_quick(kind, source) or kind == "time first" else pytest.mark.matrix)
         for kind in KINDS
         for source in SOURCES
     ]

@@ -103,7 +103,10 @@ raise KeyError("the real cause")
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("trouble", "said"),
-    [("raise KeyError('no batch')", "raised KeyError: 'no batch'"), ("time.sleep(900)", "hung or crashed")],
+    [
+        ("raise KeyError('no batch')", "raised KeyError: 'no batch'"),
+        pytest.param("time.sleep(900)", "hung or crashed", marks=pytest.mark.matrix),
+    ],
 )
 def test_a_rank_that_fails_in_an_added_window_still_leaves_a_verdict(verify, tmp_path, trouble, said):
     script = f"""
