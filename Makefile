@@ -15,7 +15,8 @@ demo: $(VENV)/demo-installed
 	CUDA_VISIBLE_DEVICES= $(BIN)/accelerate launch --config_file configs/fsdp.yaml examples/digits.py
 
 # The cases of one layout share a launch, so they stay on one worker. ARGS goes to pytest.
-PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup $(ARGS)
+# PART=2/6 runs the second of six parts.
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadgroup $(PART:%=--part %) $(ARGS)
 
 test-quick: $(VENV)/dev-installed
 	$(PYTEST) --suite quick -m contract
@@ -29,9 +30,8 @@ test: $(VENV)/dev-installed
 test-all: $(VENV)/dev-installed
 	$(PYTEST) --suite all
 
-# PART=2/6 runs the second of six parts.
 test-matrix: $(VENV)/dev-installed
-	$(PYTEST) --suite matrix $(PART:%=--part %)
+	$(PYTEST) --suite matrix
 
 # PART picks parts, and ONLY runs by a word of their name. LOGS is a folder for the output.
 GPU_TESTS := -m tests.gpu $(PART:%=--part %) $(if $(MINUTES),--minutes $(MINUTES)) $(if $(LOGS),--logs "$(LOGS)") $(ARGS) $(ONLY)
@@ -39,6 +39,8 @@ ifdef WHEELS
 # With no network and no virtual environment: the image's own Python, and the wheels of what it lacks.
 SITE := $(CURDIR)/build/gpu-site
 test-gpu:
+	$(if $(TORCH),$(error WHEELS uses the machine's own torch. Leave out TORCH))
+	@set -- "$(WHEELS)"/*.whl; test -f "$$1" || { echo "WHEELS must be a folder with a wheel, but $(WHEELS) has none."; exit 2; }
 	rm -rf "$(SITE)"
 	$(PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target "$(SITE)" "$(WHEELS)"/*.whl
 	PYTHONPATH="$(SITE)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) $(GPU_TESTS)

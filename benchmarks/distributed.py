@@ -3,6 +3,7 @@
 import copy
 import os
 import statistics
+import sys
 import tempfile
 
 import torch
@@ -19,7 +20,8 @@ if DEVICE.type == "cpu" and hasattr(os, "sched_setaffinity"):
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[int(os.environ["LOCAL_RANK"]) % len(cores)]])
 
-STEPS, CLIP, WATCHED_UPDATES = 4, 1.0, 250
+STEPS, CLIP = 4, 1.0
+ROUNDS, WATCHED_UPDATES = (2, 2) if "--rehearse" in sys.argv else (60, 250)
 RANKS = int(os.environ["WORLD_SIZE"])
 loss_fn, loader = nn.CrossEntropyLoss(), token_loader(RANKS * STEPS)
 
@@ -45,7 +47,7 @@ def ours() -> float:
 
 
 hand = timed(lambda: accelerate_pass(accelerator, by_hand, optimizer, loss_fn, prepared, CLIP))
-seconds = interleave({"ours": ours, "hand": hand}, rounds=60)
+seconds = interleave({"ours": ours, "hand": hand}, rounds=ROUNDS)
 update = statistics.median(seconds["ours"])
 
 # The cost of watch is far below the noise of two whole runs, so it is timed where it is spent: in the

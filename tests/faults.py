@@ -52,7 +52,7 @@ FAULTS = [
         "parameter.grad /= comm.world.size",
         "pass",
         "fsdp-2",
-        "models/test_unusual_models.py",
+        "supervised/test_exact_updates.py",
     ),
     Fault(
         "FSDP1 with offload keeps only the last micro-batch",
@@ -63,11 +63,11 @@ FAULTS = [
         "backends/test_device.py",
     ),
     Fault(
-        "ZeRO-2 carries a skipped update's gradient into the next",
+        "ZeRO-2 with offload carries a skipped update's gradient into the next",
         "backends/zero/stages.py",
         "            self.zero.step()\n",
         "            pass\n",
-        "deepspeed_zero2-2",
+        "zero2_offload-2-sim",
         "supervised/test_guards.py",
     ),
     Fault(

@@ -136,6 +136,20 @@ def test_a_tensor_rate_follows_a_floats_schedule_through_a_resume_or_is_refused(
     assert found == pytest.approx(rates(0.1), rel=1e-5, abs=1e-8)
 
 
+def test_a_scheduler_that_a_handler_builds_never_runs_on_a_shared_rate():
+    trainer, built = toy_trainer(lr=torch.tensor(0.1)), []
+    build, seen = SCHEDULES["sequential cosine"], record(trainer, "learning_rates")
+    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: built.append(build(trainer.optimizer, 8)))
+    trainer.add_event_handler(Events.STEP_COMPLETED, lambda: [scheduler.step() for scheduler in built])
+    if torch_compat.release() == (2, 9):
+        with pytest.raises(ConfigurationError, match="one tensor"):
+            trainer.run(toy_batches(*[[1]] * 5))
+        assert len(seen) == 1
+    else:
+        trainer.run(toy_batches(*[[1]] * 5))
+        assert [rate for (rate,) in seen] == pytest.approx([0.1, 0.1 / 3, 0.5 / 9, 0.7 / 9, 0.1])
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_saving_and_profiling_give_no_warning_of_torch(tmp_path, background):
     torch.storage._reset_warn_typed_storage_removal()
@@ -156,6 +170,13 @@ def test_a_shutdown_time_that_the_launcher_would_ignore_is_refused(monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     with pytest.raises(ConfigurationError, match=r"ignores TORCH_ELASTIC_SHUTDOWN_TIMEOUT.*-m disttrain\.launch"):
         torch_compat.require_supported()
+
+
+@pytest.mark.parametrize("text", ["60.5", "2m", "-1"])
+def test_a_shutdown_time_that_is_no_whole_number_is_refused(monkeypatch, text):
+    monkeypatch.setenv(torch_compat.SHUTDOWN_VARIABLE, text)
+    with pytest.raises(ConfigurationError, match=f"whole number of seconds, but is '{text}'"):
+        torch_compat.make_launcher_wait()
 
 
 SLOW_TO_SAVE = """

@@ -5,19 +5,31 @@ them, on each release.
 """
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from disttrain.errors import ConfigurationError
 from disttrain.runtime.torch_compat import release
 
 _DDP_ARGUMENTS = inspect.signature(nn.parallel.DistributedDataParallel.__init__).parameters
 NO_BUFFER_SYNC: dict[str, Any] = {
     "forward_sync_buffers" if "forward_sync_buffers" in _DDP_ARGUMENTS else "broadcast_buffers": False
 }
-# Before, each shard is first made trainable, which an integer cannot be.
-FSDP2_SHARDS_INTEGERS = release() >= (2, 12)
+
+
+def refuse_integer_parameters(parameters: Mapping[str, nn.Parameter]) -> None:
+    """An older FSDP2 first makes each shard trainable. Scalars are never sharded."""
+    if release() >= (2, 12):
+        return
+    for name, parameter in parameters.items():
+        if parameter.ndim and not (parameter.is_floating_point() or parameter.is_complex()):
+            raise ConfigurationError(
+                f"Before torch 2.12, FSDP2 cannot shard {name}, which is {parameter.dtype}. Make it a buffer, upgrade "
+                "torch, or use DDP."
+            )
 
 
 def parameter_groups(state: Any) -> list[Any]:

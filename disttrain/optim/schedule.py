@@ -90,7 +90,6 @@ class Schedule:
     def start_run(self, state: State) -> None:
         """Called once the run's length is known, and before any resume."""
         self._starting = True
-        torch_compat.refuse_shared_rates(self._optimizer)
         if self._factory is None or (self._scheduler is not None and state.iteration):
             return
         if (total := self._total_of(state)) is None:
@@ -119,6 +118,8 @@ class Schedule:
 
     def before_update(self, state: State) -> None:
         """Only here does a schedule take a new total, so that a resumed run changes when the unbroken one does."""
+        # At each update, since a handler may build a scheduler at any time.
+        torch_compat.refuse_shared_rates(self._optimizer)
         if self._scheduler is None:
             return
         if self._total is None:
@@ -158,7 +159,6 @@ class Schedule:
             _write(group, first)
         before = self._now().groups
         scheduler = self._factory(self._optimizer, total)
-        torch_compat.refuse_shared_rates(self._optimizer)
         self.unit = timing.unit_of(scheduler, self.timing.unit, self._optimizer, was_built=True)
         self._scheduler, self._total, self._steps = scheduler, total, 0
         for old, new, first in zip(before, self._now().groups, settings, strict=False):

@@ -5,12 +5,13 @@ Each difference is found by asking torch itself where that is possible, since ve
 
 import functools
 import os
+import sys
 import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from disttrain.errors import ConfigurationError
@@ -33,12 +34,12 @@ def tested_releases() -> str:
 
 def require_supported() -> None:
     if release() < OLDEST:
-        raise ConfigurationError(f"torch {torch.__version__} is too old. Install one of {tested_releases()}.")
+        raise ConfigurationError(f"torch {torch.__version__} is too old. disttrain runs on {tested_releases()}.")
     if _is_launched() and shutdown_seconds() > _FIXED_SHUTDOWN_SECONDS and not _launcher_waits():
         raise ConfigurationError(
             f"The launcher of torch {torch.__version__} ignores {SHUTDOWN_VARIABLE}, and would kill the ranks "
-            f"{_FIXED_SHUTDOWN_SECONDS} s after a signal. Start the script with `python -m disttrain.launch` in place "
-            "of `accelerate launch`, or unset the variable."
+            f"{_FIXED_SHUTDOWN_SECONDS} s after a signal. Unset the variable, or start the script with "
+            "`python -m disttrain.launch`, which takes the arguments of `accelerate launch`."
         )
 
 
@@ -63,8 +64,10 @@ def all_gather_single(whole: Tensor, part: Tensor, group: Any = None) -> None:
 
 def shutdown_seconds() -> int:
     """How long the user wants the launcher to wait for its ranks after a signal, or 0."""
-    text = os.environ.get(SHUTDOWN_VARIABLE, "")
-    return int(text) if text.isdecimal() else 0
+    text = os.environ.get(SHUTDOWN_VARIABLE, "").strip() or "0"
+    if not text.isdecimal():
+        raise ConfigurationError(f"{SHUTDOWN_VARIABLE} must be a whole number of seconds, but is {text!r}.")
+    return int(text)
 
 
 def make_launcher_wait() -> None:
@@ -128,13 +131,12 @@ def silence_profiler() -> None:
 # Counting FLOPs
 
 
-def require_countable(model: nn.Module) -> None:
+def require_countable() -> None:
     """Under a dispatch mode, torch 2.9 compiles anew at each call, and in the end stops compiling."""
-    if release() < (2, 10):
-        # Private: what `torch.compile(module)` and `module.compile()` leave on a module.
-        for module in model.modules():
-            if hasattr(module, "_orig_mod") or getattr(module, "_compiled_call_impl", None) is not None:
-                raise NotImplementedError("torch 2.9 would compile the model anew for each count.")
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    # Private: the backends that `torch.compile` has been given, for a model, a loss or any other function.
+    if release() < (2, 10) and frames is not None and any(frames.cached_backends.values()):
+        raise ConfigurationError("torch 2.9 would repeat torch.compile's work for each count. Upgrade torch.")
 
 
 def with_all_heads(query: Tensor, key_or_value: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import copy
 import math
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from tests.support import (
     weights_of,
     windows_of,
 )
+from tests.verifying import precision
 
 pytestmark = pytest.mark.per_backend
 
@@ -138,6 +140,11 @@ def test_the_search_for_a_scale_does_not_stop_the_run(ranks):
     state = trainer.run(toy_batches(*[[1]] * ranks.size), max_epochs=14)
     assert 8 <= state.skipped_updates <= 11 and trainer.backend.loss_scale.state()[0] == 2**15
     assert trainer.weights.full("weight").item() == state.skipped_updates - 14
+
+
+def test_one_process_searches_for_a_scale_without_a_launcher():
+    with precision("fp16"):
+        test_the_search_for_a_scale_does_not_stop_the_run.body(SimpleNamespace(size=1))
 
 
 @on_ranks(SCALED)

@@ -78,8 +78,9 @@ def parts_for(gpus, simulated=False):
     largest = [Tests("FSDP2 all fp32", placed(FSDP, ranks=gpus), [_TRIAL])] if gpus > 2 else []
     # The simulated device has no compiler and no speed of its own, so CPU ranks stand in for it.
     compiling = [(name, replace(layout, sim=False)) for name, layout in on("one process", "FSDP2", "ZeRO-2")]
+    briefly = ("--rehearse",) if simulated else ()
     benchmarks = [
-        Benchmark(f"benchmark {name}", "distributed", named[name].config, gpus, gpu=not simulated)
+        Benchmark(f"benchmark {name}", "distributed", named[name].config, gpus, not simulated, briefly)
         for name in (replicas, "FSDP2", "ZeRO-2")
     ]
     return [

@@ -90,12 +90,13 @@ class Benchmark:
     config: str | None = None
     ranks: int = 1
     gpu: bool = True
+    arguments: tuple[str, ...] = ()
 
     def prepare(self):
         pass
 
     def run(self, folder, time_left):
-        script = ["-m", f"benchmarks.{self.module}"]
+        script = ["-m", f"benchmarks.{self.module}", *self.arguments]
         command = launch_command(self.config, *script, ranks=self.ranks) if self.config else [sys.executable, *script]
         finished = Job(command, environment(self.gpu)).wait(time_left())
         (folder / "output.txt").write_text(finished.output)

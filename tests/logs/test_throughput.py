@@ -23,7 +23,9 @@ from tests.support import Net, loader_of, ragged_data, sgd, weights_of
 PEAK = 1e9
 
 
-def watched(folder, model, data, loss_fn=None, peak_flops=PEAK, **options):
+def watched(folder, model, data, loss_fn=None, peak_flops=PEAK, compiled=False, **options):
+    if not compiled:
+        torch.compiler.reset()  # torch 2.9 counts nothing once an earlier test has compiled.
     trainer = create_supervised_trainer(model, sgd(model, 0.01), loss_fn, seed=0, **options)
     with TensorboardLogger(folder) as logger:
         logger.watch(trainer, norms_every=3, histograms_every=None, peak_flops=peak_flops)
@@ -92,7 +94,9 @@ def test_a_mixture_of_experts_counts_alike_in_both_implementations(tmp_path):
 
 
 @pytest.mark.contract
-def test_compiled_code_still_runs_and_is_counted(tmp_path, capsys):
+@pytest.mark.parametrize("part", ["model", "forward"])
+def test_compiled_code_still_runs_and_is_counted(tmp_path, capsys, part):
+    torch.compiler.reset()
     calls = []
 
     def backend(graph, inputs):
@@ -100,7 +104,12 @@ def test_compiled_code_still_runs_and_is_counted(tmp_path, capsys):
         return lambda *arguments: calls.append("run") or graph(*arguments)
 
     x, _ = ragged_data(8)
-    watched(tmp_path, torch.compile(nn.Sequential(nn.Linear(6, 6)), backend=backend), loader_of(x, x), nn.MSELoss())
+    model = nn.Sequential(nn.Linear(6, 6))
+    if part == "model":
+        model = torch.compile(model, backend=backend)
+    else:
+        model.forward = torch.compile(lambda x: model[0](x), backend=backend)
+    watched(tmp_path, model, loader_of(x, x), nn.MSELoss(), compiled=True)
     assert calls == ["compile", *["run"] * 4]
     if torch_compat.release() == (2, 9):
         assert "speed/mfu" not in Log(tmp_path).scalars and "cannot measure FLOPs" in capsys.readouterr().err

@@ -97,6 +97,7 @@ def test_sparse_gradients(ranks, options):
         check_against_reference(Language(sparse=True), tokens(), **options)
 
 
+@pytest.mark.contract
 @on_ranks(ALL)
 def test_unused_parameters_stay_where_they_are(ranks):
     model = Net()

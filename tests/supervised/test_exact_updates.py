@@ -140,6 +140,27 @@ def test_fewer_batches_than_ranks(ranks):
     check_against_reference(Net(), ragged_data(1))
 
 
+@pytest.mark.contract
+@on_ranks(ALL)
+def test_a_filler_adds_nothing_to_a_summed_loss(ranks):
+    check_against_reference(Net(), ragged_data(1), loss_fn=summed(), make_optimizer=lambda model: sgd(model, 0.1))
+
+
+class Tempered(Net):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.tensor(0.7))
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+@pytest.mark.contract
+@on_ranks(ALL)
+def test_a_scalar_parameter(ranks):
+    check_against_reference(Tempered(), make_optimizer=lambda model: sgd(model, 0.1))
+
+
 @on_ranks(ALL)
 def test_optimizer_state_from_before_the_trainer_is_kept(ranks):
     x, y = ragged_data(48)

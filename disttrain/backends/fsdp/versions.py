@@ -28,6 +28,10 @@ class Fsdp2(Fsdp):
         replicas = getattr(self.accelerator.parallelism_config, "dp_replicate_size", 1)
         return f"HSDP {replicas} x {comm.world.size // replicas}" if replicas > 1 else "FSDP2"
 
+    def _refuse_unusual_parameters(self) -> None:
+        super()._refuse_unusual_parameters()
+        torch_compat.refuse_integer_parameters(self.parameters)
+
     def _find_units(self) -> dict[str, Unit]:
         return Unit2.find(self.module)
 
@@ -41,8 +45,6 @@ class Fsdp2(Fsdp):
         return module
 
     def _can_shard(self, parameter: nn.Parameter) -> bool:
-        if not (parameter.is_floating_point() or parameter.is_complex()):
-            return torch_compat.FSDP2_SHARDS_INTEGERS
         # For mixed precision, Accelerate casts a trainable complex parameter to its real part.
         return not (parameter.is_complex() and parameter.requires_grad and self.low_dtype is not None)
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from disttrain.errors import DisttrainError
 from disttrain.runtime import comm, messages
 
 T = TypeVar("T")
@@ -21,8 +22,9 @@ class Attempts:
         except Exception as error:  # Formulas and drivers fail in ways that we cannot list.
             if not self._has_failed:
                 # No Python warning, since a filter could turn that into an error on this rank alone.
+                reason = str(error) if isinstance(error, DisttrainError) else repr(error)
                 messages.logger.warning(
-                    "rank %d cannot measure %s, so the logs leave that out: %r", comm.world.rank, self._subject, error
+                    "rank %d cannot measure %s, so the logs leave that out: %s", comm.world.rank, self._subject, reason
                 )
             self._has_failed = True
             return fallback

@@ -95,7 +95,7 @@ class TrainingSignals:
         self._is_warm = True
 
     def _start_counting(self) -> None:
-        torch_compat.require_countable(self._trainer.model)
+        torch_compat.require_countable()
         self._counter = FlopCounter(self._flops)
         self._trainer.step.passes.around_computing = self._counter.counting
 
