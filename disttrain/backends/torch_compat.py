@@ -55,8 +55,9 @@ def _add_zeros_before_reducing(group: Any) -> None:
         if group.reduce_grads:
             for member in group.fsdp_params:
                 whole = getattr(member, "_unsharded_param", None)
-                is_unused = whole is not None and whole.requires_grad and whole.grad is None
-                if is_unused and member.unsharded_accumulated_grad is None:
+                if whole is None or not whole.requires_grad:
+                    continue
+                if whole.grad is None and member.unsharded_accumulated_grad is None:
                     whole.grad = torch.zeros_like(whole)
         post_backward(*arguments)
 

@@ -109,7 +109,7 @@ def _hookable(modules: Any) -> list[Any]:
     return [module for module in modules if not isinstance(module, torch.jit.ScriptModule)]
 
 
-def _recorded_event(device: torch.device) -> torch.Event:
+def _recorded_event(device: torch.device) -> Any:
     event = torch.Event(device, enable_timing=True)
     event.record()
     return event
