@@ -74,6 +74,7 @@ def test_one_of_two_ranks_is_killed_inside_a_save(tmp_path, config, victim, back
         assert "killed inside a save" in output and 0 < resumed_from(output) < UPDATES
 
 
+@pytest.mark.slow
 def test_a_second_live_run_is_refused_and_a_dead_one_leaves_no_lock(tmp_path):
     first = Forked(train, tmp_path, pause_at=4, workers=1)
     try:

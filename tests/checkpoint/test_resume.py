@@ -113,6 +113,7 @@ def test_every_point_between_updates_resumes_and_saving_changes_nothing(ranks):
         assert resumed.updates == list(range(int(name.split("-")[1]) + 1, UPDATES + 1))
 
 
+@pytest.mark.slow
 @on_ranks([CPU, DDP])
 def test_loader_workers_resume_beside_background_saves(ranks):
     check_resume(ranks.tmp, workers=2, background=True, event=Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED)

@@ -100,6 +100,7 @@ def lora():
     fine_tuning("--lora", "4")
 
 
+@pytest.mark.slow
 @verified_on([FSDP, ZERO3], [fine_tuning, lora])
 def test_verify_passes(verdict, script, layout):
     assert verdict.difference is None and verdict.plain_check is not None, verdict

@@ -94,6 +94,7 @@ def test_new_tokens_start_at_the_mean_of_the_loaded_ones(ranks, name):
     assert ranks.rank or "resized: model.embed_tokens.weight" in ranks.stdout.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gpt2", "bert", "t5"])
 @pytest.mark.parametrize(("change", "by_mean"), [(5, False), (-4, False), (None, True)])
 def test_other_ways_to_resize(tmp_path, name, change, by_mean):

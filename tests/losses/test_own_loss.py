@@ -310,6 +310,7 @@ def test_a_bad_batch_is_blamed(ranks):
     assert ("input holds NaN" in ranks.stdout.getvalue()) == (ranks.rank == 0)
 
 
+@pytest.mark.slow
 def test_a_compiled_model():
     model, expected = Scoring(over_tokens), weights_of(train(Scoring(over_tokens)))
     with told():

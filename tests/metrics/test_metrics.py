@@ -144,6 +144,7 @@ def test_metrics_on_the_trainer_see_every_micro_batch(ranks):
     assert found["recent"] == pytest.approx(losses[3] / 4 + losses[4] / 4 + losses[5] / 2)
 
 
+@pytest.mark.slow
 @on_ranks(MAIN)
 def test_metrics_never_hold_a_graph(ranks):
     model, stored, activations = Net(), Stored(), []

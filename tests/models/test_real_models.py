@@ -112,6 +112,7 @@ def train_a_resnet():
     print("checked on", trainer.backend.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "backend"),
     [

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -172,6 +173,8 @@ def test_a_hook_that_clamps_a_gradient_is_told(ranks):
 
 @on_ranks(OURS, part=["root", "block"])
 def test_torchscript(ranks, part):
+    # An earlier case's ZeRO-3 has replaced this for good, by a function that TorchScript cannot compile.
+    @patch.object(nn.functional, "linear", torch._C._nn.linear)
     def build():
         model = Net()
         if part == "block":

@@ -147,6 +147,7 @@ def outlive_the_other_rank(pids):
         assert not psutil.wait_procs([psutil.Process(pids[1])], timeout=60)[1]
 
 
+@pytest.mark.slow
 def test_a_finished_rank_does_not_wait_for_one_that_still_works():
     Forked(as_a_script, outlive_the_other_rank, [None, None], config="ddp", ranks=2).succeed()
 

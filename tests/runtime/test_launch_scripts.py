@@ -117,6 +117,7 @@ while :; do sleep 0.1; done
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [preempt, cancel, warn_and_cancel, cancel_in_a_burst])
 def test_the_slurm_script_waits_for_the_save_and_leaves_a_cancelled_job_cancelled(tmp_path, stop):
     finished = stopped(slurm_job(tmp_path, "configs/ddp.yaml", "train.py", python=SLOW_TO_STOP), stop, tmp_path)

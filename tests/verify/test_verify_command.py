@@ -130,6 +130,7 @@ finally:
     assert found["difference"]["description"].endswith(said) and not (tmp_path / "saved").exists()
 
 
+@pytest.mark.slow
 def test_a_script_without_a_trainer_proves_nothing(verify):
     status, _, err = verify(CONFIGS / "cpu.yaml", "print('hello')")
     assert status == 2 and "must run a trainer" in err and "hello" in err
