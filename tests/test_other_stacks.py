@@ -150,6 +150,17 @@ def test_a_scheduler_that_a_handler_builds_never_runs_on_a_shared_rate():
         assert [rate for (rate,) in seen] == pytest.approx([0.1, 0.1 / 3, 0.5 / 9, 0.7 / 9, 0.1])
 
 
+def test_a_shared_rate_that_is_replaced_and_never_overwritten_still_trains(pretend):
+    """timm's schedulers start on the tensor that is also the first rate, and then put a new one in its place."""
+    pretend("2.13.0")
+    trainer = toy_trainer(lr=torch.tensor(0.5))
+    (group,) = trainer.optimizer.param_groups
+    group["initial_lr"] = group["lr"]
+    trainer.add_event_handler(Events.STEP_COMPLETED, lambda: group.update(lr=group["initial_lr"] / 2))
+    trainer.run(toy_batches([1], [1]))
+    assert trainer.weights.full("w").tolist() == [-0.75]
+
+
 @pytest.mark.parametrize("background", [False, True])
 def test_saving_and_profiling_give_no_warning_of_torch(tmp_path, background):
     torch.storage._reset_warn_typed_storage_removal()

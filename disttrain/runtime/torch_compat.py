@@ -103,8 +103,11 @@ def _launcher_waits() -> bool:
 def refuse_shared_rates(optimizer: Optimizer) -> None:
     """torch 2.9's SequentialLR makes one tensor both the rate and the first rate.
 
-    Each step then overwrites what the schedule starts from, until a resume parts the two.
+    Each step then overwrites what the schedule starts from, until a resume parts the two. Later releases are left
+    alone, since other schedulers, such as timm's, share the tensor without writing to it.
     """
+    if release() >= (2, 10):
+        return
     for group in optimizer.param_groups:
         if isinstance(group.get("lr"), Tensor) and group["lr"] is group.get("initial_lr"):
             raise ConfigurationError(
