@@ -18,7 +18,7 @@ from disttrain.losses.joining import CannotJoin, Joiner, Rows, Shared
 
 # Outputs of more elements than this are examined on some of their positions and rows.
 SMALL = 2**20
-_FEWEST_POSITIONS = 4
+_FEWEST_POSITIONS, _MANY_CLASSES = 4, 1000
 
 
 @dataclass
@@ -289,8 +289,11 @@ def shortened(pair: Any, samples: int, share: float) -> Any:
 
 def shrunk(pair: Any, samples: int) -> tuple[Any, int]:
     """A small copy of a batch's outputs, and its number of rows."""
-    if (elements := elements_in(pair)) > SMALL:
-        pair = shortened(pair, samples, SMALL / elements)
+    # Scores for thousands of classes show no more of a loss than their positions do.
+    elements = elements_in(pair)
+    limit = SMALL // 8 if elements > _MANY_CLASSES * elements_in(pair[1]) else SMALL
+    if elements > limit:
+        pair = shortened(pair, samples, limit / elements)
     if (elements := elements_in(pair)) > SMALL:
         # The same rows of each block, in case the blocks are views.
         layout = Layout(next(views for views in (6, 4, 3, 2, 1) if samples % views == 0))

@@ -12,6 +12,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from disttrain import nested
 from disttrain.losses.tracing import Trace
+from disttrain.models.snapshot import MODULE_TABLES
 from disttrain.runtime import eager
 
 
@@ -136,8 +137,8 @@ def _numbers_in(value: Any, loosely: bool = False) -> list[Tensor]:
 
 
 def _members_of(value: Any) -> Any:
-    if isinstance(value, dict):  # A module's attributes hold its tables of children and parameters.
-        return [item for key, item in value.items() if key not in ("_modules", "_parameters", "_buffers")]
+    if isinstance(value, dict):  # A module's attributes hold its tables of children, parameters and hooks.
+        return [item for key, item in value.items() if key not in MODULE_TABLES]
     return nested.members(value) or [value]
 
 

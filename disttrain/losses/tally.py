@@ -123,6 +123,8 @@ class Tally:
         if not self.groups or not self.is_finite():
             return 1.0  # The guard deals with it.
         sums, factor = self.sums, None
+        if assumed is not None and batches == self.batches and np.array_equal(assumed, sums):
+            return 1.0
         for key in self.groups:
             used = np.frombuffer(key.guess) if assumed is None else assumed
             true_slopes = formula.slopes(sums + _constants(key), key.flow) / np.where(formula.adds, 1, self.batches)

@@ -19,7 +19,7 @@ from disttrain import nested
 from disttrain.models.layers import power_iteration_vectors
 from disttrain.models.running_statistics import keeps_statistics
 
-_MODULE_S_OWN = frozenset(vars(nn.Module()))
+MODULE_TABLES = frozenset(vars(nn.Module()))
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 # Past these, a table is taken for constant, and a list for a log that only grows.
 _MOST_ELEMENTS, _MOST_ITEMS, _DEEPEST = 2**26, 1024, 6
@@ -86,7 +86,7 @@ class _Search:
                 yield from ((name, item) for item in list(value.values() if isinstance(value, dict) else value))
         elif isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
             # Private: a module's tables. FSDP1 puts views of its parameters among the attributes while it runs.
-            ignored = _MODULE_S_OWN | value._parameters.keys()
+            ignored = MODULE_TABLES | value._parameters.keys()
             counts = not (keeps_statistics(value) or power_iteration_vectors(value))
             self.found += [Holder(vars(value), name, ignored=ignored), Holder(value._buffers, name, is_buffer=counts)]
             # A flag may record that a first call has added hooks, as in Transformers.
