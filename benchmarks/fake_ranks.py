@@ -22,7 +22,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from benchmarks.traffic import counting_traffic
 from disttrain import create_accelerator
 from disttrain.checkpoint import tensors
-from disttrain.checkpoint.saving import Saver, Snapshot
+from disttrain.checkpoint.saving import PendingSave, Saver
 from disttrain.runtime import comm, torch_compat
 
 _FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_RESHARD_AFTER_FORWARD": "true"}
@@ -53,7 +53,7 @@ def become_a_rank(rank: int, size: int, fsdp: bool) -> None:
         dist.reduce_scatter_tensor = _keep_own_part
     commit = Saver._commit
 
-    def commit_for_all(saver: Saver, snapshot: Snapshot, everyone: list[Any]) -> None:
+    def commit_for_all(saver: Saver, snapshot: PendingSave, everyone: list[Any]) -> None:
         _stand_in_for_the_other_writers(saver, snapshot, everyone)
         commit(saver, snapshot, everyone)
 
@@ -62,7 +62,7 @@ def become_a_rank(rank: int, size: int, fsdp: bool) -> None:
     assert (comm.world.rank, comm.world.size) == (rank, size)
 
 
-def _stand_in_for_the_other_writers(saver: Saver, snapshot: Snapshot, everyone: list[Any]) -> None:
+def _stand_in_for_the_other_writers(saver: Saver, snapshot: PendingSave, everyone: list[Any]) -> None:
     """Rank 0 has received copies of its own plan. Move each to its rank's rows, and give it a file."""
     global _seconds_of_simulation
     began = time.process_time()

@@ -15,12 +15,13 @@ with _private_names.explained():
         RankMismatchError,
     )
     from disttrain.events import EventEnum, Events, Priority
+    from disttrain.factories import create_supervised_evaluator, create_supervised_trainer
     from disttrain.loading import empty_weights, frozen
     from disttrain.losses.global_loss import global_loss
     from disttrain.optim.timing import on_plateau, per_epoch
     from disttrain.range_test import find_lr
     from disttrain.runtime.reproducible import make_reproducible
-    from disttrain.supervised import create_supervised_evaluator, create_supervised_trainer, predict
+    from disttrain.supervised import predict
 
 __version__ = "0.3.0"
 

@@ -105,15 +105,31 @@ class Events(EventEnum):
 
 
 class InnerEvents(EventEnum):
-    """Moments that only disttrain's own handlers use."""
+    """Moments that only disttrain's own handlers use, in order. They fire on all ranks."""
 
     # Before STARTED, once the data and the run's length are known. This is the moment to resume.
     PREPARED = "prepared"
-    # An update's loss and norm are finite and in the state, and a handler may still have it skipped.
+    # The script has moved the counters with `load_state_dict`, or has replaced the data.
+    STATE_LOADED = "state_loaded"
+    DATA_CHANGED = "data_changed"
+    # Before ITERATION_STARTED, when the window has been read and counted.
+    WINDOW_READ = "window_read"
+    # After ITERATION_STARTED, once it is known how the batches' losses combine.
+    ACCUMULATION_STARTED = "accumulation_started"
+    # The phases of a micro-batch, also of a filler. A handler may push on `step.phase` what lasts for that phase.
+    FORWARD_STARTED = "the forward pass"
+    LOSS_STARTED = "the loss"
+    BACKWARD_STARTED = "the backward pass"
+    # An update's loss and norm are in the state, and a handler may still set `state.skip_reason`.
     UPDATE_MEASURED = "update_measured"
-    # A check is about to end the run on all ranks, and the engine stands between two updates.
+    # The phase in which the optimizers step.
+    STEP_STARTED = "the optimizer's step"
+    # A check is about to end the run, and the engine stands between two updates.
     CHECK_FAILED = "check_failed"
 
+
+# The priorities of disttrain's own handlers that must come before or after any of the user's.
+BEFORE_ALL, AFTER_ALL = 2**62, -(2**62)
 
 COUNTED_IN_EPOCHS = (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED)
 # Fired for real batches only, so the ranks need not fire them equally often.

@@ -130,7 +130,7 @@ FAULTS = [
     # Logs
     Fault(
         "Every rank adds the whole norm to the logged one",
-        "supervised/totals.py",
+        "supervised/loss_totals.py",
         "elif comm.world.rank == 0:",
         "elif True:",
         "ddp-2",

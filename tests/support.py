@@ -43,7 +43,7 @@ def assert_no_fallback(layout, accelerator):
         assert kinds[0] == ("DistributedDataParallel" if layout.ranks > 1 else "Net")
     held = [shard.data for shard in trainer.weights.shards() if shard.data.numel()]
     assert {part.device.type for part in held} == {"cpu" if layout.offloads else layout.device}
-    assert ("offload" in trainer.backend.place) == (layout.offloads and layout.device != "cpu")
+    assert ("offload" in trainer.backend.placement) == (layout.offloads and layout.device != "cpu")
     holds_a_part = sum(part.numel() for part in held) < sum(p.numel() for p in Net().parameters())
     assert holds_a_part == (layout.is_sharded and layout.ranks > 1)
 

@@ -40,7 +40,7 @@ def test_no_module_imports_itself_by_any_path():
 @pytest.mark.parametrize("hiding_place", ["def later():", "if TYPE_CHECKING:"])
 def test_a_hidden_circle_is_found(hiding_place):
     sources = {name: path.read_text() for name, path in FILES.items()}
-    sources["disttrain.supervised.guard"] += f"{hiding_place}\n    from disttrain.supervised.trainer import Trainer"
+    sources["disttrain.supervised.options"] += f"{hiding_place}\n    from disttrain.supervised.trainer import Trainer"
     with pytest.raises(graphlib.CycleError):
         sort_modules(sources)
 

@@ -14,7 +14,7 @@ import disttrain
 from disttrain import DisttrainError, Events, create_supervised_trainer
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint, MLflowLogger, ProgressBar, TensorboardLogger, WandBLogger
-from disttrain.logs.sinks import courier
+from disttrain.logs.sinks import uploader
 from disttrain.metrics import Average, Loss, as_metric
 from disttrain.wording import masked
 from tests.forking import Forked
@@ -125,8 +125,8 @@ def test_errors(tmp_path, capsys, mistake):
 @pytest.mark.slow
 def test_a_tracker_s_url(capsys, monkeypatch):
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-    monkeypatch.setattr(courier, "CLOSING_SECONDS", 2)
-    monkeypatch.setattr(courier, "RUN_END_SECONDS", 2)
+    monkeypatch.setattr(uploader, "CLOSING_SECONDS", 2)
+    monkeypatch.setattr(uploader, "RUN_END_SECONDS", 2)
     with MLflowLogger(f"http://me:{MARKER}@127.0.0.1:{free_port()}") as logger:
         logger.watch(trainer := toy_trainer())
         trainer.run(toy_batches([1]))

@@ -52,7 +52,7 @@ _SECTIONS = {
 }
 # These print results, so only what they raise counts.
 _PRINTING = ("report/", "verify/", "cli/", "range_test/curve")
-_TELLING = re.compile(r"(Error|Damaged|Displaced|\.warn|\.tell|\.warning|\.error|\.add_note)$")
+_TELLING = re.compile(r"(Error|Damaged|Displaced|\.warn|\.warning|\.error|\.add_note)$")
 _NAMING_A_STEP = re.compile(r"progress\.|comm\.(?!warn|announce)")
 _PATTERN = re.compile(r"\w\|\w|\.\* ")
 

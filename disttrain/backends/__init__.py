@@ -8,21 +8,21 @@ from accelerate.utils import DistributedType
 from torch import nn
 from torch.optim import Optimizer
 
-from disttrain.backends import inference, masters, parts
+from disttrain.backends import inference, masters, submodules
 from disttrain.backends.ddp import DataParallel
-from disttrain.backends.follower import Follower
+from disttrain.backends.ema_teacher import EmaTeacher
 from disttrain.backends.frozen import Frozen
-from disttrain.backends.inventory import Inventory, refuse_wrapped, uncompiled
 from disttrain.backends.model import ON_META_DEVICE, DistributedModel
+from disttrain.backends.model_info import ModelInfo, refuse_wrapped, uncompiled
 from disttrain.backends.optimizers import fill_empty_state
 from disttrain.backends.parameters import Parameters
-from disttrain.backends.plan import Plan
+from disttrain.backends.plan import OptimizerPlan
 from disttrain.backends.precision import AutocastForward
 from disttrain.backends.replicated import Replicated
 from disttrain.backends.settings import FileSettings
 from disttrain.backends.startup import create_accelerator, join, settings_of
 from disttrain.backends.updater import Updater
-from disttrain.backends.updaters import Updaters
+from disttrain.backends.updaters import Optimizers
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
@@ -31,9 +31,9 @@ from disttrain.shards.lazy import StandIn
 __all__ = [
     "DistributedModel",
     "FileSettings",
+    "Optimizers",
     "Parameters",
     "Updater",
-    "Updaters",
     "backend_of",
     "create_accelerator",
     "follow",
@@ -63,9 +63,9 @@ def parameters_of(model: nn.Module) -> Parameters | None:
     return Parameters(link.backend) if link.updaters is None else link.updaters.parameters
 
 
-def _link_of(model: nn.Module) -> parts.Link | None:
+def _link_of(model: nn.Module) -> submodules.Link | None:
     link = vars(uncompiled(model)).get(_LINK)
-    return link if isinstance(link, parts.Link) else None
+    return link if isinstance(link, submodules.Link) else None
 
 
 def prepare(
@@ -76,7 +76,7 @@ def prepare(
     begin: Callable[[], None] = lambda: None,
     master_weights: bool = True,
     checks: Checks | None = None,
-) -> Updaters:
+) -> Optimizers:
     """Distribute a model and its optimizers as the accelerator's config says. The model is the result's `backend`.
 
     `begin` is called once all have been accepted, before the model is changed.
@@ -96,13 +96,13 @@ def prepare(
             )
         link.backend.wants_masters = master_weights
         if link.updaters is None or not link.updaters.are_for(optimizers):
-            plan = Plan(optimizers, link.backend.inventory, loss_fn, model_class.sharded, checks or Checks())
-            with inference.noting_hooks(link.backend.inventory):
+            plan = OptimizerPlan(optimizers, link.backend.info, loss_fn, model_class.sharded, checks or Checks())
+            with inference.noting_hooks(link.backend.info):
                 link.updaters = plan.updaters(link.backend, updater_class, came_later=True)
         return link.updaters
     is_known = link is not None and link.updaters is not None and link.updaters.are_for(optimizers)
-    plan = Plan(
-        optimizers, Inventory(model), loss_fn, model_class.sharded, checks or Checks(), may_have_lost_layers=is_known
+    plan = OptimizerPlan(
+        optimizers, ModelInfo(model), loss_fn, model_class.sharded, checks or Checks(), may_have_lost_layers=is_known
     )
     gets_masters = _check_masters(accelerator, model, optimizers, master_weights)
     if link is not None:
@@ -113,17 +113,17 @@ def prepare(
     if gets_masters := gets_masters and bool(masters.lacking(model)):
         masters.note_types(model)
         of_the_loss = set(loss_fn.modules()) - set(model.modules()) if isinstance(loss_fn, nn.Module) else set()
-        unsharded = [module for module in of_the_loss if not parts.owners_of(module)]
+        unsharded = [module for module in of_the_loss if not submodules.owners_of(module)]
         masters.widen([*unsharded, *(() if model_class.makes_masters else model.modules())], optimizers)
-    inventory = Inventory(model)
-    plan.note_state(inventory)
-    with inference.noting_hooks(inventory):
-        backend = model_class(accelerator, inventory)
+    info = ModelInfo(model)
+    plan.note_state(info)
+    with inference.noting_hooks(info):
+        backend = model_class(accelerator, info)
         updaters = plan.updaters(backend, updater_class, came_later=False)
     if backend.sharded:
-        parts.mark(backend)
+        submodules.mark(backend)
     if not backend.whole_weights and comm.world.size > 1:
-        parts.guard_state_dict(backend)
+        submodules.guard_state_dict(backend)
     backend.wants_masters = master_weights
     if gets_masters and not model_class.makes_masters:
         AutocastForward.install(uncompiled(model), backend.low_dtype, backend.device)
@@ -131,11 +131,11 @@ def prepare(
         comm.announce(
             f"the model is stored in 16 bits; it gets float32 master weights, and computes in {backend.precision}"
         )
-    vars(uncompiled(model))[_LINK] = parts.Link(backend, updaters)
+    vars(uncompiled(model))[_LINK] = submodules.Link(backend, updaters)
     return updaters
 
 
-def _refuse_frozen(model: nn.Module, link: parts.Link | None) -> None:
+def _refuse_frozen(model: nn.Module, link: submodules.Link | None) -> None:
     is_frozen = link is not None and isinstance(link.backend, Frozen)
     if is_frozen or any(isinstance(parameter, StandIn) for parameter in model.parameters()):
         raise ConfigurationError(
@@ -148,7 +148,7 @@ def freeze(accelerator: Accelerator, model: nn.Module, may_shard: bool, begin: C
     """Place a model that only runs. It is sharded if the config shards weights. `begin` is as for `prepare`."""
     if isinstance(earlier := backend_of(model), Frozen):
         return earlier
-    if any(_link_of(module) for module in model.modules()) or parts.owners_of(model):
+    if any(_link_of(module) for module in model.modules()) or submodules.owners_of(model):
         raise ConfigurationError(
             "A trainer has this model, or a part of it. For a reference model, pass a copy.deepcopy that was made "
             "before the trainer was created."
@@ -156,28 +156,28 @@ def freeze(accelerator: Accelerator, model: nn.Module, may_shard: bool, begin: C
     refuse_wrapped(model)
     begin()
     shards = may_shard and accelerator.num_processes > 1 and not _classes_for(accelerator)[0].whole_weights
-    backend = Frozen(accelerator, Inventory(model), shards)
+    backend = Frozen(accelerator, ModelInfo(model), shards)
     if shards:
-        parts.mark(backend)
-    vars(uncompiled(model))[_LINK] = parts.Link(backend)
+        submodules.mark(backend)
+    vars(uncompiled(model))[_LINK] = submodules.Link(backend)
     return backend
 
 
-def follow(leader: DistributedModel, shards: bool) -> Follower:
+def follow(leader: DistributedModel, shards: bool) -> EmaTeacher:
     """A frozen twin of a distributed model, which reads the weights that it is pointed to. All ranks call this."""
-    backend = Follower(leader, shards and leader.sharded and comm.world.size > 1)
+    backend = EmaTeacher(leader, shards and leader.sharded and comm.world.size > 1)
     if backend.is_lazy:
-        parts.mark(backend)
-    vars(backend.model)[_LINK] = parts.Link(backend)
+        submodules.mark(backend)
+    vars(backend.model)[_LINK] = submodules.Link(backend)
     return backend
 
 
 @contextmanager
 def for_inference(
-    backend: DistributedModel | parts.Borrowed, shards: bool
-) -> Iterator[DistributedModel | parts.Borrowed | inference.Detached]:
+    backend: DistributedModel | submodules.SubmoduleRunner, shards: bool
+) -> Iterator[DistributedModel | submodules.SubmoduleRunner | inference.Detached]:
     """Meanwhile, the ranks may call the model's modules in any order and any number of times."""
-    owners = backend.owners if isinstance(backend, parts.Borrowed) else [backend]
+    owners = backend.owners if isinstance(backend, submodules.SubmoduleRunner) else [backend]
     in_step = [owner for owner in owners if owner.sharded and not owner.whole_weights]
     with ExitStack() as stack:
         for owner in in_step:
@@ -185,22 +185,24 @@ def for_inference(
         yield inference.Detached(backend.model, in_step[0]) if in_step else backend
 
 
-def unprepared(accelerator: Accelerator, model: nn.Module, detaches: bool = False) -> DistributedModel | parts.Borrowed:
+def unprepared(
+    accelerator: Accelerator, model: nn.Module, detaches: bool = False
+) -> DistributedModel | submodules.SubmoduleRunner:
     """Distribute a model that no trainer has prepared, to evaluate it: a whole copy on each rank.
 
     A part of a sharded model, or a module that holds one, runs through that model's backend.
     `detaches` says that it will run inside `for_inference`, where any part can.
     """
-    if owners := parts.owners_of(model):
+    if owners := submodules.owners_of(model):
         if not detaches and not all(owner.runs_parts for owner in owners):
-            parts.refuse_shards(
+            submodules.refuse_shards(
                 model, "Give the evaluator the trainer's model, and a model_transform or a model_fn for the rest."
             )
-        return parts.Borrowed(model, owners)
+        return submodules.SubmoduleRunner(model, owners)
     refuse_wrapped(model)
     if any(parameter.is_meta for parameter in model.parameters()):
         raise ConfigurationError(ON_META_DEVICE)
-    return Replicated(accelerator, Inventory(model))
+    return Replicated(accelerator, ModelInfo(model))
 
 
 def _classes_for(accelerator: Accelerator) -> tuple[type[DistributedModel], type[Updater]]:
@@ -229,7 +231,7 @@ def _check_masters(accelerator: Accelerator, model: nn.Module, optimizers: Seque
             "out, or use DDP or FSDP without mixed_precision."
         )
     if wanted and not _offloads(accelerator):
-        masters.require_room(Inventory(model), optimizers, accelerator.device, comm.world.size if kind.sharded else 1)
+        masters.require_room(ModelInfo(model), optimizers, accelerator.device, comm.world.size if kind.sharded else 1)
     return wanted
 
 

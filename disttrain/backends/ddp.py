@@ -9,8 +9,8 @@ from accelerate.utils import DistributedDataParallelKwargs
 from torch import Tensor, nn
 
 from disttrain.backends import torch_compat
-from disttrain.backends.inventory import Inventory
 from disttrain.backends.model import ModelFn
+from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.replicated import Replicated
 from disttrain.errors import ConfigurationError
 from disttrain.models.batch_norm import hidden_from_ddp
@@ -39,12 +39,12 @@ class DataParallel(Replicated):
 
     name = "DDP"
 
-    def __init__(self, accelerator: Accelerator, inventory: Inventory) -> None:
-        if inventory.sparse and accelerator.device.type != "cpu":
+    def __init__(self, accelerator: Accelerator, info: ModelInfo) -> None:
+        if info.sparse and accelerator.device.type != "cpu":
             raise ConfigurationError(
-                f"DDP on GPUs cannot reduce the sparse gradient of {min(inventory.sparse)}. Set sparse=False."
+                f"DDP on GPUs cannot reduce the sparse gradient of {min(info.sparse)}. Set sparse=False."
             )
-        super().__init__(accelerator, inventory)
+        super().__init__(accelerator, info)
         self._wrap()
 
     def _follow_freezing(self) -> None:
@@ -62,7 +62,7 @@ class DataParallel(Replicated):
                 self._shell, init_sync=False, **torch_compat.NO_BUFFER_SYNC, **settings
             )
         handler.register_comm_hook(self.module)
-        self.parameters = self.inventory.parameters()
+        self.parameters = self.info.parameters()
         # DDP lays out its buckets by its first backward pass, and their layout decides the rounding.
         # A fixed first pass gives a resumed run the buckets of an unbroken one.
         with torch.enable_grad():
@@ -97,7 +97,7 @@ class DataParallel(Replicated):
         total = torch.zeros((), device=self.device)
         for name in names:
             parameter: Tensor = self.parameters[name]
-            if name in self.inventory.sparse:
+            if name in self.info.sparse:
                 first_row = torch.zeros(1, dtype=torch.long, device=self.device)
                 parameter = nn.functional.embedding(first_row, parameter, sparse=True)
             total = total + parameter.sum().real * 0

@@ -8,23 +8,23 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from disttrain.backends.inventory import Inventory
 from disttrain.backends.model import DistributedModel
+from disttrain.backends.model_info import ModelInfo
 from disttrain.models.buffers import copy_from_first_rank
-from disttrain.models.layers import has_max_norm
 from disttrain.models.memory import reserve
-from disttrain.shards import Place, Shard, copy_part
+from disttrain.models.stateful_layers import has_max_norm
+from disttrain.shards import Shard, ShardSpec, copy_part
 from disttrain.shards.lazy import LazyWeights
 
 
-def worth_sharding(inventory: Inventory, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
+def worth_sharding(info: ModelInfo, dtypes: Mapping[str, torch.dtype]) -> dict[str, Tensor]:
     """The outlines of the matrices, but for those that their layer writes to or flattens. Vectors stay whole."""
 
     def can_be_sharded(name: str) -> bool:
-        owner = inventory.owner(name)[0]
+        owner = info.owner(name)[0]
         return not isinstance(owner, (nn.RNNBase, torch.jit.ScriptModule)) and not has_max_norm(owner)
 
-    outlines = {name: torch.empty(shape, dtype=dtypes[name], device="meta") for name, shape in inventory.shapes.items()}
+    outlines = {name: torch.empty(shape, dtype=dtypes[name], device="meta") for name, shape in info.shapes.items()}
     return {
         name: found for name, found in outlines.items() if found.ndim > 1 and found.numel() and can_be_sharded(name)
     }
@@ -36,22 +36,22 @@ class Frozen(DistributedModel):
     name = "disttrain.frozen"
     runs_parts = True
 
-    def __init__(self, accelerator: Accelerator, inventory: Inventory, shards: bool) -> None:
-        super().__init__(accelerator, inventory)
+    def __init__(self, accelerator: Accelerator, info: ModelInfo, shards: bool) -> None:
+        super().__init__(accelerator, info)
         self.model.requires_grad_(False)
         dtypes = {name: parameter.dtype for name, parameter in self.parameters.items()}
-        self._outlines = worth_sharding(inventory, dtypes) if shards else {}
+        self._outlines = worth_sharding(info, dtypes) if shards else {}
         self._lazy = LazyWeights(self._outlines, self.device)
         for module in self.model.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(self.device))
         self._copy_from_first_rank(list(self.model.buffers()))
-        self.places = {}
+        self.specs = {}
         for name in list(self.parameters):
-            self._place(name)
-        for alias, name in inventory.aliases.items():
-            setattr(*inventory.owner(alias), self.parameters[name])
-        inventory.buffer_table.adopt()
+            self._spec(name)
+        for alias, name in info.aliases.items():
+            setattr(*info.owner(alias), self.parameters[name])
+        info.buffer_table.adopt()
         self._stay_frozen()
 
     def _stay_frozen(self) -> None:
@@ -61,9 +61,9 @@ class Frozen(DistributedModel):
         if self._outlines:
             self.model.register_forward_hook(_Freeing(self._lazy), always_call=True)
 
-    def _place(self, name: str) -> None:
+    def _spec(self, name: str) -> None:
         """One parameter at a time, so that the device never holds the whole model."""
-        parameter, shape = self.parameters[name], self.inventory.shapes[name]
+        parameter, shape = self.parameters[name], self.info.shapes[name]
         if hasattr(parameter, "ds_id"):
             from disttrain.backends.zero.stages import whole_copy_of
 
@@ -74,17 +74,17 @@ class Frozen(DistributedModel):
                 whole = parameter.detach().to(self.device, copy=True)
                 self._copy_from_first_rank([whole])
                 copy_part(whole, shard)
-            self.places[name], parameter = shard.place, self._lazy.stand_in(name)  # type: ignore[assignment]
+            self.specs[name], parameter = shard.spec, self._lazy.stand_in(name)  # type: ignore[assignment]
         else:
             if name in self._unfilled:
                 reserve(parameter, self.device)
             else:
                 parameter.data = parameter.data.to(self.device)
                 self._copy_from_first_rank([parameter])
-            self.places[name] = Place(name, shape, 0, parameter.numel(), self.accelerator.is_main_process)
+            self.specs[name] = ShardSpec(name, shape, 0, parameter.numel(), self.accelerator.is_main_process)
         if parameter is not self.parameters[name]:
             self.parameters[name] = parameter
-            setattr(*self.inventory.owner(name), parameter)
+            setattr(*self.info.owner(name), parameter)
 
     def _copy_from_first_rank(self, tensors: list[Tensor]) -> None:
         if self.accelerator.num_processes > 1:
@@ -94,7 +94,7 @@ class Frozen(DistributedModel):
         return [
             self._lazy.shard(name)
             if name in self._outlines
-            else Shard(self.places[name], self.parameters[name].detach())
+            else Shard(self.specs[name], self.parameters[name].detach())
             for name in (self.parameters if names is None else names)
         ]
 

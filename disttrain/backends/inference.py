@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from disttrain.backends import state_dicts
 from disttrain.backends.frozen import worth_sharding
-from disttrain.backends.inventory import Inventory, uncompiled
 from disttrain.backends.model import DistributedModel, ModelFn
+from disttrain.backends.model_info import ModelInfo, uncompiled
 from disttrain.backends.precision import AutocastForward, run_in
 from disttrain.shards import copy_part
 from disttrain.shards.lazy import LazyWeights
@@ -22,18 +22,18 @@ _SWITCHED_OFF = {"_is_fsdp_managed_module": False, "_compiled_call_impl": None}
 
 
 @contextmanager
-def noting_hooks(inventory: Inventory) -> Iterator[None]:
+def noting_hooks(info: ModelInfo) -> Iterator[None]:
     """Around the distribution of a model: the hooks and attributes that appear meanwhile are the backend's."""
 
     def hooks() -> set[int]:
-        modules = (module for module in inventory.modules.values() if not isinstance(module, torch.jit.ScriptModule))
+        modules = (module for module in info.modules.values() if not isinstance(module, torch.jit.ScriptModule))
         return {key for module in modules for table in _HOOKS for key in getattr(module, table)}
 
-    before, attributes = hooks(), {path: set(vars(module)) for path, module in inventory.modules.items()}
+    before, attributes = hooks(), {path: set(vars(module)) for path, module in info.modules.items()}
     yield
-    inventory.backend_hooks |= hooks() - before
-    for path, module in inventory.modules.items():
-        inventory.backend_attributes.setdefault(path, set()).update(vars(module).keys() - attributes[path])
+    info.backend_hooks |= hooks() - before
+    for path, module in info.modules.items():
+        info.backend_attributes.setdefault(path, set()).update(vars(module).keys() - attributes[path])
 
 
 class Detached:
@@ -51,26 +51,26 @@ class Detached:
 @contextmanager
 def detached(backend: DistributedModel, shards: bool) -> Iterator[None]:
     """The plain model holds a copy of the master weights meanwhile: in shards of our own, or whole. All ranks enter."""
-    inventory = backend.inventory
+    info = backend.info
     backend.reshard()
-    outlines = worth_sharding(inventory, {name: backend.master_dtype(name) for name in inventory.shapes})
+    outlines = worth_sharding(info, {name: backend.master_dtype(name) for name in info.shapes})
     lazy = LazyWeights(outlines if shards else {}, backend.device)
     weights: dict[str, Tensor] = {}
-    for name in inventory.shapes:
+    for name in info.shapes:
         weights[name] = backend.gather(backend.weights([name])[0])
         if shards and name in outlines:
             copy_part(weights[name], lazy.shard(name))
             weights[name] = lazy.stand_in(name)
     # ZeRO casts running statistics to the 16 bits of its weights.
-    for name, buffer in inventory.buffers().items():
-        if inventory.has_running_statistics and buffer.dtype == backend.low_dtype:
+    for name, buffer in info.buffers().items():
+        if info.has_running_statistics and buffer.dtype == backend.low_dtype:
             weights[name] = buffer.float()
-    with state_dicts.holding(inventory, weights, trainable=False), ExitStack() as undo:
-        for module in inventory.modules.values():
+    with state_dicts.holding(info, weights, trainable=False), ExitStack() as undo:
+        for module in info.modules.values():
             attributes = vars(module)
             changes: dict[str, Any] = {key: value for key, value in _SWITCHED_OFF.items() if key in attributes}
             for table in _HOOKS:
-                kept = ((key, hook) for key, hook in attributes[table].items() if key not in inventory.backend_hooks)
+                kept = ((key, hook) for key, hook in attributes[table].items() if key not in info.backend_hooks)
                 changes[table] = OrderedDict(kept)
             if isinstance(forward := attributes.get("forward"), AutocastForward):
                 changes["forward"] = forward.__wrapped__

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain.backends.inventory import STORED_TYPES, Inventory, plain_name, uncompiled
+from disttrain.backends.model_info import STORED_TYPES, ModelInfo, plain_name, uncompiled
 from disttrain.backends.precision import LOW_PRECISION
 from disttrain.errors import ConfigurationError
-from disttrain.models.layers import power_iteration_vectors
+from disttrain.models.stateful_layers import power_iteration_vectors
 from disttrain.runtime import capacity, comm
 
 TO_DECLINE = "pass master_weights=False, which trains in 16 bits and loses small steps"
@@ -27,14 +27,14 @@ def _is_narrow(tensor: Tensor) -> bool:
     return tensor.dtype in LOW_PRECISION.values()
 
 
-def require_room(inventory: Inventory, optimizers: Sequence[Optimizer], device: torch.device, shards: int) -> None:
+def require_room(info: ModelInfo, optimizers: Sequence[Optimizer], device: torch.device, shards: int) -> None:
     """All ranks call this. It counts no activations, so it refuses only what cannot fit."""
     has_moments = {
         id(p) for o in optimizers for group in o.param_groups if _has_two_moments(o) for p in group["params"]
     }
     needed = 0
-    for name, parameter in inventory.parameters().items():
-        size = torch.Size(inventory.shapes[name]).numel()
+    for name, parameter in info.parameters().items():
+        size = torch.Size(info.shapes[name]).numel()
         copies = 4 if id(parameter) in has_moments else 2
         needed += size * (4 * copies if parameter.requires_grad else parameter.element_size()) // shards
     (room,) = comm.merge("look at the memory", [capacity.memory_of(device) or float("inf")], [min])
@@ -70,14 +70,14 @@ def widen(modules: Iterable[nn.Module], optimizers: Sequence[Optimizer]) -> None
                 setattr(module, name, buffer.float())
 
 
-def narrow(inventory: Inventory) -> None:
+def narrow(info: ModelInfo) -> None:
     """Undo `note_types` and `widen`."""
-    types = vars(uncompiled(inventory.model)).pop(STORED_TYPES, {})
-    for name, parameter in inventory.parameters().items():
+    types = vars(uncompiled(info.model)).pop(STORED_TYPES, {})
+    for name, parameter in info.parameters().items():
         _convert(parameter, types.get(name, parameter.dtype), ())
-    for name, buffer in inventory.buffers().items():
-        setattr(*inventory.buffer_table.slots[name], buffer.to(types.get(name, buffer.dtype)))
-    inventory.buffer_table.adopt()
+    for name, buffer in info.buffers().items():
+        setattr(*info.buffer_table.slots[name], buffer.to(types.get(name, buffer.dtype)))
+    info.buffer_table.adopt()
 
 
 def _convert(parameter: nn.Parameter, dtype: torch.dtype, optimizers: Sequence[Optimizer]) -> None:

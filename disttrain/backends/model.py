@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from disttrain.backends import masters
 from disttrain.backends.call_order import CallOrder
-from disttrain.backends.inventory import Inventory
+from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.precision import LOW_PRECISION, LossScale, TorchLossScale, run_in
 from disttrain.errors import ConfigurationError
 from disttrain.models.buffers import copy_from_first_rank
@@ -22,7 +22,7 @@ from disttrain.models.modes import Modes
 from disttrain.models.usage import Usage
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
-from disttrain.shards import Place, Shard, locate
+from disttrain.shards import Shard, ShardSpec, locate
 from disttrain.shards.norms import ACCURATE_CPU_NORM_SIZE
 
 ModelFn = Callable[[Any, Any], Any]
@@ -33,7 +33,7 @@ ON_META_DEVICE = (
 )
 
 
-class Progress(Enum):
+class UpdateStage(Enum):
     """How far an update has come. It stays there if an exception cuts the update short."""
 
     BETWEEN_UPDATES = auto()
@@ -73,24 +73,24 @@ class DistributedModel:
     # The parameters that a sharded backend cannot take, and that stay plain and whole on every rank.
     left_whole: Collection[str] = ()
 
-    def __init__(self, accelerator: Accelerator, inventory: Inventory) -> None:
+    def __init__(self, accelerator: Accelerator, info: ModelInfo) -> None:
         self.accelerator = accelerator
         self.device: torch.device = accelerator.device
-        self.inventory, inventory.device = inventory, self.device
-        self.model = inventory.model
-        self.parameters = inventory.parameters()
+        self.info, info.device = info, self.device
+        self.model = info.model
+        self.parameters = info.parameters()
         self._choose_precision()
         # Whether trainable weights are never to be stepped in 16 bits.
         self.wants_masters = False
         self.usage, self.calls = Usage(), CallOrder()
-        self.modes = Modes(inventory.model, inventory.modules)
+        self.modes = Modes(info.model, info.modules)
         # The checks and the iteration of the trainer that is running, or ran last. Evaluators log against the latter.
         self.checks = Checks()
         self.iteration = 0
         self.in_window = False
         self._retired = False
-        self._progress = Progress.BETWEEN_UPDATES
-        inventory.require_same_on_all_ranks()
+        self._progress = UpdateStage.BETWEEN_UPDATES
+        info.require_same_on_all_ranks()
         self._unfilled = self._find_unfilled()
         if self.sharded:
             for parameter in self.model.parameters():
@@ -100,7 +100,7 @@ class DistributedModel:
 
     def _choose_precision(self) -> None:
         """The launcher's, or else the type that a model with master weights was stored in."""
-        types = list(self.inventory.types_before_masters.values())
+        types = list(self.info.types_before_masters.values())
         self.has_masters = bool(types)
         self.precision = str(self.accelerator.mixed_precision)
         if self.precision == "no":
@@ -133,15 +133,15 @@ class DistributedModel:
             copy_from_first_rank([*filled, *self.model.buffers()], self.device)
 
     def _locate_shards(self) -> None:
-        self.parameters = self.inventory.parameters()
-        self.inventory.buffer_table.adopt()
+        self.parameters = self.info.parameters()
+        self.info.buffer_table.adopt()
         self._trainable = [parameter.requires_grad for parameter in self.parameters.values()]
         everyone = comm.gather_objects("locate the shards", [self._local_length(name) for name in self.parameters])
-        self.places: dict[str, Place] = {}
+        self.specs: dict[str, ShardSpec] = {}
         for name, lengths in zip(self.parameters, zip(*everyone, strict=True), strict=True):
-            shape = self.inventory.shapes[name]
+            shape = self.info.shapes[name]
             start, owned = locate(lengths, comm.world.rank, math.prod(shape))
-            self.places[name] = Place(name, shape, start, lengths[comm.world.rank], owned)
+            self.specs[name] = ShardSpec(name, shape, start, lengths[comm.world.rank], owned)
 
     def _local_length(self, name: str) -> int:
         return self.local_part(name, self.parameters[name]).numel()
@@ -149,8 +149,8 @@ class DistributedModel:
     def _note_placement(self) -> None:
         on_host = any(self._weight(name).is_cpu for name in self.parameters)
         self.is_offloaded = on_host and self.device.type != "cpu"
-        self.place = f"{self.device.type} with offload" if self.is_offloaded else self.device.type
-        self._norms_are_accurate = not on_host or self.inventory.largest() <= ACCURATE_CPU_NORM_SIZE
+        self.placement = f"{self.device.type} with offload" if self.is_offloaded else self.device.type
+        self._norms_are_accurate = not on_host or self.info.largest() <= ACCURATE_CPU_NORM_SIZE
 
     @functools.cached_property
     def loss_scale(self) -> LossScale:
@@ -161,7 +161,7 @@ class DistributedModel:
 
     def is_unchanged(self) -> bool:
         """Whether the user's model still has the parameters that were distributed."""
-        return list(map(id, self.inventory.parameters().values())) == list(map(id, self.parameters.values()))
+        return list(map(id, self.info.parameters().values())) == list(map(id, self.parameters.values()))
 
     def require_unchanged(self) -> None:
         if self._retired or not self.is_unchanged():
@@ -178,7 +178,7 @@ class DistributedModel:
 
     def own_modules(self) -> dict[str, nn.Module]:
         """The user's, without the wrappers that a backend has put among them."""
-        return self.inventory.modules
+        return self.info.modules
 
     def foreign(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
         """Those of `parameters` that are not the model's."""
@@ -201,9 +201,9 @@ class DistributedModel:
             parameter.grad = None
 
     def begin_window(self, length: int, sync_each_batch: bool) -> None:
-        if self._progress is not Progress.BETWEEN_UPDATES:
+        if self._progress is not UpdateStage.BETWEEN_UPDATES:
             self._forget_unfinished_update()
-            self._progress = Progress.BETWEEN_UPDATES
+            self._progress = UpdateStage.BETWEEN_UPDATES
         trainable = [parameter.requires_grad for parameter in self.parameters.values()]
         if trainable != self._trainable:
             self.keep_masters()
@@ -274,7 +274,7 @@ class DistributedModel:
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add `weight` times this loss's gradient to the global gradient."""
         comm.serve_the_others()
-        self._progress = Progress.ACCUMULATING
+        self._progress = UpdateStage.ACCUMULATING
         self.usage.visited.clear()
         # The backends average over the ranks, but the weights already add up to 1 over all of them.
         self._backward(loss, weight * comm.world.size)
@@ -287,33 +287,37 @@ class DistributedModel:
     def end_window(self) -> None:
         """Afterwards, `gradients` are reduced and unscaled."""
         comm.serve_the_others()
-        self._progress, self.in_window = Progress.REDUCED, False
+        self._progress, self.in_window = UpdateStage.REDUCED, False
         self.loss_scale.unscale(self.gradients)
         self.loss_scale.end_window()
 
-    def clip_with_accelerate(self, limit: float, norm_type: float, others: Sequence[Tensor] = ()) -> Tensor | None:
-        """Clip, and return the norm before. Return None, untouched, where Accelerate would get it wrong.
-
-        `others` are parameters beside the model's, which every rank holds whole.
-        """
+    def accelerate_can_clip(self, norm_type: float, others: Collection[Tensor]) -> bool:
+        """Whether `accelerator.clip_grad_norm_` is right here. `others` are parameters beside the model's."""
         # Under fp16 it would unscale a second time: handlers were shown unscaled gradients already.
         if self.precision == "fp16" or norm_type not in self.accelerate_clips or not self._norms_are_accurate:
-            return None
-        if (self.sharded and (others or self.left_whole)) or any(map(_has_a_drifting_norm, others)):
-            return None
-        parameters = [*self.parameters.values(), *others]
-        if not self.sharded and any(p.grad is not None and p.grad.is_sparse for p in parameters):
-            return None
-        norm: Tensor = self.accelerator.clip_grad_norm_(parameters, limit, norm_type)
-        return norm
+            return False
+        if self.sharded:
+            return not (others or self.left_whole)
+        if any(map(_has_a_drifting_norm, others)):
+            return False
+        return not any(p.grad is not None and p.grad.is_sparse for p in (*self.parameters.values(), *others))
+
+    def clipping(self) -> AbstractContextManager[Any]:
+        """Around `accelerator.clip_grad_norm_`."""
+        return nullcontext()
 
     def usage_checksum(self) -> int:
         """Equal on ranks whose backward passes reached the same parameters."""
         return self.usage.checksum()
 
-    def observe_gradients(self, observer: Callable[[Tensor], None] | None) -> None:
-        """Show `observer` each parameter's whole gradient from each local micro-batch."""
-        self.usage.observer = observer
+    @contextmanager
+    def observing_gradients(self, observer: Callable[[Tensor | None], None]) -> Iterator[None]:
+        """Show `observer` each parameter's whole gradient from each local micro-batch, as the backward pass gets it."""
+        self.usage.observers.append(observer)
+        try:
+            yield
+        finally:
+            self.usage.observers.remove(observer)
 
     def stepping(self, usage_agrees: bool, number: int) -> AbstractContextManager[Any]:
         """Around the optimizers' steps, which are the run's `number`th.
@@ -328,12 +332,12 @@ class DistributedModel:
 
     def finish_update(self) -> None:
         """Called once the optimizer has stepped."""
-        self._progress = Progress.BETWEEN_UPDATES
+        self._progress = UpdateStage.BETWEEN_UPDATES
         self.loss_scale.note_step()
 
     def discard_update(self, overflow: bool) -> None:
         """Drop this window's gradients. `overflow` lowers the loss scale."""
-        self._progress = Progress.BETWEEN_UPDATES
+        self._progress = UpdateStage.BETWEEN_UPDATES
         if overflow:
             self.loss_scale.note_overflow()
 
@@ -346,7 +350,7 @@ class DistributedModel:
         """The master weights. After writing to them, call `weights_changed` on all ranks."""
         chosen = self.parameters if names is None else names
         with torch.no_grad():
-            return [Shard(self.places[name], self._weight(name).detach()) for name in chosen]
+            return [Shard(self.specs[name], self._weight(name).detach()) for name in chosen]
 
     def _weight(self, name: str) -> Tensor:
         return self.local_part(name, self.parameters[name])
@@ -357,21 +361,21 @@ class DistributedModel:
         with torch.no_grad():
             for name in self.trainable_names() if names is None else names:
                 gradient = self.parameters[name].grad
-                shards.append(Shard(self.places[name], None if gradient is None else self.local_part(name, gradient)))
+                shards.append(Shard(self.specs[name], None if gradient is None else self.local_part(name, gradient)))
         return shards
 
     def gather(self, shard: Shard) -> Tensor:
         """A copy of the whole tensor in master precision, on all ranks. An absent gradient reads as zeros."""
-        place = shard.place
-        comm.meet(f"gather {place.name}")
-        whole = torch.zeros(place.numel, dtype=self.master_dtype(place.name), device=self.device)
-        if shard.data is not None and (place.owned or not self.sharded):
-            part = whole[place.start : place.start + place.length].copy_(shard.data.to_dense().reshape(-1))
+        spec = shard.spec
+        comm.meet(f"gather {spec.name}")
+        whole = torch.zeros(spec.numel, dtype=self.master_dtype(spec.name), device=self.device)
+        if shard.data is not None and (spec.owned or not self.sharded):
+            part = whole[spec.start : spec.start + spec.length].copy_(shard.data.to_dense().reshape(-1))
             if shard.scale != 1:
                 part.div_(shard.scale)
         if self.sharded and comm.world.size > 1:
             torch.distributed.all_reduce(whole)
-        return whole.view(place.shape)
+        return whole.view(spec.shape)
 
     def gather_weights(self) -> dict[str, Tensor]:
         """Call on all ranks. Rank 0 gets all weights on the host, and the others get {}."""

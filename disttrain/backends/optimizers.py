@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,10 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain.backends.needs import Needs, Verdict, needs_of
+from disttrain.backends.optimizer_kind import Classification, OptimizerKind, needs_of
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
+
+# The optimizers of all trainers. They may step shards, which differ between ranks by design.
+trainers_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 _INSISTS = re.compile(r"assert (callable\()?closure(?! is None)|if (closure is None|not closure):\s+raise")
 # By name, for those that cannot be tried out.
@@ -84,16 +88,16 @@ def refuse_overlap(optimizers: Sequence[Optimizer], names: Sequence[Sequence[str
 
 def needs_whole_tensors(optimizer: Optimizer, dimensions: list[list[int]], checks: Checks) -> bool:
     """For a sharded backend, on all ranks. Refuses an optimizer that neither shards nor whole tensors can serve."""
-    verdict = needs_of(optimizer, dimensions) if comm.world.rank == 0 else Verdict(Needs.ELEMENTS)
+    verdict = needs_of(optimizer, dimensions) if comm.world.rank == 0 else Classification(OptimizerKind.ELEMENTS)
     (needs, doubt), kinds = comm.broadcast_object("try the optimizer", verdict), _class_names(optimizer)
     tried = f"A copy of it could not be tried on small tensors on the CPU: {doubt}."
-    if needs is Needs.EVERYTHING:
+    if needs is OptimizerKind.EVERYTHING:
         raise ConfigurationError(
             f"{kinds[0]} couples its tensors: the step of one depends on the others, or on its place among them, and "
             "no rank of a sharded model has them all. If that comes from a clipping of its own, switch it off and pass "
             "max_grad_norm to the trainer. Otherwise use DDP."
         )
-    if doubt and needs is Needs.TENSORS:
+    if doubt and needs is OptimizerKind.TENSORS:
         checks.stop(
             "optimizers",
             f"{kinds[0]} will see each tensor whole, but on one rank only. That gives the one-process update unless "
@@ -110,7 +114,7 @@ def needs_whole_tensors(optimizer: Optimizer, dimensions: list[list[int]], check
             f"{kinds[0]} will see shards, not whole tensors. That gives the one-process update only if it treats "
             f"each element alone; `disttrain verify` checks it. {tried}",
         )
-    return needs is Needs.TENSORS
+    return needs is OptimizerKind.TENSORS
 
 
 def fill_empty_state(optimizer: Optimizer) -> None:

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain.backends.inventory import plain_name
 from disttrain.backends.model import DistributedModel
+from disttrain.backends.model_info import plain_name
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
-from disttrain.shards import Place, Shard, whole_shard
+from disttrain.shards import Shard, ShardSpec, whole_shard
 
 LOSS_PREFIX = "loss_fn."
 
@@ -47,10 +47,10 @@ class Parameters:
         """Whether every rank holds this parameter whole, and the backend does not know of it."""
         return name in self.of_loss or name in self.backend.left_whole
 
-    def place(self, name: str) -> Place:
+    def spec(self, name: str) -> ShardSpec:
         if name in self.of_loss:
-            return whole_shard(self.of_loss[name], name, owned=comm.world.rank == 0).place
-        return self.backend.places[name]
+            return whole_shard(self.of_loss[name], name, owned=comm.world.rank == 0).spec
+        return self.backend.specs[name]
 
     def master_dtype(self, name: str) -> torch.dtype:
         return self.of_loss[name].dtype if name in self.of_loss else self.backend.master_dtype(name)
@@ -63,17 +63,17 @@ class Parameters:
             return self.backend.weights(names)
         chosen = list(self.by_name if names is None else names)
         of_model = iter(self.backend.weights(name for name in chosen if name not in self.of_loss))
-        return [Shard(self.place(n), self.of_loss[n].detach()) if n in self.of_loss else next(of_model) for n in chosen]
+        return [Shard(self.spec(n), self.of_loss[n].detach()) if n in self.of_loss else next(of_model) for n in chosen]
 
     def gradients(self, names: Iterable[str] | None = None) -> list[Shard]:
         if not self.of_loss:
             return self.backend.gradients(names)
         chosen = self.trainable_names() if names is None else list(names)
         of_model = iter(self.backend.gradients([name for name in chosen if name not in self.of_loss]))
-        return [Shard(self.place(n), self.of_loss[n].grad) if n in self.of_loss else next(of_model) for n in chosen]
+        return [Shard(self.spec(n), self.of_loss[n].grad) if n in self.of_loss else next(of_model) for n in chosen]
 
     def gather(self, shard: Shard) -> Tensor:
-        name = shard.place.name
+        name = shard.spec.name
         if name not in self.of_loss:
             return self.backend.gather(shard)
         comm.meet(f"gather {name}")
@@ -95,6 +95,3 @@ class Parameters:
         self.backend.clear_gradients()
         for parameter in self.of_loss.values():
             parameter.grad = None
-
-    def clip_with_accelerate(self, limit: float, norm_type: float) -> Tensor | None:
-        return self.backend.clip_with_accelerate(limit, norm_type, list(self.of_loss.values()))

@@ -4,45 +4,45 @@ from collections.abc import Sequence
 
 from torch.optim import Optimizer
 
-from disttrain.backends.apart import OwnerUpdater, ShardUpdater
-from disttrain.backends.inventory import Inventory
 from disttrain.backends.model import DistributedModel
+from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.optimizers import check_parameters, needs_whole_tensors
 from disttrain.backends.parameters import Parameters, held_by
+from disttrain.backends.sharded_optimizers import OwnerUpdater, ShardUpdater
 from disttrain.backends.updater import Idle, Updater, WholeState
-from disttrain.backends.updaters import Updaters
+from disttrain.backends.updaters import Optimizers
 from disttrain.errors import RankMismatchError
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
 
 
-class Plan:
+class OptimizerPlan:
     """`may_have_lost_layers` accepts optimizers that an earlier trainer of a replicated model had."""
 
     def __init__(
         self,
         optimizers: Sequence[Optimizer],
-        inventory: Inventory,
+        info: ModelInfo,
         loss_fn: object,
         sharded: bool,
         checks: Checks,
         may_have_lost_layers: bool = False,
     ) -> None:
         self._optimizers = optimizers
-        self._of_loss = held_by(optimizers, loss_fn, inventory.model)
+        self._of_loss = held_by(optimizers, loss_fn, info.model)
         if not may_have_lost_layers:
-            check_parameters(optimizers, inventory.parameters(), self._of_loss)
-        self.note_state(inventory)
+            check_parameters(optimizers, info.parameters(), self._of_loss)
+        self.note_state(info)
         self._require_same_on_all_ranks()
-        shapes = inventory.shapes | {name: tuple(parameter.shape) for name, parameter in self._of_loss.items()}
+        shapes = info.shapes | {name: tuple(parameter.shape) for name, parameter in self._of_loss.items()}
         self._need_whole_tensors = [
             sharded
             and needs_whole_tensors(optimizer, [[len(shapes[n]) for n in names] for names in before.groups], checks)
             for optimizer, before in zip(optimizers, self._before, strict=True)
         ]
 
-    def note_state(self, inventory: Inventory) -> None:
-        known = inventory.parameters() | self._of_loss
+    def note_state(self, info: ModelInfo) -> None:
+        known = info.parameters() | self._of_loss
         self._before = [WholeState.of(optimizer, known) for optimizer in self._optimizers]
 
     def _require_same_on_all_ranks(self) -> None:
@@ -53,7 +53,7 @@ class Plan:
                 f"The ranks built different optimizers ({comm.describe_ranks(everyone)}). Build the same on every rank."
             )
 
-    def updaters(self, backend: DistributedModel, own_class: type[Updater], came_later: bool) -> Updaters:
+    def updaters(self, backend: DistributedModel, own_class: type[Updater], came_later: bool) -> Optimizers:
         """`own_class` is the backend's. `came_later` says that the optimizers were built on the distributed model."""
         parameters = Parameters(backend, self._of_loss)
         classes: list[type[Updater]] = []
@@ -74,4 +74,4 @@ class Plan:
             kind(parameters, optimizer, None if came_later else before)
             for kind, optimizer, before in zip(classes, self._optimizers, self._before, strict=True)
         ]
-        return Updaters(parameters, members, last)
+        return Optimizers(parameters, members, last)

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
-from disttrain.shards import Place, Shard
+from disttrain.shards import Shard, ShardSpec
 
 
 def is_dtensor(value: Any) -> bool:
@@ -42,7 +42,7 @@ def shard_of(name: str, tensor: Any) -> Shard | None:
     owned = not any(index for axis, index in enumerate(position) if axis not in cuts)
     if not tensor.numel():
         owned = comm.world.rank == 0
-    return Shard(Place(name, shape, first_row * math.prod(shape[1:]), local.numel(), owned), local)
+    return Shard(ShardSpec(name, shape, first_row * math.prod(shape[1:]), local.numel(), owned), local)
 
 
 def distribute_like(whole: Tensor, template: Any) -> Tensor:

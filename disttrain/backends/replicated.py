@@ -1,6 +1,7 @@
 """A whole model on every rank, without communication: one process, and evaluation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,10 +10,10 @@ from accelerate.utils import DynamoBackend
 from torch import Tensor
 
 from disttrain.backends import masters
-from disttrain.backends.inventory import Inventory, uncompiled
 from disttrain.backends.model import DistributedModel, ModelFn
+from disttrain.backends.model_info import ModelInfo, uncompiled
+from disttrain.backends.optimizers import trainers_optimizers
 from disttrain.backends.precision import AutocastForward
-from disttrain.models import replicas
 from disttrain.runtime import comm
 
 
@@ -20,8 +21,8 @@ class Replicated(DistributedModel):
     name = "single process"
     whole_weights = True
 
-    def __init__(self, accelerator: Accelerator, inventory: Inventory) -> None:
-        super().__init__(accelerator, inventory)
+    def __init__(self, accelerator: Accelerator, info: ModelInfo) -> None:
+        super().__init__(accelerator, info)
         self._reserve(self.device)
         self.module = self.model.to(self.device)
         self._start_from_first_rank()
@@ -36,10 +37,12 @@ class Replicated(DistributedModel):
     def _call(self, model_fn: ModelFn, x: Any) -> Any:
         return model_fn(self._callable, x)
 
-    def observe_gradients(self, observer: Callable[[Tensor], None] | None) -> None:
+    @contextmanager
+    def observing_gradients(self, observer: Callable[[Tensor | None], None]) -> Iterator[None]:
         if not self.usage.watching:
             self.usage.watch(self.parameters)
-        super().observe_gradients(observer)
+        with super().observing_gradients(observer):
+            yield
 
     def _follow_freezing(self) -> None:
         if self.usage.watching:
@@ -48,12 +51,12 @@ class Replicated(DistributedModel):
     def keep_masters(self) -> None:
         if self.wants_masters and masters.lacking(self.model):
             masters.note_types(self.model)
-            masters.widen(self.model.modules(), list(replicas.trainers_optimizers))
+            masters.widen(self.model.modules(), list(trainers_optimizers))
             self._follow_types()
 
     def drop_masters(self, checkpoint: object) -> None:
         self.wants_masters = False
-        masters.narrow(self.inventory)
+        masters.narrow(self.info)
         self._follow_types()
         comm.announce(
             f"{checkpoint} was trained without master weights, so the run goes on in 16 bits, which loses small "
@@ -63,6 +66,6 @@ class Replicated(DistributedModel):
     def _follow_types(self) -> None:
         self._choose_precision()
         vars(self).pop("loss_scale", None)
-        self.inventory.buffer_table.adopt()
+        self.info.buffer_table.adopt()
         AutocastForward.install(uncompiled(self.model), self.low_dtype if self.has_masters else None, self.device)
         self._follow_freezing()

@@ -20,9 +20,9 @@ from disttrain.errors import ConfigurationError, require_count
 from disttrain.runtime import (
     comm,
     hardware,
+    preflight,
     private_names,
     process_group,
-    roll_call,
     shutdown,
     stalls,
     torch_compat,
@@ -158,13 +158,13 @@ def _device_to_come(kwargs: dict[str, Any]) -> torch.device:
 def _take_roll_call(
     device: torch.device, check_machine: Callable[[], None], backend: str | None, timeout: timedelta | None
 ) -> None:
-    if roll_call.seats:
+    if preflight.device_infos:
         return
     if process_group.is_started():
         backend = process_group.backend_for(device)
     # NCCL refuses two ranks on one GPU. Whoever chooses gloo for GPUs means to share one.
-    roll_call.take(device, check_machine, may_share=backend == "gloo", timeout=timeout)
-    if note := hardware.idle_gpus(roll_call.seats):
+    preflight.take(device, check_machine, may_share=backend == "gloo", timeout=timeout)
+    if note := hardware.idle_gpus(preflight.device_infos):
         _notes.append(note)
 
 

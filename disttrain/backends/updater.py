@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from disttrain.backends.parameters import Parameters
 from disttrain.errors import ConfigurationError
 from disttrain.nested import to_device
-from disttrain.shards import Place, Shard, copy_part
+from disttrain.shards import Shard, ShardSpec, copy_part
 
 # Optimizer state that is one number per parameter, even when the parameter is a single number too.
 _SCALAR_STATE = ("step", "mu_product", "eta", "mu")
@@ -102,9 +102,9 @@ class Updater:
         """Whether a rank that has any of a parameter's state has all of it."""
         return not self.backend.sharded
 
-    def place(self, name: str) -> Place:
+    def spec(self, name: str) -> ShardSpec:
         """The elements of a parameter whose state this rank keeps."""
-        return self.parameters.place(name)
+        return self.parameters.spec(name)
 
     def speaker_of(self, names: list[str]) -> int:
         """A rank that steps some of these parameters, and so has the counts that their group keeps."""
@@ -130,18 +130,18 @@ class Updater:
         state = {}
         for key, value in self.states.get(stepped, {}).items():
             per_element = isinstance(value, Tensor) and value.shape == stepped.shape and key not in _SCALAR_STATE
-            state[key] = Shard(self.place(name), self._local_part(name, value)) if per_element else value
+            state[key] = Shard(self.spec(name), self._local_part(name, value)) if per_element else value
         return state
 
     @torch.no_grad()
     def allocate_state(self, name: str, key: str, dtype: torch.dtype | None = None) -> Shard:
         """This rank's part of a state that exists per element. It starts as zeros if it is new."""
         if (stepped := self._stepped(name)) is None:
-            return Shard(self.place(name), None)
+            return Shard(self.spec(name), None)
         state = self.states[stepped]
         if key not in state:
             state[key] = torch.zeros_like(stepped, dtype=dtype)
-        return Shard(self.place(name), self._local_part(name, state[key]))
+        return Shard(self.spec(name), self._local_part(name, state[key]))
 
     def set_state_value(self, name: str, key: str, value: Any) -> None:
         """Set a state that exists once per parameter, such as the step count."""
@@ -166,9 +166,9 @@ class Updater:
 
     def _shard_state(self, before: WholeState) -> None:
         for name, state in before.state.items():
-            place = self.place(name)
+            spec = self.spec(name)
             for key, value in state.items():
-                if not isinstance(value, Tensor) or key in _SCALAR_STATE or value.shape != place.shape:
+                if not isinstance(value, Tensor) or key in _SCALAR_STATE or value.shape != spec.shape:
                     self.set_state_value(name, key, value)
                     continue
                 # State of the parameter's type follows the master weights, and any other keeps its own.

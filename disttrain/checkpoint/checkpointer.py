@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from disttrain.checkpoint import plain
-from disttrain.checkpoint.folder import Position
+from disttrain.checkpoint import serialization
+from disttrain.checkpoint.folder import CheckpointId
 from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
-from disttrain.checkpoint.saving import Snapshot
+from disttrain.checkpoint.saving import PendingSave
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 from disttrain.shards import Shard, whole_shard
@@ -24,7 +24,7 @@ class Checkpointer:
             part.require_plain()
             part.leave_out_frozen(only_trainable)
 
-    def capture(self, position: Position, score: float | None) -> Snapshot:
+    def capture(self, position: CheckpointId, score: float | None) -> PendingSave:
         summary = {"iteration": position.iteration, "epoch": position.epoch, "score": score, "ranks": comm.world.size}
         contents = Contents(summary=summary)
         for part in self._parts:
@@ -33,14 +33,14 @@ class Checkpointer:
         with comm.failing_together("collect the state to save", CheckpointError):
             if comm.world.rank == 0:
                 arrays: dict[str, Tensor] = {}
-                encoded = plain.encode(contents.state, "state", arrays)
+                encoded = serialization.encode(contents.state, "state", arrays)
                 contents.shards |= {key: whole_shard(array, key) for key, array in arrays.items()}
             owned = {
-                key: Shard(shard.place, shard.data.detach().to_dense())
+                key: Shard(shard.spec, shard.data.detach().to_dense())
                 for key, shard in contents.shards.items()
-                if shard.data is not None and shard.place.owned and (shard.place.length or not shard.place.numel)
+                if shard.data is not None and shard.spec.owned and (shard.spec.length or not shard.spec.numel)
             }
-        return Snapshot(position, owned, encoded, contents.summary)
+        return PendingSave(position, owned, encoded, contents.summary)
 
     def go_back(self, stored: Stored) -> None:
         """Restore a checkpoint that the run itself has left behind."""

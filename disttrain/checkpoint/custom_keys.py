@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from disttrain.backends import DistributedModel, state_dicts
-from disttrain.checkpoint import plain
+from disttrain.checkpoint import serialization
 from disttrain.errors import CheckpointError
 from disttrain.models.buffers import is_sparse
 from disttrain.runtime import comm
@@ -28,18 +28,18 @@ def capture(backend: DistributedModel, outlines: dict[str, Tensor]) -> dict[str,
 
 
 def _describe(backend: DistributedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
-    tensors = weights | backend.inventory.buffers()
+    tensors = weights | backend.info.buffers()
     storages = {name: tensor.untyped_storage() for name, tensor in tensors.items() if not is_sparse(tensor)}
     names = {_identity(tensors[name]): name for name in storages}
     keys, sources, values = [], {}, {}
-    for key, value in state_dicts.state_dict_from(backend.inventory, tensors).items():
+    for key, value in state_dicts.state_dict_from(backend.info, tensors).items():
         if isinstance(value, Tensor) and is_sparse(value):
             if key not in tensors:
                 continue
             sources[key] = key
         elif isinstance(value, Tensor) and _identity(value) in names:
             sources[key] = names[_identity(value)]
-        elif isinstance(value, Tensor) or plain.is_plain(value):
+        elif isinstance(value, Tensor) or serialization.is_plain(value):
             values[key] = value
         else:
             continue

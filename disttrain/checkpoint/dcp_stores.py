@@ -53,7 +53,7 @@ class _Summing(io.RawIOBase):
     def writable(self) -> bool:
         return True
 
-    def tell(self) -> int:
+    def warn(self) -> int:
         return self.size
 
     def write(self, data: Any) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from disttrain.backends import DistributedModel, state_dicts
-from disttrain.checkpoint import left_out, model_state, pretrained
+from disttrain.checkpoint import frozen_checksums, model_state, pretrained
 from disttrain.checkpoint.pieces import AsPublished, LiveTensors, StoredTensors, Tensors, WholeTensors
 from disttrain.checkpoint.reading import Stored, find, open_checkpoint
 from disttrain.checkpoint.staging import Staging
@@ -20,7 +20,7 @@ from disttrain.checkpoint.weights import average_named, kind_of_weights
 from disttrain.errors import CheckpointError, ConfigurationError, require_count, require_flag
 from disttrain.models.buffers import is_sparse
 from disttrain.paths import GIVEN, location
-from disttrain.runtime import comm, dry_run, private_names
+from disttrain.runtime import comm, private_names, verifying
 from disttrain.wording import shown
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -62,7 +62,7 @@ def export_weights(
     """
     _check_source("export_weights", source)
     path, dtype, overwrite = location("file", file), _parse_dtype(dtype), require_flag("overwrite", overwrite)
-    if dry_run.observer is not None:
+    if verifying.observer is not None:
         return
     comm.expect_all("export_weights")
     staging = Staging(path.parent, [path.name], {})
@@ -101,7 +101,7 @@ def export_pretrained(
     _check_source("export_pretrained", source)
     path, dtype, overwrite = location("folder", folder), _parse_dtype(dtype), require_flag("overwrite", overwrite)
     require_count("max_file_bytes", max_file_bytes)
-    if dry_run.observer is not None:
+    if verifying.observer is not None:
         return
     comm.expect_all("export_pretrained")
     with _opened(source, ema) as (found, origin):
@@ -150,8 +150,8 @@ def _stored_types(source: Stored | _Trained) -> dict[str, torch.dtype]:
         described = source.state.get("model", {})
         types = {name: getattr(torch, kind) for name, kind in described.get("types", {}).items()}
         return _with_aliases(types, described.get("aliases", {}))
-    inventory = source.backend.inventory
-    return _with_aliases(inventory.stored_types, inventory.aliases)
+    info = source.backend.info
+    return _with_aliases(info.stored_types, info.aliases)
 
 
 def _with_aliases(types: dict[str, torch.dtype], aliases: Mapping[str, str]) -> dict[str, torch.dtype]:
@@ -181,7 +181,9 @@ def _state_dict_of(source: Stored | _Trained, ema: str | None, staging: Staging)
     """The tensors, and the name of the one behind each key of the plain model's state dict."""
     tensors: Tensors
     if isinstance(source, Stored):
-        left_out.require_whole(source, "Export it as an adapter, with export_pretrained, or export from the trainer.")
+        frozen_checksums.require_whole(
+            source, "Export it as an adapter, with export_pretrained, or export from the trainer."
+        )
         tensors, described = StoredTensors(source, ema), source.state["model"]
         if "custom" in described or described["extra"]:
             return _in_memory(staging.on_first_rank(model_state.state_dict_of, source, ema) or {})
@@ -189,11 +191,11 @@ def _state_dict_of(source: Stored | _Trained, ema: str | None, staging: Staging)
         # An older checkpoint lists the keys that a hook added, but does not hold them.
         present = {*tensors.outlines, *described.get("sparse", {})}
         keys = [key for key in keys if aliases.get(key, key) in present]
-    elif state_dicts.saves_in_its_own_way(inventory := source.backend.inventory) or inventory.extra_state():
+    elif state_dicts.saves_in_its_own_way(info := source.backend.info) or info.extra_state():
         # Such a state dict is more than the weights, and a hook may read any of them.
         return _in_memory(source.full_state_dict())
     else:
-        tensors, keys, aliases = LiveTensors(source.backend), inventory.state_keys, inventory.aliases
+        tensors, keys, aliases = LiveTensors(source.backend), info.state_keys, info.aliases
     # Strict loading wants a tied weight under each of its names.
     names = {key: aliases.get(key, key) for key in keys}
     for key in [key for key, name in names.items() if name not in tensors.outlines]:
@@ -219,7 +221,7 @@ def _folder_of(source: Stored | _Trained, tensors: Tensors, origin: str) -> tupl
     if isinstance(source, Stored):
         described = source.state["model"].get("pretrained")
     else:
-        described = pretrained.describe(source.backend.inventory, model_state.outlines_of(source.backend))
+        described = pretrained.describe(source.backend.info, model_state.outlines_of(source.backend))
     if described is None:
         raise CheckpointError(
             f"The model of {origin} has no config of Transformers or peft. Export a .safetensors file."
@@ -227,7 +229,7 @@ def _folder_of(source: Stored | _Trained, tensors: Tensors, origin: str) -> tupl
     if "problem" in described:
         raise CheckpointError(described["problem"])
     if isinstance(source, Stored) and not tensors.outlines.keys() >= set(described["keys"].values()):
-        left_out.require_whole(source, "Export from the trainer.")
+        frozen_checksums.require_whole(source, "Export from the trainer.")
     return dict(described["files"]), described["keys"]
 
 

@@ -21,7 +21,7 @@ _NAME = re.compile(r"update-(\d{8,})-epoch-(\d{4,})(-end)?")
 _UNFINISHED, _DISCARDED, _DAMAGED = ".partial", ".discarded", ".damaged"
 
 
-class Position(NamedTuple):
+class CheckpointId(NamedTuple):
     """A point between updates. One update can be followed by three: within an epoch, at its end, in the next."""
 
     iteration: int
@@ -33,14 +33,14 @@ class Position(NamedTuple):
         return f"update-{self.iteration:08d}-epoch-{self.epoch:04d}{'-end' if self.epoch_ended else ''}"
 
     @classmethod
-    def parse(cls, name: str) -> Position | None:
+    def parse(cls, name: str) -> CheckpointId | None:
         found = _NAME.fullmatch(name)
         position = cls(int(found[1]), int(found[2]), bool(found[3])) if found else None
         return position if position and position.name == name else None
 
 
-def position_of_path(path: Location) -> Position:
-    position = Position.parse(path.name)
+def position_of_path(path: Location) -> CheckpointId:
+    position = CheckpointId.parse(path.name)
     assert position is not None
     return position
 
@@ -82,7 +82,7 @@ class _Folder(Generic[P]):
                 self._reported.add(path)
                 comm.announce(f"keeping {path}, since it is a link or holds files that disttrain did not write")
 
-    def give_up_after(self, position: Position) -> None:
+    def give_up_after(self, position: CheckpointId) -> None:
         """The newest go first, so that a kill leaves a run that once existed."""
         for path in reversed(self.checkpoints()):
             if position_of_path(path) <= position:
@@ -112,23 +112,23 @@ class DiskFolder(_Folder[Path]):
     """A checkpoint gets its name, and loses it, in one rename."""
 
     def checkpoints(self) -> list[Path]:
-        found = {position: path for path in self.path.glob("update-*") if (position := Position.parse(path.name))}
+        found = {position: path for path in self.path.glob("update-*") if (position := CheckpointId.parse(path.name))}
         return [path for _, path in sorted(found.items()) if path.is_dir() and _our_files(path)]
 
-    def unfinished(self, position: Position) -> Path:
+    def unfinished(self, position: CheckpointId) -> Path:
         return self.path / (position.name + _UNFINISHED)
 
-    def begin(self, position: Position) -> None:
+    def begin(self, position: CheckpointId) -> None:
         self.unfinished(position).mkdir(parents=True, exist_ok=True)
 
-    def commit(self, position: Position) -> None:
+    def commit(self, position: CheckpointId) -> None:
         _sync(self.unfinished(position))
         self.unfinished(position).rename(self.path / position.name)
         _sync(self.path)
 
     def sweep(self) -> list[str]:
         """Delete what a failed or killed process left. Returns the names of the saves that it did not finish."""
-        left = [path for path in sorted(self.path.glob("update-*.*")) if Position.parse(path.stem)]
+        left = [path for path in sorted(self.path.glob("update-*.*")) if CheckpointId.parse(path.stem)]
         for path in left:
             if path.suffix in (_UNFINISHED, _DISCARDED) and path.is_dir() and not path.is_symlink():
                 _delete(path)
@@ -151,13 +151,13 @@ class StoreFolder(_Folder[RemotePath]):
     which are deleted, from a checkpoint that has lost its manifest, which is damaged.
     """
 
-    def _listing(self) -> tuple[dict[Position, list[str]], set[Position]]:
+    def _listing(self) -> tuple[dict[CheckpointId, list[str]], set[CheckpointId]]:
         """Each checkpoint's own files, and those that are marked."""
-        files: dict[Position, list[str]] = {}
+        files: dict[CheckpointId, list[str]] = {}
         marked = set()
         for key in self.path.objects():
             name, _, file = key.partition("/")
-            if position := Position.parse(name.removesuffix(_UNFINISHED)):
+            if position := CheckpointId.parse(name.removesuffix(_UNFINISHED)):
                 if name.endswith(_UNFINISHED) and not file:
                     marked.add(position)
                 elif name == position.name and OUR_FILES.fullmatch(file):
@@ -168,19 +168,19 @@ class StoreFolder(_Folder[RemotePath]):
         files, marked = self._listing()
         return [self.path / found.name for found in sorted(files) if found not in marked or MANIFEST in files[found]]
 
-    def _mark(self, position: Position) -> RemotePath:
+    def _mark(self, position: CheckpointId) -> RemotePath:
         return self.path / (position.name + _UNFINISHED)
 
-    def unfinished(self, position: Position) -> RemotePath:
+    def unfinished(self, position: CheckpointId) -> RemotePath:
         return self.path / position.name
 
-    def begin(self, position: Position) -> None:
+    def begin(self, position: CheckpointId) -> None:
         self._mark(position).write_bytes(b"")
         self.unfinished(position).mkdir()
         # An earlier attempt may have succeeded without our hearing of it.
         (self.unfinished(position) / MANIFEST).unlink()
 
-    def commit(self, position: Position) -> None:
+    def commit(self, position: CheckpointId) -> None:
         with suppress(OSError):  # The manifest has made it count, and the next sweep takes the mark away.
             self._mark(position).unlink()
 

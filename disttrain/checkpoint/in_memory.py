@@ -29,7 +29,7 @@ class InMemory:
         for entry in self.state.values():
             if isinstance(entry, dict) and "by_rank" in entry:  # Only rank 0 has what all ranks gave.
                 entry["by_rank"] = comm.broadcast_object("share the optimizer state", entry["by_rank"])
-        self.shapes = {key: shard.place.shape for key, shard in contents.shards.items()}
+        self.shapes = {key: shard.spec.shape for key, shard in contents.shards.items()}
         self._values = {key: s.data.to("cpu", copy=True) for key, s in contents.shards.items() if s.data is not None}
         # A rank that holds nothing of a tensor is still asked for its type.
         local = {key: values.dtype for key, values in self._values.items()}
@@ -44,7 +44,7 @@ class InMemory:
 
     def read_into(self, shards: Mapping[str, Shard]) -> None:
         for key, shard in shards.items():
-            if shard.data is not None and shard.place.length:
+            if shard.data is not None and shard.spec.length:
                 shard.data.copy_(self._values[key].view(shard.data.shape))
 
     def read_whole(self, keys: Collection[str]) -> dict[str, Tensor]:

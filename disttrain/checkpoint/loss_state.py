@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from disttrain.backends import Parameters, parts
-from disttrain.checkpoint import plain
+from disttrain.backends import Parameters, submodules
+from disttrain.checkpoint import serialization
 from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.models.buffers import Buffers, is_sparse
-from disttrain.models.replicas import checksums
+from disttrain.models.checksums import checksums
 from disttrain.runtime import comm
 from disttrain.shards import Shard
 
@@ -31,7 +31,7 @@ class LossPart(Part):
 
     def _shards(self) -> dict[str, Shard]:
         shards = self._parameters.weights(self._parameters.of_loss)
-        return {key_of(self._parameters, shard.place.name): shard for shard in shards}
+        return {key_of(self._parameters, shard.spec.name): shard for shard in shards}
 
     def capture(self, contents: Contents) -> None:
         contents.shards |= self._shards()
@@ -40,7 +40,7 @@ class LossPart(Part):
 
     def check(self, stored: Stored) -> None:
         theirs = {key: shape for key, shape in stored.tensors.shapes.items() if key.startswith("loss/")}
-        ours = {key: shard.place.shape for key, shard in self._shards().items()}
+        ours = {key: shard.spec.shape for key, shard in self._shards().items()}
         for key in ours | theirs:
             if ours.get(key) != theirs.get(key):
                 there, here = (list(shapes[key]) if key in shapes else "missing" for shapes in (theirs, ours))
@@ -73,7 +73,7 @@ class LossStatePart(Part):
         self._device = backend.device
         of_model, stepped = set(map(id, backend.model.modules())), set(map(id, parameters.of_loss.values()))
         modules = {path: m for path, m in loss_fn.named_modules() if id(m) not in of_model} if is_module else {}
-        own = set(map(id, backend.foreign(parts.own_parameters(loss_fn)))) - stepped if is_module else set()
+        own = set(map(id, backend.foreign(submodules.own_parameters(loss_fn)))) - stepped if is_module else set()
         self._buffers = Buffers(modules.items())
         self._parameters = {name: p for name, p in loss_fn.named_parameters() if id(p) in own} if is_module else {}
         self._with_extra_state = {
@@ -92,7 +92,7 @@ class LossStatePart(Part):
 
     def require_plain(self) -> None:
         with comm.failing_together("check the state to save", CheckpointError):
-            plain.encode(self._extra_state(), "The loss's extra state", {})
+            serialization.encode(self._extra_state(), "The loss's extra state", {})
 
     def capture(self, contents: Contents) -> None:
         tensors, extra = self._tensors(), self._extra_state()

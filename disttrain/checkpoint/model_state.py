@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from disttrain.backends import DistributedModel, state_dicts
-from disttrain.backends.inventory import Inventory
-from disttrain.checkpoint import custom_keys, left_out, plain, pretrained
+from disttrain.backends.model_info import ModelInfo
+from disttrain.checkpoint import custom_keys, frozen_checksums, pretrained, serialization
 from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
@@ -26,13 +26,13 @@ class ModelPart(Part):
         self._backend = backend
         self._trainable_at_first = self._trainable()
         # The frozen weights as the script made them, if a checkpoint is to leave those out.
-        self._body: dict[str, left_out.Checksums] | None = None
+        self._body: dict[str, frozen_checksums.Checksums] | None = None
 
     def leave_out_frozen(self, wanted: bool) -> None:
         """All ranks call this when a run starts, before any resume."""
         if not wanted:
             self._body = None
-        elif state_dicts.loads_in_its_own_way(self._backend.inventory) and self._adds_entries():
+        elif state_dicts.loads_in_its_own_way(self._backend.info) and self._adds_entries():
             raise CheckpointError(
                 "The model's hooks add entries to its state dict and read them back, perhaps with its frozen weights. "
                 "Leave only_trainable out."
@@ -44,13 +44,13 @@ class ModelPart(Part):
         described = _capture(self._backend)[0].get("custom", {})
         return comm.broadcast_object("look at the state dict's entries", bool(described.get("values")))
 
-    def _checksums(self, names: Iterable[str], with_roundings: bool = True) -> dict[str, left_out.Checksums]:
+    def _checksums(self, names: Iterable[str], with_roundings: bool = True) -> dict[str, frozen_checksums.Checksums]:
         self._backend.reshard()
-        return left_out.checksums_of(self._backend.weights(names), with_roundings)
+        return frozen_checksums.checksums_of(self._backend.weights(names), with_roundings)
 
     def _unchanged_body(self) -> dict[str, dict[str, Any]]:
         """A weight that has been unfrozen or edited since is saved like any other."""
-        body, shapes = self._body or {}, self._backend.inventory.shapes
+        body, shapes = self._body or {}, self._backend.info.shapes
         now = self._checksums([name for name in body if not self._backend.parameters[name].requires_grad], False)
         unchanged = (name for name, checksums in now.items() if checksums.items() <= body[name].items())
         return {name: {"shape": list(shapes[name]), "checksums": body[name]} for name in unchanged}
@@ -58,7 +58,7 @@ class ModelPart(Part):
     def _describe_folder(self) -> dict[str, Any] | None:
         """What an export needs, so that it needs no model. A model that cannot be exported must still be saved."""
         try:
-            return pretrained.describe(self._backend.inventory, outlines_of(self._backend))
+            return pretrained.describe(self._backend.info, outlines_of(self._backend))
         except Exception as error:
             return {"problem": f"The model could not be described when it was saved. {error}"}
 
@@ -67,7 +67,7 @@ class ModelPart(Part):
 
     def require_plain(self) -> None:
         with comm.failing_together("check the state to save", CheckpointError):
-            plain.encode(self._backend.inventory.extra_state(), "The model's extra state", {})
+            serialization.encode(self._backend.info.extra_state(), "The model's extra state", {})
 
     def capture(self, contents: Contents) -> None:
         contents.state["model"], shards = _capture(self._backend)
@@ -84,13 +84,13 @@ class ModelPart(Part):
         contents.summary["backend"] = self._backend.name
 
     def check(self, stored: Stored) -> None:
-        require_same_model(stored, self._backend.inventory)
+        require_same_model(stored, self._backend.info)
 
     def compare(self, stored: Stored) -> None:
         if self._was_trained_without_masters(stored):
             self._backend.drop_masters(stored.path)
-        if body := left_out.left_out_of(stored):
-            left_out.require_same_body(stored, self._checksums(body))
+        if body := frozen_checksums.left_out_of(stored):
+            frozen_checksums.require_same_body(stored, self._checksums(body))
 
     def _was_trained_without_masters(self, stored: Stored) -> bool:
         keys, flags = weight_keys(stored, None), self._trainable_at_first | stored.state["requires_grad"]
@@ -112,7 +112,7 @@ class ModelPart(Part):
                 backend.parameters[name].requires_grad_(trainable)
             backend.keep_masters()
             backend.modes.load(state["model"].get("modes", {}))
-            restore(stored, backend.inventory, backend.weights())
+            restore(stored, backend.info, backend.weights())
             if state["loss_scale"] is not None:
                 backend.loss_scale.load(*state["loss_scale"])
             if "loss_scale_hysteresis" in state:
@@ -137,35 +137,35 @@ class NoModelPart(Part):
 
 def outlines_of(backend: DistributedModel) -> dict[str, Tensor]:
     """Each master weight's shape and type, on the meta device."""
-    shapes = backend.inventory.shapes
+    shapes = backend.info.shapes
     return {name: torch.empty(shape, dtype=backend.master_dtype(name), device="meta") for name, shape in shapes.items()}
 
 
 def _capture(backend: DistributedModel) -> tuple[dict[str, Any], dict[str, Shard]]:
-    inventory = backend.inventory
+    info = backend.info
     backend.reshard()
-    shards = {f"model/{shard.place.name}": shard for shard in backend.weights()}
+    shards = {f"model/{shard.spec.name}": shard for shard in backend.weights()}
     sparse = {}
-    for name, buffer in inventory.buffers().items():
+    for name, buffer in info.buffers().items():
         if is_sparse(buffer):
             sparse[name] = _sparse_parts(buffer)
         else:
             shards[f"model/{name}"] = whole_shard(buffer, name, comm.world.rank == 0)
     described = {
-        "keys": inventory.state_keys,
-        "aliases": inventory.aliases,
-        "extra": inventory.extra_state(),
+        "keys": info.state_keys,
+        "aliases": info.aliases,
+        "extra": info.extra_state(),
         "sparse": sparse,
         "modes": backend.modes.changed_in_run(),
     }
     saved_as = {name: backend.master_dtype(name) for name in backend.parameters}
-    saved_as |= {name: buffer.dtype for name, buffer in inventory.buffers().items()}
+    saved_as |= {name: buffer.dtype for name, buffer in info.buffers().items()}
     described["types"] = {
         name: str(dtype).removeprefix("torch.")
-        for name, dtype in inventory.stored_types.items()
+        for name, dtype in info.stored_types.items()
         if dtype != saved_as.get(name, dtype) and dtype.is_floating_point
     }
-    if state_dicts.saves_in_its_own_way(inventory):
+    if state_dicts.saves_in_its_own_way(info):
         described["custom"] = custom_keys.capture(backend, outlines_of(backend))
     return described, shards
 
@@ -195,16 +195,16 @@ def weight_keys(stored: Stored, ema: str | None) -> dict[str, str]:
     return keys | {name: key for name, key in averaged.items() if key in stored.tensors.shapes}
 
 
-def require_same_model(stored: Stored, inventory: Inventory) -> None:
+def require_same_model(stored: Stored, info: ModelInfo) -> None:
     theirs = {name: stored.tensors.shapes[key] for name, key in weight_keys(stored, None).items()}
     described = stored.state["model"]
     theirs |= {name: tuple(parts["shape"]) for name, parts in described.get("sparse", {}).items()}
-    theirs |= {name: tuple(found["shape"]) for name, found in left_out.left_out_of(stored).items()}
+    theirs |= {name: tuple(found["shape"]) for name, found in frozen_checksums.left_out_of(stored).items()}
     # A module may resize a buffer as it trains, or fill one that was None. Older checkpoints lack those that a hook
     # keeps out of the state dict.
-    slots = inventory.buffer_table.slots
-    needed = set() if state_dicts.saves_in_its_own_way(inventory) else inventory.buffer_table.at_first
-    ours = inventory.shapes | {name: theirs.get(name, ()) for name in slots if name in theirs or name in needed}
+    slots = info.buffer_table.slots
+    needed = set() if state_dicts.saves_in_its_own_way(info) else info.buffer_table.at_first
+    ours = info.shapes | {name: theirs.get(name, ()) for name in slots if name in theirs or name in needed}
     faults = [f"it lacks {name}" for name in ours if name not in theirs]
     faults += [f"the model lacks {name}" for name in theirs if name not in ours]
     faults += [
@@ -212,8 +212,8 @@ def require_same_model(stored: Stored, inventory: Inventory) -> None:
         for name, shape in ours.items()
         if theirs.get(name, shape) != shape
     ]
-    same_extra_state = described["extra"].keys() == inventory.extra_state().keys()
-    if not faults and (described["aliases"] != inventory.aliases or not same_extra_state):
+    same_extra_state = described["extra"].keys() == info.extra_state().keys()
+    if not faults and (described["aliases"] != info.aliases or not same_extra_state):
         faults = ["it ties other weights, or has other extra state"]
     if faults:
         more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
@@ -223,25 +223,25 @@ def require_same_model(stored: Stored, inventory: Inventory) -> None:
         )
 
 
-def restore(stored: Stored, inventory: Inventory, weights: list[Shard], ema: str | None = None) -> None:
+def restore(stored: Stored, info: ModelInfo, weights: list[Shard], ema: str | None = None) -> None:
     keys = weight_keys(stored, ema)
-    body = left_out.left_out_of(stored)
-    stored.tensors.read_into({keys[shard.place.name]: shard for shard in weights if shard.place.name not in body})
-    slots, described = inventory.buffer_table.slots, stored.state["model"]
+    body = frozen_checksums.left_out_of(stored)
+    stored.tensors.read_into({keys[shard.spec.name]: shard for shard in weights if shard.spec.name not in body})
+    slots, described = info.buffer_table.slots, stored.state["model"]
     dense = stored.tensors.read_whole([keys[name] for name in slots if name in keys])
-    inventory.restore_buffers({name: dense[keys[name]] for name in slots if name in keys} | _sparse_buffers(stored))
-    inventory.load_extra_state(described["extra"])
-    if described.get("custom", {}).get("values") and state_dicts.loads_in_its_own_way(inventory):
+    info.restore_buffers({name: dense[keys[name]] for name in slots if name in keys} | _sparse_buffers(stored))
+    info.load_extra_state(described["extra"])
+    if described.get("custom", {}).get("values") and state_dicts.loads_in_its_own_way(info):
         tensors = _whole_tensors(stored, None)
-        state_dicts.run_load_hooks(inventory, tensors, custom_keys.state_dict(described["custom"], tensors))
+        state_dicts.run_load_hooks(info, tensors, custom_keys.state_dict(described["custom"], tensors))
 
 
-def restore_what_is_no_tensor(stored: Stored, inventory: Inventory) -> None:
+def restore_what_is_no_tensor(stored: Stored, info: ModelInfo) -> None:
     """For `weights=`, which may load another model than was saved: sparse buffers and extra state, where they fit."""
-    slots, extra = inventory.buffer_table.slots, stored.state["model"]["extra"]
-    inventory.restore_buffers({name: buffer for name, buffer in _sparse_buffers(stored).items() if name in slots})
-    if extra.keys() >= inventory.extra_state().keys():
-        inventory.load_extra_state(extra)
+    slots, extra = info.buffer_table.slots, stored.state["model"]["extra"]
+    info.restore_buffers({name: buffer for name, buffer in _sparse_buffers(stored).items() if name in slots})
+    if extra.keys() >= info.extra_state().keys():
+        info.load_extra_state(extra)
 
 
 def _whole_tensors(stored: Stored, ema: str | None) -> dict[str, Tensor]:

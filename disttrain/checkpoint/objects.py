@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from disttrain.backends import prepared
-from disttrain.checkpoint import plain
+from disttrain.checkpoint import serialization
 from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
@@ -58,13 +58,13 @@ def require_plain(to_save: Mapping[str, Any], accelerator: Accelerator | None) -
     states = {name: _capture(name, found, accelerator)[0] for name, found in to_save.items()}
     with comm.failing_together("check the state to save", CheckpointError):
         for name, state in states.items():
-            plain.encode(state, f"to_save[{name!r}].state_dict()", {})
+            serialization.encode(state, f"to_save[{name!r}].state_dict()", {})
 
 
 def _own_shards(name: str, found: Any) -> dict[str, Shard]:
     if not hasattr(found, "checkpoint_shards"):
         return {}
-    return {f"objects/{name}/{shard.place.name}": shard for shard in found.checkpoint_shards()}
+    return {f"objects/{name}/{shard.spec.name}": shard for shard in found.checkpoint_shards()}
 
 
 def _capture(name: str, found: Any, accelerator: Accelerator | None) -> tuple[Any, dict[str, Shard]]:
@@ -77,7 +77,7 @@ def _capture(name: str, found: Any, accelerator: Accelerator | None) -> tuple[An
         key = "/".join(["objects", name, *map(str, path)])
         shard = prepared.shard_of(key, tensor) or whole_shard(tensor.full_tensor(), key, comm.world.rank == 0)
         assert shard.data is not None
-        shards[key] = Shard(shard.place, shard.data.contiguous())
+        shards[key] = Shard(shard.spec, shard.data.contiguous())
         return {_SHARDED: key}
 
     return _replace(found.state_dict(), prepared.is_dtensor, take), shards
@@ -132,7 +132,7 @@ def capture_by_rank(prefix: str, state: Any, layout: str) -> tuple[Any, dict[str
     arrays: dict[str, Tensor] = {}
     with comm.failing_together(f"collect {prefix}", CheckpointError):
         # The state is kept as text, so that opening the checkpoint does not read every rank's tensors.
-        text = json.dumps(plain.encode(state, prefix, arrays))
+        text = json.dumps(serialization.encode(state, prefix, arrays))
     shards = {f"{prefix}/rank {comm.world.rank}/{key}": whole_shard(array, key) for key, array in arrays.items()}
     return {_BY_RANK: comm.gather_on_first(f"gather {prefix}", text), "prefix": prefix, "layout": layout}, shards
 
@@ -149,7 +149,7 @@ def read_plain(stored: Stored, prefix: str, text: str) -> Any:
     """A value that was kept as JSON text, with its arrays under `prefix`."""
     arrays = stored.tensors.read_whole([key for key in stored.tensors.shapes if key.startswith(prefix)])
     by_key = {key.removeprefix(prefix): array for key, array in arrays.items()}
-    return plain.decode(json.loads(text), by_key, stored.device)
+    return serialization.decode(json.loads(text), by_key, stored.device)
 
 
 def _is_marked(value: Any, mark: str) -> bool:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from disttrain import nested
-from disttrain.backends import Updater, Updaters, prepared
-from disttrain.checkpoint import objects, plain
+from disttrain.backends import Optimizers, Updater, prepared
+from disttrain.checkpoint import objects, serialization
 from disttrain.checkpoint.differences import differences
 from disttrain.checkpoint.loss_state import key_of
 from disttrain.checkpoint.part import Contents, Part, numbered
@@ -25,7 +25,7 @@ _COUNTERS = ("step",)
 _FIX = "Build the optimizer that was saved, or take only the weights with disttrain.checkpoint.load_weights."
 
 
-def optimizer_parts(updaters: Updaters) -> list[Part]:
+def optimizer_parts(updaters: Optimizers) -> list[Part]:
     return [_OptimizerPart(updater, index, len(updaters.members)) for index, updater in enumerate(updaters.members)]
 
 
@@ -60,7 +60,7 @@ def _capture(updater: Updater, entry: str) -> tuple[dict[str, Any], dict[str, Sh
     own = {}
     members = updater.group_names()
     for name in (name for names in members for name in names):
-        state, place = updater.state_of(name), updater.place(name)
+        state, spec = updater.state_of(name), updater.spec(name)
         per_element = {key: value for key, value in state.items() if isinstance(value, Shard)}
         shards |= {f"optimizer/{name}/{key}": shard for key, shard in per_element.items()}
         values = {key: prepared.plain_number(value) for key, value in state.items() if key not in per_element}
@@ -68,13 +68,17 @@ def _capture(updater: Updater, entry: str) -> tuple[dict[str, Any], dict[str, Sh
         if updater.holds_whole_tensors and (whole := [key for key, value in values.items() if _has_arrays(value)]):
             # An owner writes tensors such as Adafactor's factors itself. Among the values they would all go to rank 0.
             arrays: dict[str, Tensor] = {}
-            entry_of_name["whole"] = json.dumps(plain.encode({key: values.pop(key) for key in whole}, name, arrays))
+            entry_of_name["whole"] = json.dumps(
+                serialization.encode({key: values.pop(key) for key in whole}, name, arrays)
+            )
             for key, array in arrays.items():
-                shards[_whole_prefix(name) + key] = whole_shard(array.contiguous(), key, place.owned)
-        if others := {key: value for key, value in values.items() if key not in _COUNTERS and plain.is_plain(value)}:
+                shards[_whole_prefix(name) + key] = whole_shard(array.contiguous(), key, spec.owned)
+        if others := {
+            key: value for key, value in values.items() if key not in _COUNTERS and serialization.is_plain(value)
+        }:
             own[name] = others
         # The owner of a parameter's first element speaks for it; other ranks may hold nothing of it.
-        if state and place.owned and place.start == 0 and (place.length or not place.numel):
+        if state and spec.owned and spec.start == 0 and (spec.length or not spec.numel):
             local[name] = entry_of_name | {"values": nested.to_device(values, torch.device("cpu"))}
     merged = comm.merge_objects("collect the optimizer state", local, _union)
     groups = [
@@ -98,7 +102,7 @@ def _capture(updater: Updater, entry: str) -> tuple[dict[str, Any], dict[str, Sh
 
 
 def _has_arrays(value: Any) -> bool:
-    return any(tensor.ndim for tensor in nested.tensors(value)) and plain.is_plain(value)
+    return any(tensor.ndim for tensor in nested.tensors(value)) and serialization.is_plain(value)
 
 
 def _whole_prefix(name: str) -> str:
@@ -125,7 +129,7 @@ def _shared_state(updater: Updater) -> dict[Any, Any]:
     for key, value in updater.states.items():
         if isinstance(key, Tensor):
             continue
-        if plain.is_plain((key, value)):
+        if serialization.is_plain((key, value)):
             shared[key] = value
         else:
             comm.warn(
@@ -187,7 +191,7 @@ def _restore(stored: Stored, described: dict[str, Any], updater: Updater) -> Non
             follows = dtype == stored.tensors.dtype_of(key_of(updater.parameters, name))
             shards[f"optimizer/{name}/{key}"] = updater.allocate_state(name, key, None if follows else dtype)
         whole = {}
-        if "whole" in entry and updater.place(name).length:
+        if "whole" in entry and updater.spec(name).length:
             whole = objects.read_plain(stored, _whole_prefix(name), entry["whole"])
         for key, value in (entry["values"] | whole | own["values"].get(name, {})).items():
             updater.set_state_value(name, key, value)

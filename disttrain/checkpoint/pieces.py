@@ -16,7 +16,7 @@ from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.models.buffers import is_sparse
 from disttrain.runtime import comm
-from disttrain.shards import Place, Shard
+from disttrain.shards import Shard, ShardSpec
 
 _UP_TO_THE_LAYER = re.compile(r".*?\.\d+\.")
 _PIECE = 2**22
@@ -46,7 +46,7 @@ class LiveTensors(Tensors):
     def __init__(self, backend: DistributedModel) -> None:
         self._backend = backend
         backend.reshard()
-        self._buffers = {name: buffer for name, buffer in backend.inventory.buffers().items() if not is_sparse(buffer)}
+        self._buffers = {name: buffer for name, buffer in backend.info.buffers().items() if not is_sparse(buffer)}
         self.outlines = model_state.outlines_of(backend)
         self.outlines |= {name: torch.empty_like(buffer, device="meta") for name, buffer in self._buffers.items()}
 
@@ -56,12 +56,12 @@ class LiveTensors(Tensors):
             return
         (shard,) = self._backend.weights([name])
         assert shard.data is not None
-        place, flat = shard.place, shard.data.reshape(-1)
-        for start in range(0, place.numel, _PIECE):
-            length = min(_PIECE, place.numel - start)
-            first, stop = (min(max(index - start, 0), length) for index in (place.start, place.start + place.length))
-            own = flat[start + first - place.start :][: stop - first] if first < stop else flat[:0]
-            yield self._backend.gather(Shard(Place(name, (length,), first, stop - first, place.owned), own))
+        spec, flat = shard.spec, shard.data.reshape(-1)
+        for start in range(0, spec.numel, _PIECE):
+            length = min(_PIECE, spec.numel - start)
+            first, stop = (min(max(index - start, 0), length) for index in (spec.start, spec.start + spec.length))
+            own = flat[start + first - spec.start :][: stop - first] if first < stop else flat[:0]
+            yield self._backend.gather(Shard(ShardSpec(name, (length,), first, stop - first, spec.owned), own))
 
 
 class StoredTensors(Tensors):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from disttrain.backends import state_dicts
-from disttrain.backends.inventory import Inventory, uncompiled
+from disttrain.backends.model_info import ModelInfo, uncompiled
 from disttrain.errors import CheckpointError
 from disttrain.models.pretrained import is_peft, is_pretrained
 from disttrain.wording import some
@@ -19,15 +19,13 @@ from disttrain.wording import some
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 
-def describe(inventory: Inventory, outlines: Mapping[str, Tensor]) -> dict[str, Any] | None:
+def describe(info: ModelInfo, outlines: Mapping[str, Tensor]) -> dict[str, Any] | None:
     """Plain data: the text of the "files", and the plain name behind each of the "keys". None for any other model."""
-    model = uncompiled(inventory.model)
+    model = uncompiled(info.model)
     if not is_pretrained(model) and not is_peft(model):
         return None
-    tensors = {
-        name: torch.empty_like(found, device="meta") for name, found in {**outlines, **inventory.buffers()}.items()
-    }
-    with state_dicts.holding(inventory, tensors):
+    tensors = {name: torch.empty_like(found, device="meta") for name, found in {**outlines, **info.buffers()}.items()}
+    with state_dicts.holding(info, tensors):
         state = model.state_dict()
         files, saved = _of_adapters(model, state) if is_peft(model) else _of_model(model, state)
     # The storages are held, so that their identities last.
@@ -42,7 +40,7 @@ def describe(inventory: Inventory, outlines: Mapping[str, Tensor]) -> dict[str, 
                 "state_dict=trainer.full_state_dict())."
             )
         keys[key] = name
-    trainable = [name for name, parameter in inventory.parameters().items() if parameter.requires_grad]
+    trainable = [name for name, parameter in info.parameters().items() if parameter.requires_grad]
     if is_peft(model) and (lost := [name for name in trainable if name not in keys.values()]):
         raise CheckpointError(
             f"peft's files would not hold {some(lost)}, though they train. Name their modules in modules_to_save, or "

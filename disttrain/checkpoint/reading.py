@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from disttrain.checkpoint import plain
-from disttrain.checkpoint.folder import Folder, Position, folder_at
+from disttrain.checkpoint import serialization
+from disttrain.checkpoint.folder import CheckpointId, Folder, folder_at
 from disttrain.checkpoint.manifest import MANIFEST, STATE, Damaged, check_file, read_manifest
 from disttrain.checkpoint.tensors import INDEX, TensorReader
 from disttrain.errors import CheckpointError
@@ -28,7 +28,7 @@ class Stored:
         self.manifest = read_manifest(path)
         self.tensors = TensorReader(path, self.manifest["files"])
         arrays = self.tensors.read_whole([key for key in self.tensors.shapes if key.startswith("state/")])
-        self.state: dict[str, Any] = plain.decode(json.loads((path / STATE).read_bytes()), arrays, device)
+        self.state: dict[str, Any] = serialization.decode(json.loads((path / STATE).read_bytes()), arrays, device)
 
 
 CHOOSE_A_WINNER = (
@@ -78,7 +78,7 @@ def newest_sound(checkpoints: Sequence[Location]) -> Location:
 def find(path: Location) -> Location:
     """`path` names a checkpoint, or a folder of them whose newest sound one is meant."""
     with comm.failing_together(f"read {path}", CheckpointError):
-        is_one = (path / MANIFEST).exists() or (path.is_dir() and Position.parse(path.name) is not None)
+        is_one = (path / MANIFEST).exists() or (path.is_dir() and CheckpointId.parse(path.name) is not None)
     if comm.broadcast_object("find a checkpoint", is_one):
         if damage := damage_of(path):
             raise CheckpointError(f"{path} is damaged: {damage}. Choose another checkpoint.")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from disttrain.checkpoint import tensors
-from disttrain.checkpoint.claim import Claim, Displaced
-from disttrain.checkpoint.folder import Folder, Position
+from disttrain.checkpoint.folder import CheckpointId, Folder
+from disttrain.checkpoint.lock import Displaced, FolderLock
 from disttrain.checkpoint.manifest import STATE, write_json, write_manifest
 from disttrain.checkpoint.retention import Retention
 from disttrain.errors import CheckpointError
@@ -18,10 +18,10 @@ from disttrain.stores import StoreError
 
 
 @dataclass
-class Snapshot:
+class PendingSave:
     """One rank's part of a checkpoint."""
 
-    position: Position
+    position: CheckpointId
     # Only what this rank owns.
     shards: dict[str, Shard]
     # For state.json and the manifest; rank 0's count.
@@ -36,14 +36,14 @@ class Snapshot:
             if not self.is_a_copy:
                 for key, shard in self.shards.items():
                     assert shard.data is not None
-                    self.shards[key] = Shard(shard.place, shard.data.to("cpu", copy=True))
+                    self.shards[key] = Shard(shard.spec, shard.data.to("cpu", copy=True))
         self.is_a_copy = True
 
 
 class Outage(CheckpointError):
     """A store did not take a snapshot, and may take it later."""
 
-    snapshot: Snapshot
+    snapshot: PendingSave
 
 
 class _Failure(NamedTuple):
@@ -57,16 +57,16 @@ class Saver:
     """All ranks make the same calls, and a failure on one raises on all."""
 
     def __init__(self, folder: Folder) -> None:
-        self._folder, self.claim = folder, Claim(folder.path)
+        self._folder, self.claim = folder, FolderLock(folder.path)
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
         self._world_of_the_thread: comm.World | None = None
         self._has_remains = False
 
-    def save(self, snapshot: Snapshot) -> None:
+    def save(self, snapshot: PendingSave) -> None:
         self._write(snapshot, comm.world)
 
-    def save_in_background(self, snapshot: Snapshot, on_failure: Callable[[], None]) -> None:
+    def save_in_background(self, snapshot: PendingSave, on_failure: Callable[[], None]) -> None:
         """Return once the shards are copied to host memory. Call `wait` before the next save."""
         ranks = self._world_of_the_thread or comm.world_for_a_thread("prepare for background saves")
         self._world_of_the_thread = ranks
@@ -91,7 +91,7 @@ class Saver:
         if failure is not None:
             raise failure
 
-    def _write(self, snapshot: Snapshot, ranks: comm.World) -> None:
+    def _write(self, snapshot: PendingSave, ranks: comm.World) -> None:
         def on_all_ranks(action: Callable[[], Any]) -> Any:
             result = failure = None
             try:
@@ -108,7 +108,7 @@ class Saver:
         everyone = comm.gather_on_first("index a checkpoint", written, ranks)
         on_all_ranks(lambda: self._commit(snapshot, everyone))
 
-    def _clean_up(self, failure: _Failure, snapshot: Snapshot, ranks: comm.World) -> CheckpointError:
+    def _clean_up(self, failure: _Failure, snapshot: PendingSave, ranks: comm.World) -> CheckpointError:
         """Returns the error to raise."""
         where = f" on rank {failure.rank}" if ranks.size > 1 else ""
         message = (
@@ -126,7 +126,7 @@ class Saver:
         comm.meet("clear away a failed checkpoint", ranks)
         return CheckpointError(message)
 
-    def _begin(self, snapshot: Snapshot) -> None:
+    def _begin(self, snapshot: PendingSave) -> None:
         if comm.world.rank == 0:
             self.claim.confirm()
             if self._has_remains:
@@ -134,12 +134,12 @@ class Saver:
             self._folder.begin(snapshot.position)
         self._has_remains = False
 
-    def _write_own_file(self, snapshot: Snapshot) -> tensors.Written | None:
+    def _write_own_file(self, snapshot: PendingSave) -> tensors.Written | None:
         if not snapshot.shards:
             return None
         return tensors.write_shards(self._folder.unfinished(snapshot.position), comm.world.rank, snapshot.shards)
 
-    def _commit(self, snapshot: Snapshot, everyone: list[Any]) -> None:
+    def _commit(self, snapshot: PendingSave, everyone: list[Any]) -> None:
         if comm.world.rank:
             return
         self.claim.confirm()

@@ -100,7 +100,7 @@ def write_shards(folder: Location, rank: int, shards: Mapping[str, Shard]) -> Wr
     for key, shard in shards.items():
         for offsets, block in _blocks(shard):
             index, chunk = MetadataIndex(key, offsets), dcp.ChunkStorageMetadata(offsets, block.shape)
-            described = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(shard.place.shape))
+            described = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(shard.spec.shape))
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
             blocks[index] = block
     torch_compat.silence_checkpoint_writer()
@@ -113,7 +113,7 @@ def write_shards(folder: Location, rank: int, shards: Mapping[str, Shard]) -> Wr
         written.append(
             _WrittenBlock(
                 key=key,
-                shape=shards[key].place.shape,
+                shape=shards[key].spec.shape,
                 dtype=block.dtype,
                 offsets=tuple(result.index.offset or ()),
                 sizes=tuple(block.shape),
@@ -161,8 +161,8 @@ class TensorReader:
         blocks: dict[MetadataIndex, Tensor] = {}
         items = []
         for key, shard in shards.items():
-            if self.shapes.get(key) != shard.place.shape:
-                raise CheckpointError(f"{self._folder} holds no {key} of the shape {list(shard.place.shape)}.")
+            if self.shapes.get(key) != shard.spec.shape:
+                raise CheckpointError(f"{self._folder} holds no {key} of the shape {list(shard.spec.shape)}.")
             local = {offsets: block for offsets, block in _blocks(shard) if block.numel()}
             chunks = [dcp.ChunkStorageMetadata(offsets, block.shape) for offsets, block in local.items()]
             reads = create_read_items_for_chunk_list(key, self._entries[key], chunks)

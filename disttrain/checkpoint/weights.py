@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from disttrain import backends
-from disttrain.backends import parts
-from disttrain.backends.inventory import Inventory, refuse_wrapped
-from disttrain.checkpoint import left_out, model_state
+from disttrain.backends import submodules
+from disttrain.backends.model_info import ModelInfo, refuse_wrapped
+from disttrain.checkpoint import frozen_checksums, model_state
 from disttrain.checkpoint.reading import find, open_checkpoint
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.paths import location
@@ -37,23 +37,23 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
     path = location("checkpoint", checkpoint)
     backend = backends.backend_of(model)
     if backend is None:
-        parts.refuse_shards(model, "Load the weights before creating the trainer, or into the trainer's model.")
+        submodules.refuse_shards(model, "Load the weights before creating the trainer, or into the trainer's model.")
         refuse_wrapped(model)
     else:
         backend.reshard()
-    inventory = Inventory(model) if backend is None else backend.inventory
+    info = ModelInfo(model) if backend is None else backend.info
     stored = open_checkpoint(find(path), _HOST if backend is None else backend.device)
     with comm.failing_together(f"load {stored.path}", CheckpointError):
-        model_state.require_same_model(stored, inventory)
-        whole = (whole_shard(p, name, comm.world.rank == 0) for name, p in inventory.parameters().items())
+        model_state.require_same_model(stored, info)
+        whole = (whole_shard(p, name, comm.world.rank == 0) for name, p in info.parameters().items())
         weights = backend.weights() if backend else list(whole)
         if any(shard.data is not None and shard.data.is_meta for shard in weights):
             raise CheckpointError("The model is on the meta device. Pass the checkpoint to the trainer as weights=.")
-    if frozen := left_out.left_out_of(stored):
-        body = [shard for shard in weights if shard.place.name in frozen]
-        left_out.require_same_body(stored, left_out.checksums_of(body))
+    if frozen := frozen_checksums.left_out_of(stored):
+        body = [shard for shard in weights if shard.spec.name in frozen]
+        frozen_checksums.require_same_body(stored, frozen_checksums.checksums_of(body))
     with comm.failing_together(f"load {stored.path}", CheckpointError):
-        model_state.restore(stored, inventory, weights, average_named(ema))
+        model_state.restore(stored, info, weights, average_named(ema))
     if backend is not None:
         backend.weights_changed()
     comm.announce(f"loaded the {kind_of_weights(ema)} of {stored.path}")

@@ -9,7 +9,7 @@ from typing import Any
 
 from disttrain.doctor import machine
 from disttrain.doctor.config import check_config, check_quotes, means_the_cpu, ranks_of
-from disttrain.doctor.findings import Finding, conclusion, failures
+from disttrain.doctor.findings import Diagnosis, conclusion, failures
 from disttrain.doctor.launch import run_trial
 from disttrain.doctor.launched import is_launched, run_as_a_rank
 from disttrain.doctor.trial import Asked
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _examine(
     path: Path | None, num_processes: int | None, precision: str | None, folder: Path, timeout: float
-) -> Iterator[Finding]:
+) -> Iterator[Diagnosis]:
     yield machine.versions()
     gpus = machine.gpu_count()
     config: dict[str, Any] = {"distributed_type": "MULTI_GPU", "num_processes": gpus or machine.CPU_RANKS}
@@ -72,7 +72,7 @@ def _examine(
         config = config if path is None else load_config(path)
     except ConfigurationError as error:
         yield machine.devices()
-        yield Finding("FAIL", "config", str(error), "Pass an Accelerate config as --config_file, or leave that out.")
+        yield Diagnosis("FAIL", "config", str(error), "Pass an Accelerate config as --config_file, or leave that out.")
         return
     yield machine.devices(means_the_cpu(config))
     objections = [*(check_quotes(path) if path and not precision else ()), *check_config(config, num_processes, gpus)]
@@ -82,7 +82,7 @@ def _examine(
 
     asked = Asked(config["distributed_type"], ranks_of(config, num_processes), gpus > 0 and not means_the_cpu(config))
     source = path or "none given, so as ddp.yaml"
-    yield Finding(
+    yield Diagnosis(
         "ok", "config", f"{source}: distributed_type {asked.distributed_type}, {counted(asked.ranks, 'rank')}"
     )
     flags = ["--num_processes", asked.ranks, *(["--mixed_precision", precision] if precision else [])]

@@ -13,7 +13,7 @@ from disttrain.paths import typed_path
 from disttrain.verify import table
 from disttrain.verify.compare import Verdict, compare
 from disttrain.verify.launch import one_process_config, read_config, record_run
-from disttrain.verify.record import Record, Request
+from disttrain.verify.record import Request, RunRecord
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +59,7 @@ def _verify(arguments: argparse.Namespace) -> Verdict:
             arguments.reference_config_file, arguments.reference_num_processes, "--reference_num_processes"
         )
 
-    def record(title: str, settings: dict[str, Any], processes: int | None, request: Request, *flags: Any) -> Record:
+    def record(title: str, settings: dict[str, Any], processes: int | None, request: Request, *flags: Any) -> RunRecord:
         flags += ("--num_processes", processes) if processes else ()
         precision = "no" if request.isolates else arguments.mixed_precision
         flags += ("--mixed_precision", precision) if precision else ()

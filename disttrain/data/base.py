@@ -12,7 +12,7 @@ from disttrain.data.window import MicroBatch
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class StreamState:
     """A stream's own state just before a batch, and the checksums of that batch and of its parts."""
 
     state: Any
@@ -122,9 +122,9 @@ class Source:
             local = list(islice(batches, self.batches_per_rank))
         return local, len(local)
 
-    def bookmark(self) -> Bookmark | None:
+    def stream_state(self) -> StreamState | None:
         """Where the latest batch that `open` gave lies, if the data keeps a state."""
         return None
 
-    def restore(self, bookmark: Bookmark | None) -> None:
-        """Make the next `open` go on from `bookmark`."""
+    def restore(self, stream_state: StreamState | None) -> None:
+        """Make the next `open` go on from `stream_state`."""

@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader
 
 from disttrain.data import order
-from disttrain.data.ahead import deepen
 from disttrain.data.base import Source
 from disttrain.data.contents import Contents, contents_of
 from disttrain.data.fetching import Fetcher, WidthTrial
+from disttrain.data.read_ahead import deepen
 from disttrain.data.window import MicroBatch
 from disttrain.data.workers import iterate, loader_like
 from disttrain.runtime import comm, rng

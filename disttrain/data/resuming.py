@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
-from disttrain.data.base import Bookmark, Source
+from disttrain.data.base import Source, StreamState
 from disttrain.data.contents import Contents, first_difference, share_a_part
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
@@ -34,7 +34,7 @@ class StoredPosition:
     data_pass: int
     # In batches of today's size.
     position: int
-    bookmark: Bookmark | None
+    stream_state: StreamState | None
     marks: Marks
     is_within_a_pass: bool
     # What the data claimed to have and what it had, if the batches are still of the same size.
@@ -78,8 +78,11 @@ class StoredPosition:
         return _differ(then.first_batch, now.first_batch) and not share_a_part(then.first_parts, now.first_parts)
 
 
-def describe_rank(bookmark: Bookmark | None, marks: Marks) -> dict[str, Any]:
-    return asdict(marks) | {"last_batch": bookmark and bookmark.checksum, "last_parts": bookmark and bookmark.parts}
+def describe_rank(stream_state: StreamState | None, marks: Marks) -> dict[str, Any]:
+    return asdict(marks) | {
+        "last_batch": stream_state and stream_state.checksum,
+        "last_parts": stream_state and stream_state.parts,
+    }
 
 
 def read_position(state: dict[str, Any], source: Source, length: int | None, pass_is_done: bool) -> StoredPosition:
@@ -92,18 +95,18 @@ def read_position(state: dict[str, Any], source: Source, length: int | None, pas
             "The checkpoint was saved within an epoch of data that shards itself, so it resumes only on the "
             "same number of ranks. Use that number, or a checkpoint from the end of an epoch."
         )
-    bookmark, marks = None, Marks()
+    stream_state, marks = None, Marks()
     if same_split:
         rank = 0 if source.shared else comm.world.rank
         described = dict(state["marks"][rank]) if "marks" in state else {}
         marks = Marks(**{field.name: described.get(field.name) for field in fields(Marks)})
         if streams[rank] is not None:
-            bookmark = Bookmark(streams[rank], described.get("last_batch"), described.get("last_parts"))
+            stream_state = StreamState(streams[rank], described.get("last_batch"), described.get("last_parts"))
     stated = state.get("stated_length", state["length"])
     stored = StoredPosition(
         data_pass=state["pass"],
         position=position,
-        bookmark=bookmark,
+        stream_state=stream_state,
         marks=marks,
         is_within_a_pass=within,
         stated_length=stated,
@@ -112,7 +115,7 @@ def read_position(state: dict[str, Any], source: Source, length: int | None, pas
     if within and _differ(state["batch_size"], source.batch_size):
         stored.position = _in_batches_of_today(state, source, length)
         # All of these go by batches of the old size.
-        stored.bookmark = stored.stated_length = stored.length = marks.first_batch = None
+        stored.stream_state = stored.stated_length = stored.length = marks.first_batch = None
     return stored
 
 

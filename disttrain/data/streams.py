@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from disttrain import nested
-from disttrain.data.ahead import deepen
-from disttrain.data.base import Bookmark, Source
+from disttrain.data.base import Source, StreamState
 from disttrain.data.collating import Collate, Collated, Origin
 from disttrain.data.contents import checksums_of, share_a_part
 from disttrain.data.order import length_of
+from disttrain.data.read_ahead import deepen
 from disttrain.data.sizes import Sizer, is_empty
 from disttrain.data.window import MicroBatch
 from disttrain.data.workers import PassSeeds, is_plain_loader, iterate, loader_like
@@ -29,7 +29,7 @@ class _Item:
     batch: Any
     origin: Origin | None
     # From before this batch, since after its last one a stream may have reset itself already.
-    bookmark: Bookmark | None
+    stream_state: StreamState | None
 
 
 @dataclass
@@ -63,7 +63,7 @@ class StreamSource(Source):
         # Workers hold copies of the dataset, so its own state says nothing of them.
         holders = [data] if getattr(data, "num_workers", 0) else [data, getattr(data, "dataset", None)]
         self._stateful = next((h for h in holders if hasattr(h, "state_dict") and hasattr(h, "load_state_dict")), None)
-        self._bookmark: Bookmark | None = None
+        self._stream_state: StreamState | None = None
         self._restored = False
         self._probed: _Probe | None = None
         # The stream's state before anything was read.
@@ -104,11 +104,11 @@ class StreamSource(Source):
             self._load(self._untouched)
         next(self._read(data_pass, 0), None)
 
-    def bookmark(self) -> Bookmark | None:
-        return self._bookmark
+    def stream_state(self) -> StreamState | None:
+        return self._stream_state
 
-    def restore(self, bookmark: Bookmark | None) -> None:
-        self._bookmark, self._restored = bookmark, self._stateful is not None
+    def restore(self, stream_state: StreamState | None) -> None:
+        self._stream_state, self._restored = stream_state, self._stateful is not None
 
     def open(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
         rank, size = comm.world.rank, comm.world.size
@@ -117,7 +117,7 @@ class StreamSource(Source):
         for first in count(start, size):
             turn = list(islice(items, size if self.shared else 1))
             if turn:
-                self._bookmark = turn[-1].bookmark
+                self._stream_state = turn[-1].stream_state
             if turn and self.shared:
                 self.read_so_far = first + len(turn)
             if len(turn) <= own:
@@ -130,11 +130,11 @@ class StreamSource(Source):
     def _from(self, data_pass: int, skip: int) -> Iterator[_Item]:
         probed, self._probed = self._probed, None
         restored, self._restored = self._restored, False
-        if restored and self._bookmark is not None and skip:
-            return self._after(self._bookmark, data_pass, skip)
-        if restored and self._bookmark is not None:
+        if restored and self._stream_state is not None and skip:
+            return self._after(self._stream_state, data_pass, skip)
+        if restored and self._stream_state is not None:
             # The state is that of the last batch of the pass before; let the stream finish that pass.
-            self._load(self._bookmark.state)
+            self._load(self._stream_state.state)
             deque(self._read(max(data_pass - 1, 0), 0), maxlen=0)
         elif probed and ((probed.seed, probed.data_pass) == (self.seed, data_pass) or isinstance(self.data, Iterator)):
             self.first_batch = probed.first_batch
@@ -143,32 +143,32 @@ class StreamSource(Source):
             self._load(self._untouched)
         return islice(self._read(data_pass, 0), skip, None)
 
-    def _after(self, bookmark: Bookmark, data_pass: int, skip: int) -> Iterator[_Item]:
+    def _after(self, stream_state: StreamState, data_pass: int, skip: int) -> Iterator[_Item]:
         """Go on from a stream's own state, if that gives the same batch again. A shuffle buffer is often missing."""
 
-        def read_up_to_the_bookmark(state: Any, first: int) -> tuple[Iterator[_Item], Bookmark | None]:
+        def read_up_to_the_bookmark(state: Any, first: int) -> tuple[Iterator[_Item], StreamState | None]:
             self._load(state)
             items = self._read(data_pass, first)
             last = next(islice(items, skip - 1 - first, None), None)
-            return items, None if last is None else last.bookmark
+            return items, None if last is None else last.stream_state
 
-        items, from_the_state = read_up_to_the_bookmark(bookmark.state, skip - 1)
-        if from_the_state and bookmark.checksum in (None, from_the_state.checksum):
+        items, from_the_state = read_up_to_the_bookmark(stream_state.state, skip - 1)
+        if from_the_state and stream_state.checksum in (None, from_the_state.checksum):
             return items
         comm.announce("the stream's own state does not bring it back to where it was, so the epoch is read again")
         items, from_the_start = read_up_to_the_bookmark(self._untouched, 0)
         if from_the_start and (
-            bookmark.checksum == from_the_start.checksum or share_a_part(bookmark.parts, from_the_start.parts)
+            stream_state.checksum == from_the_start.checksum or share_a_part(stream_state.parts, from_the_start.parts)
         ):
             return items
         self.first_batch = None
-        if not from_the_state or not share_a_part(bookmark.parts, from_the_state.parts):
+        if not from_the_state or not share_a_part(stream_state.parts, from_the_state.parts):
             self.fault = (
                 "The stream gives other batches than before the checkpoint, both from its saved state and from the "
                 "start of the epoch, so samples would be repeated or lost. Seed it, and keep all that it needs in its "
                 "state_dict."
             )
-        return read_up_to_the_bookmark(bookmark.state, skip - 1)[0]
+        return read_up_to_the_bookmark(stream_state.state, skip - 1)[0]
 
     def _state(self) -> Any:
         return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
@@ -204,8 +204,10 @@ class StreamSource(Source):
                 batch, origin = batch
             if position == 0:
                 self.first_batch, self.first_parts = nested.fingerprint(batch), checksums_of(batch)
-            bookmark = None if before is None else Bookmark(before, nested.fingerprint(batch), checksums_of(batch))
-            yield _Item(batch, origin, bookmark)
+            stream_state = (
+                None if before is None else StreamState(before, nested.fingerprint(batch), checksums_of(batch))
+            )
+            yield _Item(batch, origin, stream_state)
 
 
 def _with_origins(loader: Any) -> Iterable[Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from disttrain.doctor.findings import Finding, failures
+from disttrain.doctor.findings import Diagnosis, failures
 from disttrain.doctor.keys import check_keys
 from disttrain.wording import counted
 
@@ -17,7 +17,7 @@ _DEFAULT_PORT = 29500
 _FIT = "`disttrain init` writes configs that fit this machine."
 
 
-def check_config(config: dict[str, Any], num_processes: int | None, gpus: int) -> Iterator[Finding]:
+def check_config(config: dict[str, Any], num_processes: int | None, gpus: int) -> Iterator[Diagnosis]:
     """Notes and failures only. `num_processes` is the command's option, which wins over the file."""
     if misspelt := list(check_keys(config)):
         yield from misspelt
@@ -28,7 +28,7 @@ def check_config(config: dict[str, Any], num_processes: int | None, gpus: int) -
     if config["distributed_type"] == "DEEPSPEED":
         yield from _check_deepspeed(config.get("deepspeed_config"))
     if several_machines and num_processes is None:
-        yield Finding(
+        yield Diagnosis(
             "FAIL",
             "config",
             "The config is for several machines, and this command starts ranks on one.",
@@ -38,17 +38,17 @@ def check_config(config: dict[str, Any], num_processes: int | None, gpus: int) -
         return
     ranks = ranks_of(config, num_processes)
     if isinstance(ranks, bool) or not isinstance(ranks, int) or ranks < 1:
-        yield Finding("FAIL", "config", f"num_processes is {ranks!r}.", "Set it to the number of ranks, 1 or more.")
+        yield Diagnosis("FAIL", "config", f"num_processes is {ranks!r}.", "Set it to the number of ranks, 1 or more.")
         return
     if gpus and not means_the_cpu(config):
         yield from _check_gpus(config.get("gpu_ids"), ranks, gpus)
 
 
-def check_quotes(path: Path) -> Iterator[Finding]:
+def check_quotes(path: Path) -> Iterator[Diagnosis]:
     """The doctor launches a mended copy of the file, so it would not notice."""
     if yaml.safe_load(path.read_bytes()).get("mixed_precision") is False:
         text = "YAML reads an unquoted `mixed_precision: no` as false, on which `accelerate launch` crashes."
-        yield Finding("FAIL", "config", text, 'Write mixed_precision: "no".')
+        yield Diagnosis("FAIL", "config", text, 'Write mixed_precision: "no".')
 
 
 def ranks_of(config: dict[str, Any], num_processes: int | None) -> Any:
@@ -59,24 +59,24 @@ def means_the_cpu(config: dict[str, Any]) -> bool:
     return bool(config.get("use_cpu")) or config["distributed_type"] == "MULTI_CPU"
 
 
-def _check_gpus(gpu_ids: Any, ranks: int, gpus: int) -> Iterator[Finding]:
+def _check_gpus(gpu_ids: Any, ranks: int, gpus: int) -> Iterator[Diagnosis]:
     if gpu_ids not in (None, "all"):
         # The launcher puts these in place of CUDA_VISIBLE_DEVICES.
         chosen = len(str(gpu_ids).split(","))
         if ranks > chosen:
             text = f"The config starts {ranks} ranks, but gpu_ids names {counted(chosen, 'GPU')}."
-            yield Finding("FAIL", "config", text, f"Set num_processes: {chosen}, or name more GPUs.")
+            yield Diagnosis("FAIL", "config", text, f"Set num_processes: {chosen}, or name more GPUs.")
         return
     text = f"The config starts {counted(ranks, 'rank')}, and this machine has {counted(gpus, 'GPU')}."
     if ranks != gpus:
-        yield Finding("FAIL" if ranks > gpus else "note", "config", text, f"Set num_processes: {gpus}. {_FIT}")
+        yield Diagnosis("FAIL" if ranks > gpus else "note", "config", text, f"Set num_processes: {gpus}. {_FIT}")
 
 
-def _check_deepspeed(section: Any) -> Iterator[Finding]:
+def _check_deepspeed(section: Any) -> Iterator[Diagnosis]:
     # Accelerate imports transformers whenever it starts DeepSpeed.
     if missing := [name for name in ("deepspeed", "transformers") if importlib.util.find_spec(name) is None]:
         text = f"The config asks for DeepSpeed, but this Python lacks {' and '.join(missing)}."
-        yield Finding("FAIL", "config", text, 'Install the extra: pip install ".[deepspeed]" in disttrain\'s folder.')
+        yield Diagnosis("FAIL", "config", text, 'Install the extra: pip install ".[deepspeed]" in disttrain\'s folder.')
     name = section.get("deepspeed_config_file") if isinstance(section, dict) else None
     if name in (None, "none"):
         return
@@ -84,12 +84,12 @@ def _check_deepspeed(section: Any) -> Iterator[Finding]:
         json.loads(Path(str(name)).read_bytes())
     except OSError as error:
         fix = f"Correct the path. A relative one starts from the current folder, {Path.cwd()}."
-        yield Finding("FAIL", "config", f"Cannot read deepspeed_config_file: {error}", fix)
+        yield Diagnosis("FAIL", "config", f"Cannot read deepspeed_config_file: {error}", fix)
     except (ValueError, RecursionError) as error:
-        yield Finding("FAIL", "config", f"{name} is not valid JSON: {error}", "Correct the file at that place.")
+        yield Diagnosis("FAIL", "config", f"{name} is not valid JSON: {error}", "Correct the file at that place.")
 
 
-def _check_port(config: dict[str, Any], several_machines: bool) -> Iterator[Finding]:
+def _check_port(config: dict[str, Any], several_machines: bool) -> Iterator[Diagnosis]:
     """The doctor's own launch takes a free port, so it would not notice."""
     port = config.get("main_process_port")
     if port is None and several_machines:
@@ -98,12 +98,14 @@ def _check_port(config: dict[str, Any], several_machines: bool) -> Iterator[Find
         return
     fix = "End the program that holds it, or set another main_process_port."
     if not isinstance(port, int) or not 0 < port < 2**16:
-        yield Finding("FAIL", "port", f"main_process_port is {port!r}.", "Set it to a number from 1024 to 65535.")
+        yield Diagnosis("FAIL", "port", f"main_process_port is {port!r}.", "Set it to a number from 1024 to 65535.")
     elif problem := _why_not_bound(port):
         if several_machines:
-            yield Finding("FAIL", "port", f"Port {port} cannot be used: {problem}.", fix)
+            yield Diagnosis("FAIL", "port", f"Port {port} cannot be used: {problem}.", fix)
         else:
-            yield Finding("note", "port", f"Port {port} cannot be used: {problem}. The launcher will try another.", fix)
+            yield Diagnosis(
+                "note", "port", f"Port {port} cannot be used: {problem}. The launcher will try another.", fix
+            )
 
 
 def _why_not_bound(port: int) -> str | None:

@@ -9,7 +9,7 @@ _INDENT = " " * 16
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     status: Literal["ok", "note", "FAIL"]
     topic: str
     text: str
@@ -25,11 +25,11 @@ class Finding:
         return "\n".join(lines)
 
 
-def failures(findings: Iterable[Finding]) -> list[Finding]:
+def failures(findings: Iterable[Diagnosis]) -> list[Diagnosis]:
     return [finding for finding in findings if finding.status == "FAIL"]
 
 
-def conclusion(findings: Iterable[Finding]) -> str:
+def conclusion(findings: Iterable[Diagnosis]) -> str:
     if topics := dict.fromkeys(finding.topic for finding in failures(findings)):
         return f"FAILED: {', '.join(topics)}."
     return "PASSED: this layout trains, saves and resumes."

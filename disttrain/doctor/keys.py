@@ -8,7 +8,7 @@ from typing import Any
 from accelerate.commands.config.config_args import ClusterConfig
 from accelerate.commands.launch import launch_command_parser
 
-from disttrain.doctor.findings import Finding
+from disttrain.doctor.findings import Diagnosis
 
 # Each section, and the prefix that the launcher gives a key which lacks it.
 _SECTIONS = {"deepspeed_config": "", "fsdp_config": "fsdp_", "parallelism_config": "", "dynamo_config": "dynamo_"}
@@ -16,11 +16,11 @@ _SECTIONS = {"deepspeed_config": "", "fsdp_config": "fsdp_", "parallelism_config
 _OLD_KEYS = ("fp16", "dynamo_backend")
 
 
-def check_keys(config: dict[str, Any]) -> Iterator[Finding]:
+def check_keys(config: dict[str, Any]) -> Iterator[Diagnosis]:
     fields = [*(field.name for field in dataclasses.fields(ClusterConfig)), *_OLD_KEYS]
     for key in config:
         if key not in fields:
-            yield Finding("FAIL", "config", f"The launcher refuses the key {key}.", _fix(_nearest(str(key), fields)))
+            yield Diagnosis("FAIL", "config", f"The launcher refuses the key {key}.", _fix(_nearest(str(key), fields)))
     # The launcher reads the last one, though it has no flag for it.
     flags = [*vars(launch_command_parser().parse_args(["script"])), "fsdp_ignored_modules"]
     for name, prefix in _SECTIONS.items():
@@ -31,7 +31,7 @@ def check_keys(config: dict[str, Any]) -> Iterator[Finding]:
             if (flag := prefix + str(key).removeprefix(prefix)) not in flags:
                 meant = _nearest(flag, flags) or _nearest(f"{name}_{key}", flags)
                 text = f"The launcher ignores {key} in {name}."
-                yield Finding("FAIL" if meant else "note", "config", text, _fix(meant))
+                yield Diagnosis("FAIL" if meant else "note", "config", text, _fix(meant))
 
 
 def _nearest(key: str, known: Collection[str]) -> str | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from disttrain.doctor.findings import Finding, failures
+from disttrain.doctor.findings import Diagnosis, failures
 from disttrain.doctor.fixes import fix_for, fix_for_a_hang
 from disttrain.doctor.trial import UNWRITABLE, Asked, scratch_folder
 from disttrain.runtime import comm
@@ -18,23 +18,23 @@ _SHOWN_LINES = 12
 
 
 @dataclass
-class Progress:
+class TrialProgress:
     """How far one rank has come."""
 
     step: str | None
-    findings: list[Finding]
+    findings: list[Diagnosis]
     raised: bool
     time: float
 
 
 def run_trial(
     config: dict[str, Any], flags: Sequence[Any], asked: Asked, folder: Path, timeout: float
-) -> list[Finding]:
+) -> list[Diagnosis]:
     try:
         # The folder is made here, so that it is also removed after ranks that had to be killed.
         scratch = scratch_folder(folder)
     except OSError as error:
-        return [Finding("FAIL", "folder", f"Cannot write to {folder}: {error.strerror}.", UNWRITABLE)]
+        return [Diagnosis("FAIL", "folder", f"Cannot write to {folder}: {error.strerror}.", UNWRITABLE)]
     try:
         with tempfile.TemporaryDirectory(prefix="disttrain-doctor-") as name:
             mailbox = Path(name)
@@ -47,7 +47,7 @@ def run_trial(
     return conclude(ranks, status, output, timeout)
 
 
-def conclude(ranks: list[Progress | None], status: int | None, output: str, timeout: float) -> list[Finding]:
+def conclude(ranks: list[TrialProgress | None], status: int | None, output: str, timeout: float) -> list[Diagnosis]:
     """`status` is the launcher's, or None if its time ran out. A rank that never began is None."""
     begun = [rank for rank in ranks if rank is not None]
     if failed := [rank for rank in begun if failures(rank.findings)]:
@@ -65,10 +65,10 @@ def conclude(ranks: list[Progress | None], status: int | None, output: str, time
     behind = min(begun, key=lambda rank: rank.time).step if len(begun) == len(ranks) else "start"
     step, where = behind or "exit", comm.describe_ranks(steps)
     if status is None:
-        return [*findings, Finding("FAIL", step, f"No end after {timeout:g} s ({where}).", fix_for_a_hang(step))]
+        return [*findings, Diagnosis("FAIL", step, f"No end after {timeout:g} s ({where}).", fix_for_a_hang(step))]
     lines = [f"The launcher ended with status {status} ({where}).", *ranks_output(output)[-_SHOWN_LINES:]]
-    return [*findings, Finding("FAIL", step, "\n".join(lines), fix_for(output))]
+    return [*findings, Diagnosis("FAIL", step, "\n".join(lines), fix_for(output))]
 
 
-def _read(file: Path) -> Progress | None:
+def _read(file: Path) -> TrialProgress | None:
     return pickle.loads(file.read_bytes()) if file.exists() else None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from disttrain.doctor import machine
-from disttrain.doctor.findings import Finding, conclusion, failures
+from disttrain.doctor.findings import Diagnosis, conclusion, failures
 from disttrain.doctor.fixes import fix_for_a_hang
 from disttrain.doctor.trial import Trial
 from disttrain.runtime import comm
@@ -22,14 +22,14 @@ def run_as_a_rank(folder: Path, timeout: float) -> int:
     rank, trial, stdout = os.environ.get("RANK", "0"), Trial(folder), sys.stdout
     own = [machine.versions(), machine.devices(cpu_is_meant=os.environ.get("ACCELERATE_USE_CPU") == "True")]
 
-    def show(findings: list[Finding]) -> None:
+    def show(findings: list[Diagnosis]) -> None:
         # It is written at once, so that the ranks' lines do not mix.
         stdout.write("\n".join([f"Rank {rank}:", *map(str, findings), conclusion(findings), ""]))
         stdout.flush()
 
     def give_up() -> NoReturn:
         step = trial.step or "exit"
-        show([*own, *trial.findings, Finding("FAIL", step, f"No end after {timeout:g} s.", fix_for_a_hang(step))])
+        show([*own, *trial.findings, Diagnosis("FAIL", step, f"No end after {timeout:g} s.", fix_for_a_hang(step))])
         trial.clean_up()
         os._exit(1)
 

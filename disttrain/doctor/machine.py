@@ -9,7 +9,7 @@ from collections import Counter
 import torch
 
 import disttrain
-from disttrain.doctor.findings import Finding
+from disttrain.doctor.findings import Diagnosis
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import torch_compat
 from disttrain.runtime.hardware import has_collectives, refuse_missing_gpus
@@ -24,7 +24,7 @@ def gpu_count() -> int:
     return torch.accelerator.device_count() if device is not None and has_collectives(device) else 0
 
 
-def versions() -> Finding:
+def versions() -> Diagnosis:
     parts = [f"disttrain {disttrain.__version__}", f"torch {torch.__version__}"]
     parts += [_installed("accelerate"), _installed("deepspeed")]
     if torch.version.cuda:
@@ -35,33 +35,33 @@ def versions() -> Finding:
         parts.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
     parts += [f"Python {platform.python_version()}", f"{platform.system()} {platform.machine()}"]
     if torch_compat.release() > torch_compat.NEWEST:
-        return Finding(
+        return Diagnosis(
             "note", "versions", f"{', '.join(parts)}. disttrain is tested with {torch_compat.tested_releases()}"
         )
-    return Finding("ok", "versions", ", ".join(parts))
+    return Diagnosis("ok", "versions", ", ".join(parts))
 
 
-def devices(cpu_is_meant: bool = False) -> Finding:
+def devices(cpu_is_meant: bool = False) -> Diagnosis:
     driver = _nvidia_driver()
     if gpu_count():
         try:
             kinds = Counter(_describe(index) for index in range(gpu_count()))
         except RuntimeError as error:
-            return Finding("FAIL", "devices", f"torch cannot open a GPU: {error}", _fix_for_unusable_gpus(driver))
+            return Diagnosis("FAIL", "devices", f"torch cannot open a GPU: {error}", _fix_for_unusable_gpus(driver))
         text = ", ".join(f"{count} x {kind}" for kind, count in kinds.items())
-        return Finding("ok", "devices", f"{text}, driver {driver}" if driver else text)
+        return Diagnosis("ok", "devices", f"{text}, driver {driver}" if driver else text)
     if torch.accelerator.is_available():
-        return Finding("ok", "devices", "Apple's GPU, for one process. Several ranks run on the CPU")
+        return Diagnosis("ok", "devices", "Apple's GPU, for one process. Several ranks run on the CPU")
     if driver is None:
         try:
             refuse_missing_gpus()
         except ConfigurationError as error:
-            return Finding("note" if cpu_is_meant else "FAIL", "devices", str(error))
-        return Finding("ok", "devices", "no GPU, so ranks run on the CPU")
+            return Diagnosis("note" if cpu_is_meant else "FAIL", "devices", str(error))
+        return Diagnosis("ok", "devices", "no GPU, so ranks run on the CPU")
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return Finding("note", "devices", "CUDA_VISIBLE_DEVICES hides the GPUs, so ranks run on the CPU")
+        return Diagnosis("note", "devices", "CUDA_VISIBLE_DEVICES hides the GPUs, so ranks run on the CPU")
     text = "nvidia-smi shows a GPU, but torch sees none, so ranks would run on the CPU."
-    return Finding("note" if cpu_is_meant else "FAIL", "devices", text, _fix_for_unusable_gpus(driver))
+    return Diagnosis("note" if cpu_is_meant else "FAIL", "devices", text, _fix_for_unusable_gpus(driver))
 
 
 def _installed(package: str) -> str:

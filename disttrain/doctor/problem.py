@@ -15,7 +15,7 @@ _FEATURES, _WIDTH, _CLASSES = 9, 15, 5
 _STEP_LENGTH = 0.25
 
 
-class Block(nn.Module):
+class TinyBlock(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.linear = nn.Linear(_WIDTH, _WIDTH)
@@ -27,13 +27,13 @@ class Block(nn.Module):
 class Model(nn.Module):
     """Its sizes are odd, so that shards are uneven."""
 
-    _no_split_modules = ("Block",)
+    _no_split_modules = ("TinyBlock",)
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__()
         torch.manual_seed(seed)
         self.first = nn.Linear(_FEATURES, _WIDTH)
-        self.blocks = nn.Sequential(Block(), Block())
+        self.blocks = nn.Sequential(TinyBlock(), TinyBlock())
         self.head = nn.Linear(_WIDTH, _CLASSES)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ class Model(nn.Module):
 
 
 @dataclass
-class Outcome:
+class TrialResult:
     losses: list[float] = field(default_factory=list)
     # Before clipping, which would hide a gradient of the wrong scale.
     norms: list[float] = field(default_factory=list)
@@ -76,9 +76,9 @@ class Problem:
         # Adam would hide a gradient of the wrong scale. Momentum gives a resume some state to restore.
         return torch.optim.SGD(model.parameters(), lr=self._rate, momentum=0.5)
 
-    def reference(self) -> Outcome:
+    def reference(self) -> TrialResult:
         """One process, and one large batch per update."""
-        model, outcome = Model().double(), Outcome()
+        model, outcome = Model().double(), TrialResult()
         optimizer = self.optimizer(model)
         for update in range(UPDATES):
             outcome.losses.append(self._backward(model, update))

@@ -6,7 +6,7 @@ import sys
 import time
 from pathlib import Path
 
-from disttrain.doctor.launch import Progress
+from disttrain.doctor.launch import TrialProgress
 from disttrain.doctor.trial import Trial
 
 
@@ -16,7 +16,7 @@ def main() -> None:
     def write(trial: Trial) -> None:
         """Whole or not at all, since the launcher may end this rank at any moment."""
         draft = mailbox / f"draft-{rank}"
-        draft.write_bytes(pickle.dumps(Progress(trial.step, trial.findings, trial.raised, time.time())))
+        draft.write_bytes(pickle.dumps(TrialProgress(trial.step, trial.findings, trial.raised, time.time())))
         draft.replace(mailbox / f"progress-{rank}")
 
     folder, asked = pickle.loads((mailbox / "request").read_bytes())

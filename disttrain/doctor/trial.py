@@ -17,15 +17,16 @@ from torch import Tensor, nn
 
 from disttrain import backends
 from disttrain.doctor import machine
-from disttrain.doctor.findings import Finding
+from disttrain.doctor.findings import Diagnosis
 from disttrain.doctor.fixes import REPORT_IT, fix_for
-from disttrain.doctor.problem import UPDATES, Block, Model, Outcome, Problem
+from disttrain.doctor.problem import UPDATES, Model, Problem, TinyBlock, TrialResult
 from disttrain.errors import DisttrainError, DisttrainWarning
 from disttrain.events import Events
+from disttrain.factories import create_supervised_trainer
 from disttrain.handlers import Checkpoint
 from disttrain.runtime import comm, process_group
 from disttrain.runtime.reproducible import make_reproducible
-from disttrain.supervised import Trainer, create_supervised_trainer
+from disttrain.supervised import Trainer
 from disttrain.wording import counted
 
 # Those of docs/promise.md: on the weights, and on each loss and gradient norm.
@@ -53,13 +54,13 @@ class Trial:
     ) -> None:
         self._parent, self._asked, self._on_progress = folder, asked, on_progress
         self._folder: Path | None = None
-        self.findings: list[Finding] = []
+        self.findings: list[Diagnosis] = []
         # The one under way; None at the end.
         self.step: str | None = None
         # If so, the other ranks may still be waiting for this one.
         self.raised = False
 
-    def run(self) -> list[Finding]:
+    def run(self) -> list[Diagnosis]:
         """Stops at the first step that fails."""
         steps = {
             "start": self._start,
@@ -86,8 +87,8 @@ class Trial:
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _attempt(self, topic: str, step: Callable[[], Finding | None]) -> Finding | None:
-        finding: Finding | None
+    def _attempt(self, topic: str, step: Callable[[], Diagnosis | None]) -> Diagnosis | None:
+        finding: Diagnosis | None
         with warnings.catch_warnings(record=True) as caught, contextlib.redirect_stdout(io.StringIO()):
             warnings.simplefilter("always", DisttrainWarning)
             try:
@@ -97,22 +98,22 @@ class Trial:
         for warning in caught:
             known = any(found.text == str(warning.message) for found in self.findings)
             if issubclass(warning.category, DisttrainWarning) and not known:
-                self.findings.append(Finding("note", topic, str(warning.message)))
+                self.findings.append(Diagnosis("note", topic, str(warning.message)))
         return finding
 
-    def _start(self) -> Finding | None:
+    def _start(self) -> Diagnosis | None:
         # A config may name the blocks of the user's model, which ours does not have.
         if "FSDP_TRANSFORMER_CLS_TO_WRAP" in os.environ:
-            os.environ["FSDP_TRANSFORMER_CLS_TO_WRAP"] = Block.__name__
+            os.environ["FSDP_TRANSFORMER_CLS_TO_WRAP"] = TinyBlock.__name__
         self._accelerator = backends.create_accelerator()
         make_reproducible(warn_only=True)
         versions = comm.gather_objects("compare the versions", machine.versions().text)
         if len(set(versions)) == 1:
             return None
         text = f"The machines differ: {comm.describe_ranks(versions)}"
-        return Finding("note", "versions", text, "Install the same versions on all.")
+        return Diagnosis("note", "versions", text, "Install the same versions on all.")
 
-    def _share_a_folder(self) -> Finding | None:
+    def _share_a_folder(self) -> Diagnosis | None:
         made: Path | OSError | None = None
         if comm.world.rank == 0:
             try:
@@ -121,7 +122,7 @@ class Trial:
                 made = error
         made = comm.broadcast_object("name the folder", made)
         if not isinstance(made, Path):
-            return Finding("FAIL", "folder", f"Cannot write to {self._parent}: {made}", UNWRITABLE)
+            return Diagnosis("FAIL", "folder", f"Cannot write to {self._parent}: {made}", UNWRITABLE)
         self._folder, deadline = made, time.monotonic() + _APPEAR_SECONDS
         while not made.is_dir() and time.monotonic() < deadline:
             time.sleep(0.1)
@@ -129,23 +130,23 @@ class Trial:
         if len(set(seen)) == 1:
             return None
         text = f"The ranks do not share {self._parent} ({comm.describe_ranks(seen)})."
-        return Finding(
+        return Diagnosis(
             "FAIL", "folder", text, "Checkpoints need a folder that all machines mount. Pass it as --folder."
         )
 
-    def _distribute(self) -> Finding:
+    def _distribute(self) -> Diagnosis:
         self._problem = Problem(comm.world.size, backends.settings_of(self._accelerator))
         self._trainer = self._new_trainer(Model())
         backend, ranks = self._trainer.backend, comm.world.size
         machines = ranks // int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
         parts = [backend.name, counted(ranks, "rank") + (f" on {machines} machines" if machines > 1 else "")]
         over = f" over {process_group.backend_for(backend.device)}" if process_group.is_started() else ""
-        parts.append(backend.place + over)
+        parts.append(backend.placement + over)
         held = sum(shard.data.numel() for shard in self._trainer.weights.shards() if shard.data is not None)
         share = max(comm.gather_objects("compare the shards", held)) / len(self._problem.start)
         text = f"{', '.join(parts)}, {backend.precision}; a rank updates up to {share:.0%} of the weights"
         if (asked := self._asked) is None:
-            return Finding("ok", "layout", text)
+            return Diagnosis("ok", "layout", text)
         sharded = asked.distributed_type in ("FSDP", "DEEPSPEED")
         wrong_kind = backend.sharded != sharded or (
             sharded and self._accelerator.distributed_type.value != asked.distributed_type
@@ -153,10 +154,10 @@ class Trial:
         if wrong_kind or ranks != asked.ranks or (asked.on_gpus and backend.device.type == "cpu"):
             wanted = f"{asked.distributed_type} on {counted(asked.ranks, 'GPU' if asked.on_gpus else 'rank')}"
             fix = "Unset any variable ACCELERATE_* in your shell: they win over the config."
-            return Finding("FAIL", "layout", f"The config asks for {wanted}, but this ran: {text}.", fix)
-        return Finding("ok", "layout", text)
+            return Diagnosis("FAIL", "layout", f"The config asks for {wanted}, but this ran: {text}.", fix)
+        return Diagnosis("ok", "layout", text)
 
-    def _update(self) -> Finding:
+    def _update(self) -> Diagnosis:
         problem, precision = self._problem, self._trainer.backend.precision
         expected, got = problem.reference(), self._train(self._trainer)
         self._unbroken = got
@@ -173,29 +174,29 @@ class Trial:
             f"(bound {weights_bound:.0e}), losses and norms by {in_numbers:.1e} (bound {numbers_bound:.0e})"
         )
         if in_weights <= weights_bound and in_numbers <= numbers_bound:
-            return Finding("ok", "update", text)
+            return Diagnosis("ok", "update", text)
         fix = f"Do not train on this layout. Remove any setting that sends gradients in lower precision. {REPORT_IT}"
-        return Finding("FAIL", "update", text, fix)
+        return Diagnosis("FAIL", "update", text, fix)
 
-    def _save(self) -> Finding:
+    def _save(self) -> Diagnosis:
         trainer = self._new_trainer(Model())
         checkpoint = self._checkpoint().attach(trainer, Events.COMPLETED)
         self._train(trainer, _SAVED_UPDATE)
         if not comm.broadcast_object("look for the checkpoint", checkpoint.last_checkpoint):
-            return Finding("FAIL", "save", "The run ended, but left no checkpoint.", REPORT_IT)
-        return Finding("ok", "save", f"update {_SAVED_UPDATE}, in a folder that all ranks share")
+            return Diagnosis("FAIL", "save", "The run ended, but left no checkpoint.", REPORT_IT)
+        return Diagnosis("ok", "save", f"update {_SAVED_UPDATE}, in a folder that all ranks share")
 
-    def _resume(self) -> Finding:
+    def _resume(self) -> Diagnosis:
         # Other weights, so that only the checkpoint can lead to the same end.
         trainer = self._new_trainer(Model(seed=1))
         self._checkpoint().attach(trainer, Events.COMPLETED)
         got, unbroken = self._train(trainer), self._unbroken
         same = len(got.losses) == UPDATES - _SAVED_UPDATE and torch.equal(got.weights, unbroken.weights)
         if all(comm.gather_objects("compare the resumed run", same)):
-            return Finding("ok", "resume", f"to update {UPDATES}: the weights of the unbroken run, bit for bit")
+            return Diagnosis("ok", "resume", f"to update {UPDATES}: the weights of the unbroken run, bit for bit")
         error = (got.weights - unbroken.weights).norm() / (unbroken.weights - self._problem.start).norm()
         text = f"After {counted(len(got.losses), 'more update')}, the weights are {error:.1e} off the unbroken run's."
-        return Finding("FAIL", "resume", text, REPORT_IT)
+        return Diagnosis("FAIL", "resume", text, REPORT_IT)
 
     def _checkpoint(self) -> Checkpoint:
         assert self._folder is not None
@@ -215,8 +216,8 @@ class Trial:
         trainer.backend.loss_scale.load(1024.0, 0)
         return trainer
 
-    def _train(self, trainer: Trainer, updates: int = UPDATES) -> Outcome:
-        outcome = Outcome()
+    def _train(self, trainer: Trainer, updates: int = UPDATES) -> TrialResult:
+        outcome = TrialResult()
 
         @trainer.on(Events.ITERATION_COMPLETED)
         def note() -> None:
@@ -239,12 +240,12 @@ def _whole_weights(trainer: Trainer) -> Tensor:
     return torch.cat([trainer.weights.full(name).cpu().flatten() for name in trainer.weights.names()]).double()
 
 
-def _failure(topic: str, error: Exception) -> Finding:
+def _failure(topic: str, error: Exception) -> Diagnosis:
     text = f"{type(error).__name__}: {str(error).strip()}"
     fix = fix_for(text)
     if isinstance(error, DisttrainError):
         # Our own errors already end with their fix.
-        return Finding("FAIL", topic, str(error), "" if fix == REPORT_IT else fix)
+        return Diagnosis("FAIL", topic, str(error), "" if fix == REPORT_IT else fix)
     if fix == REPORT_IT:
         text += "\n" + "".join(traceback.format_tb(error.__traceback__, limit=-4)).rstrip()
-    return Finding("FAIL", topic, text, fix)
+    return Diagnosis("FAIL", topic, text, fix)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -168,6 +169,15 @@ class Dispatcher:
             self._call(attached, event_name)
         if self._on_some_ranks:
             self.pass_over_event(event_name)
+
+    @contextmanager
+    def without_handlers(self) -> Iterator[None]:
+        """Meanwhile, only handlers that are attached inside the block are called. All ranks enter it."""
+        before, self._attached, self._on_some_ranks = (self._attached, self._on_some_ranks), {}, {}
+        try:
+            yield
+        finally:
+            self._attached, self._on_some_ranks = before
 
     def _fire_exception(self, error: Exception) -> None:
         attached = self._attached.get(Events.EXCEPTION_RAISED, ())

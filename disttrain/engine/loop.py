@@ -13,12 +13,12 @@ import torch
 from accelerate import Accelerator
 
 from disttrain import backends
-from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.sizes import Sizer
 from disttrain.engine.controls import Controls
 from disttrain.engine.failures import Failures
 from disttrain.engine.position import LIMITS, Cut, Position, completed
-from disttrain.engine.reading import Reading
+from disttrain.engine.reading import DataReader
 from disttrain.engine.requests import NO_DATA
 from disttrain.engine.seeds import Seeds
 from disttrain.engine.state import State, WithheldMetrics
@@ -93,14 +93,15 @@ class Engine(Controls):
         self.given_seed = seed
         self.seeds = Seeds(self.accelerator.device)
         self._position = Position(self.state)
-        self.reading = Reading(self.step, self._position, self.seeds, self._outer_feeds)
-        # The current iteration's batches, on the host.
-        self.window: Window | None = None
+        self.reading = DataReader(self.step, self._position, self.seeds, self._outer_iterators)
+        self._window: Window | None = None
         self.meters: list[Meter] = []
         # By name, objects with state_dict and load_state_dict that belong in a checkpoint.
         self.stateful: dict[str, Any] = {}
         # Whether a checkpoint may make this run repeat iterations that were logged before.
         self.resumable = False
+        # Whether updates are being left out on purpose, so that a score which stands still means nothing.
+        self.is_paused = False
         # Open during a run; what handlers push here is undone however the run ends.
         self.resources = ExitStack()
         self._failures: Failures | None = None
@@ -113,11 +114,18 @@ class Engine(Controls):
         self.way_back: Callable[[], None] | None = None
 
     @property
-    def feed(self) -> Feed | None:
-        return self.reading.feed
+    def iterator(self) -> BatchIterator:
+        """What reads the data, once a run has started."""
+        return self.reading.current
 
-    def _outer_feeds(self) -> list[Feed]:
-        return [engine.feed for engine in Engine.running if engine is not self and engine.feed is not None]
+    @property
+    def window(self) -> Window:
+        """The current iteration's batches, on the host."""
+        assert self._window is not None
+        return self._window
+
+    def _outer_iterators(self) -> list[BatchIterator]:
+        return [found for other in Engine.running if other is not self and (found := other.reading.iterator)]
 
     def run(
         self,
@@ -162,7 +170,7 @@ class Engine(Controls):
             self.resources.enter_context(catching_signals(self.request_stop))
         self.resources.enter_context(progress.running(self.state))
         self.resources.enter_context(
-            out_of_memory.explained(lambda: self.step.advise_on_memory(self.window, self.feed))
+            out_of_memory.explained(lambda: self.step.advise_on_memory(self._window, self.reading.iterator))
         )
         Engine.running.append(self)
         self.resources.callback(Engine.running.remove, self)
@@ -180,7 +188,6 @@ class Engine(Controls):
         if stop:
             self._fire_seeded(Events.TERMINATE)
         self._fire_timed(Events.COMPLETED, began)
-        self.step.end_run()
         return stop
 
     def _run_checked(self, data: Any) -> Stop:
@@ -203,10 +210,10 @@ class Engine(Controls):
     def _step_back(self) -> bool:
         """Go to the point before an update that a check has ended. Returns whether the run now stands between two."""
         if not self._is_between_updates and self.step.abandon():
-            assert self.feed is not None and self._position.in_epoch is not None
+            assert self._position.in_epoch is not None
             self.state.iteration -= 1
             self._position.in_epoch -= 1
-            self.feed.put_back()
+            self.iterator.put_back()
             for meter in self.meters:
                 meter.is_partial |= self.state.micro_batch is not None
             self._is_between_updates = True
@@ -214,8 +221,7 @@ class Engine(Controls):
 
     def _require_the_same_run(self) -> None:
         """Two folds, or two seeds, that share a folder would otherwise end as one."""
-        assert self.feed is not None
-        if self.feed.is_other_than_the_checkpoint_s():
+        if self.iterator.is_other_than_the_checkpoint_s():
             other = "other data"
         elif comm.broadcast_object("compare the seeds", self.given_seed not in (None, self.state.seed)):
             other = "another seed"
@@ -241,10 +247,13 @@ class Engine(Controls):
         """The iteration that logs are drawn against: the trainer's, also when this engine only evaluates."""
         return (Engine.running or [self])[0].state.iteration
 
+    @property
+    def epochs_done(self) -> int:
+        return self._position.epochs_done
+
     def epoch_may_end(self) -> bool:
         """Whether the current iteration could be its epoch's last."""
-        assert self.feed is not None
-        return self._epoch_is_over() or (self._position.length is None and self.feed.length is None)
+        return self._epoch_is_over() or (self._position.length is None and self.iterator.length is None)
 
     def _set_up(self, data: Any, limits: dict[str, Any]) -> None:
         for name, limit in limits.items():
@@ -269,14 +278,14 @@ class Engine(Controls):
         fresh = position.is_done or not (self.step.continues or loaded)
         if fresh:
             position.restart()
-        feed = self.reading.start_run(data, fresh, self.resources)
+        iterator = self.reading.start_run(data, fresh, self.resources)
         if loaded is not None and not fresh and loaded.get("data") is None:
             # Ignite's state does not say whether its length was the data's own.
-            is_own = feed.windows_per_pass() in (None, loaded.get("epoch_length"))
+            is_own = iterator.windows_per_pass() in (None, loaded.get("epoch_length"))
             position.fixed_length = position.fixed_length or (None if is_own else loaded.get("epoch_length"))
         state.epoch_length = None
-        position.expect(position.length or feed.windows_per_pass())
-        self.step.start(self, feed)
+        position.expect(position.length or iterator.windows_per_pass())
+        self.step.start(self, iterator)
         if loaded is not None and not fresh:
             self._continue_from(loaded)
 
@@ -321,17 +330,16 @@ class Engine(Controls):
 
     def _continue_from(self, loaded: dict[str, Any]) -> None:
         self.restore(loaded)
-        self.step.continue_from(self.state, self._position.epochs_done)
+        self.fire_event(InnerEvents.STATE_LOADED)
         for meter in self.meters:
             meter.reset()
             meter.is_partial = bool(self._position.in_epoch)
 
     def _epoch_is_over(self) -> bool:
         position = self._position
-        assert self.feed is not None
         if position.cut:
             return True
-        return self.feed.pass_is_over() if position.length is None else (position.in_epoch or 0) >= position.length
+        return self.iterator.pass_is_over() if position.length is None else (position.in_epoch or 0) >= position.length
 
     def _own_stop(self) -> Stop:
         return Stop.REQUEST if self._requests and not self._stop else self._stop
@@ -349,6 +357,7 @@ class Engine(Controls):
             position.cut = max(position.cut, cut)
         if data is not NO_DATA:
             self.reading.replace(data, self.resources)
+            self.fire_event(InnerEvents.DATA_CHANGED)
 
     def _run_epochs(self, data: Any) -> Stop:
         position = self._position
@@ -383,22 +392,21 @@ class Engine(Controls):
 
     def _go_back(self, first_data: Any) -> None:
         """As a resume, within the run. What the abandoned iterations have asked for is void, but a signal is not."""
-        assert self.way_back is not None and self.feed is not None
+        assert self.way_back is not None
         restore, self.way_back = self.way_back, None
         self._requests.clear()
         self.should_terminate = False
-        latest, set_at = self.feed, self._position.data_set_at
-        if (feed := self.reading.start_again(first_data, self.resources)) is not latest:
-            self.step.follow_data(feed)
+        latest, set_at = self.iterator, self._position.data_set_at
+        if self.reading.start_again(first_data, self.resources) is not latest:
+            self.fire_event(InnerEvents.DATA_CHANGED)
         restore()
         if self.reading.awaits_data and self._position.data_set_at == set_at:
             self._requests.data = latest.data
         self._fire_seeded(Events.ROLLED_BACK)
 
     def _start_epoch(self) -> None:
-        assert self.feed is not None
-        if self._position.fixed_length is None and self.feed.position:
-            self.feed.next_pass()
+        if self._position.fixed_length is None and self.iterator.position:
+            self.iterator.next_pass()
         self.state.epoch += 1
         self._position.in_epoch = 0
         self._take_the_metrics()
@@ -406,17 +414,15 @@ class Engine(Controls):
         for meter in self.meters:
             meter.is_partial = False
             meter.start_epoch()
-        self.step.start_epoch()
         self._fire_seeded(Events.EPOCH_STARTED)
 
     def _end_epoch(self, began: float) -> None:
-        feed, position = self.feed, self._position
-        assert feed is not None
+        iterator, position = self.iterator, self._position
         if cut := position.cut:
-            if position.fixed_length is not None and feed.position:
-                feed.next_pass()
+            if position.fixed_length is not None and iterator.position:
+                iterator.next_pass()
             self._fire_seeded(Events.TERMINATE_SINGLE_EPOCH)
-        elif feed.length is None and position.kept_length is None:
+        elif iterator.length is None and position.kept_length is None:
             position.expect(position.in_epoch)
         position.end_epoch()
         if cut is not Cut.WITHOUT_EPOCH_COMPLETED:
@@ -424,7 +430,7 @@ class Engine(Controls):
 
     def _run_windows(self) -> tuple[Stop, bool]:
         """Run until the epoch ends or the run must. Returns why it must, and whether the epoch ended."""
-        state, position, feed = self.state, self._position, None
+        state, position, iterator = self.state, self._position, None
         self._metrics_are_open = self._is_between_updates = True
         if self.reading.awaits_data:
             self._follow_requests()
@@ -433,20 +439,19 @@ class Engine(Controls):
             if state.epoch_length != position.expected_length:
                 raise ConfigurationError("state.epoch_length cannot be assigned. Pass epoch_length to run().")
             # Data that is set after an epoch's last update is opened by the next epoch, whose handlers may change it.
-            if feed is not self.feed and not (position.kept_length and self._epoch_is_over()):
-                feed = self.feed
-                assert feed is not None
-                feed.open_pass()
-                position.expect(position.length or feed.windows_per_pass())
+            if iterator is not self.iterator and not (position.kept_length and self._epoch_is_over()):
+                iterator = self.iterator
+                iterator.open_pass()
+                position.expect(position.length or iterator.windows_per_pass())
             if self._epoch_is_over() or position.iterations_are_done:
                 is_over = self._epoch_is_over()
                 return self._agree_on_stop(), is_over or position.cut is not Cut.NO
-            assert feed is not None
+            assert iterator is not None
             asked = time.perf_counter()
             # The last window must not stay in memory beside the next.
-            window = self.window = None
+            window = self._window = None
             progress.enter(progress.READING)
-            window, stop = feed.next_window(self._own_stop())
+            window, stop = iterator.next_window(self._own_stop())
             if stop:
                 self._follow_requests()
                 if stop != Stop.REQUEST:
@@ -461,8 +466,8 @@ class Engine(Controls):
             elif position.length is None:
                 return Stop.NO, True
             else:
-                feed.next_pass()
-                feed.open_pass()
+                iterator.next_pass()
+                iterator.open_pass()
 
     def _iterate(self, window: Window) -> None:
         state = self.state
@@ -470,8 +475,9 @@ class Engine(Controls):
         progress.enter(progress.STEP)
         self._position.in_epoch = (self._position.in_epoch or 0) + 1
         state.samples, state.targets = window.global_samples, window.global_count
-        self.window, state.batch = window, window.local_batches[0].batch
+        self._window, state.batch = window, window.local_batches[0].batch
         self.step.begin(self, window)
+        self.fire_event(InnerEvents.WINDOW_READ)
         # Each batch seeds for itself, so only these handlers would draw from this seed.
         if self.has_handlers(Events.ITERATION_STARTED):
             self.seeds.seed_event(state, Events.ITERATION_STARTED)
@@ -484,11 +490,10 @@ class Engine(Controls):
 
     def run_window_of(self, data: Iterable[Any]) -> None:
         """For `disttrain verify`, from a handler: one more iteration, on the first window of other data."""
-        assert self.feed is not None
-        feed = self.reading.new_feed(data)
-        feed.batches_per_rank, self.reading.feed = self.feed.batches_per_rank, feed
-        feed.start()
-        window, _ = feed.next_window(Stop.NO)
+        iterator = self.reading.new_iterator(data)
+        iterator.batches_per_rank, self.reading.iterator = self.iterator.batches_per_rank, iterator
+        iterator.start()
+        window, _ = iterator.next_window(Stop.NO)
         assert window is not None
         self._iterate(window)
 
@@ -525,7 +530,7 @@ class Engine(Controls):
         """
         if self._loaded is not None:
             return copy.deepcopy(self._loaded)
-        if self.feed is None:
+        if self.reading.iterator is None:
             raise DisttrainError(
                 "An engine's state is its position in the data, so it has none before run(). To save and resume a run, "
                 "attach disttrain.handlers.Checkpoint; for the model's weights, call trainer.full_state_dict()."

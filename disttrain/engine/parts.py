@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from disttrain.checkpoint import plain
+from disttrain.checkpoint import serialization
 from disttrain.checkpoint.differences import differences
-from disttrain.checkpoint.folder import Position
+from disttrain.checkpoint.folder import CheckpointId
 from disttrain.checkpoint.objects import ObjectsPart
 from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
-from disttrain.data.feed import GlobalBatch
+from disttrain.data.iterator import GlobalBatch
 from disttrain.engine.loop import Engine, Meter
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
@@ -27,10 +27,10 @@ def parts_of(engine: Engine) -> list[Part]:
     return [*engine.step.parts(), _PositionPart(engine), _SettingsPart(engine), _MetricsPart(engine), objects]
 
 
-def position_of(engine: Engine) -> Position:
+def position_of(engine: Engine) -> CheckpointId:
     """Call on all ranks."""
     counters = engine.capture()
-    return Position(counters["iteration"], counters["epoch"], counters["in_epoch"] is None)
+    return CheckpointId(counters["iteration"], counters["epoch"], counters["in_epoch"] is None)
 
 
 class _PositionPart(Part):
@@ -38,23 +38,20 @@ class _PositionPart(Part):
         self._engine = engine
 
     def require_plain(self) -> None:
-        assert self._engine.feed is not None
-        self._engine.feed.note_contents()
+        self._engine.iterator.note_contents()
 
     def capture(self, contents: Contents) -> None:
-        engine, feed = self._engine, self._engine.feed
-        assert feed is not None
+        engine, iterator = self._engine, self._engine.iterator
         contents.state["engine"] = engine.capture() | {"global_batch": list(engine.reading.first_global_batch)}
-        batches = feed.global_batch().batches
-        contents.summary["global_batch_size"] = feed.source.batch_size and feed.source.batch_size * batches
+        batches = iterator.global_batch().batches
+        contents.summary["global_batch_size"] = iterator.source.batch_size and iterator.source.batch_size * batches
 
     def check(self, stored: Stored) -> None:
         self._engine.reading.check(stored.state["engine"])
 
     def compare(self, stored: Stored) -> None:
-        engine, feed = self._engine, self._engine.feed
-        assert feed is not None
-        then, now = _global_batch_of(stored), feed.global_batch()
+        engine, iterator = self._engine, self._engine.iterator
+        then, now = _global_batch_of(stored), iterator.global_batch()
         if then is None or stored.is_own_past or engine.is_past_its_limits(stored.state["engine"]):
             return
         if then.samples and now.samples:
@@ -67,8 +64,8 @@ class _PositionPart(Part):
         difference = f"{stored.path} was trained with a global batch of {sizes[0]}, and this run has {sizes[1]}"
         if stored.prefer_script:
             comm.announce(f"{difference}, which wins")
-        elif stored.prefer_script is False and engine.step.take_global_batch(then, feed):
-            engine.reading.first_global_batch = feed.global_batch()
+        elif stored.prefer_script is False and engine.step.take_global_batch(then, iterator):
+            engine.reading.first_global_batch = iterator.global_batch()
             comm.announce(f"{difference}; the checkpoint's wins")
         else:
             fix = f"Pass {fix}" if engine.step.accumulates else "Change the loader's batch size"
@@ -131,7 +128,7 @@ class _MetricsPart(Part):
 
     def capture(self, contents: Contents) -> None:
         results, meters = self._engine.state.metrics, self._engine.meters
-        contents.state["metrics"] = {name: value for name, value in results.items() if plain.is_plain(value)}
+        contents.state["metrics"] = {name: value for name, value in results.items() if serialization.is_plain(value)}
         contents.state["objects"][_PARTIAL] = [meter.name for meter in meters if meter.is_partial]
         contents.state["objects"][_SETTINGS] = {meter.name: dict(getattr(meter, "attached_as", {})) for meter in meters}
 

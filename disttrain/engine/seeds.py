@@ -1,5 +1,8 @@
 """An engine's seeds. They depend only on the position in the run, so any layout and any resume draw the same."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from disttrain.data import MicroBatch, Window
@@ -20,6 +23,17 @@ class Seeds:
     def seed_event(self, state: State, event: Events) -> None:
         """Handlers then draw the same numbers on every rank."""
         rng.seed_all(self.of_event(state, event), self._device)
+
+    @contextmanager
+    def batches_drawing(self, state: State, handlers_have_drawn: bool) -> Iterator[None]:
+        """Each batch seeds NumPy and `random` for itself. Afterwards they must be alike on all ranks again."""
+        if handlers_have_drawn:
+            with rng.numpy_and_random_preserved():
+                yield
+        else:
+            # Seeding is far cheaper than copying the generators' state.
+            yield
+            self.seed_event(state, Events.ITERATION_STARTED)
 
     def seed_batch(self, state: State, micro: MicroBatch, window: Window) -> None:
         """A batch's dropout masks depend on its place in the data, not on the rank that got it."""

@@ -8,9 +8,9 @@ from accelerate import Accelerator
 
 from disttrain.checkpoint.model_state import NoModelPart
 from disttrain.checkpoint.part import Part
-from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.collating import origin_of
-from disttrain.data.feed import GlobalBatch
+from disttrain.data.iterator import GlobalBatch
 from disttrain.data.sizes import Sizer
 from disttrain.engine.seeds import Seeds
 from disttrain.engine.state import State
@@ -52,6 +52,10 @@ class Step:
         Events.STEP_COMPLETED,
     )
 
+    # For metrics: the loss that `state.loss` is the value of, and whether that may be more than a mean of the batches'.
+    trained_loss: Any = None
+    combines_losses = False
+
     def __init__(self, sizer: Sizer, checks: Checks) -> None:
         self.sizer, self.checks = sizer, checks
 
@@ -67,41 +71,19 @@ class Step:
         """What shapes the updates, and no other part of a checkpoint compares."""
         return {}
 
-    def is_paused(self) -> bool:
-        """Whether updates are being left out on purpose, so that a score which stands still means nothing."""
-        return False
-
-    @property
-    def combines_losses(self) -> bool:
-        """Whether an iteration's loss may be more than the weighted mean of its batches' losses."""
-        return False
-
-    def trains_on(self, loss_fn: Any) -> bool:
-        """Whether `state.loss` is this loss of each update."""
-        return False
-
-    def follower_of(self, loss_fn: Any, compute: Callable[..., Any]) -> Any:
+    def loss_tracer_for(self, loss_fn: Any, compute: Callable[..., Any]) -> Any:
         """For a metric whose loss begins inside the model: what traces it there, if this step can."""
         return None
 
-    def size_windows(self, feed: Feed) -> None:
-        """Tell the feed how many batches make a window. By default, each rank gets one."""
+    def size_windows(self, iterator: BatchIterator) -> None:
+        """Tell the iterator how many batches make a window. By default, each rank gets one."""
 
-    def take_global_batch(self, wanted: GlobalBatch, feed: Feed) -> bool:
+    def take_global_batch(self, wanted: GlobalBatch, iterator: BatchIterator) -> bool:
         """Make the windows of this size, if that can be done."""
         return False
 
-    def start(self, loop: Loop, feed: Feed) -> None:
+    def start(self, loop: Loop, iterator: BatchIterator) -> None:
         """Called once the run's length is known, and before any resume."""
-
-    def continue_from(self, state: State, epochs_done: int) -> None:
-        """Called if the script has moved the counters with the engine's `load_state_dict`."""
-
-    def follow_data(self, feed: Feed) -> None:
-        """Called when `set_data` has replaced the feed."""
-
-    def start_epoch(self) -> None:
-        """Called before the handlers of EPOCH_STARTED."""
 
     def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
         """Fill in a batch's `samples` and `count`. This runs on the host, while the window is read."""
@@ -118,10 +100,7 @@ class Step:
         """Called when a check has ended the iteration. Undo it, and return whether that could be done."""
         return False
 
-    def end_run(self) -> None:
-        """Called after the handlers of COMPLETED, and so after the last save. Raise if the run has failed."""
-
-    def advise_on_memory(self, window: Window | None, feed: Feed | None) -> str:
+    def advise_on_memory(self, window: Window | None, iterator: BatchIterator | None) -> str:
         """On a rank that has run out of memory, alone: what it was working on, and what would help."""
         found = "" if window is None else f"The batch holds {shapes_in(window.local_batches[0].batch)}. "
         return f"{found}Lower this loader's batch_size, and keep no outputs on the device from batch to batch."

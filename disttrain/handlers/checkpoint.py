@@ -12,10 +12,10 @@ from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.engine.parts import parts_of
 from disttrain.errors import ConfigurationError, require_count, require_flag, require_positive
 from disttrain.events import Events, EventSpec, InnerEvents, Priority, expand
-from disttrain.handlers.keeper import Keeper, Settings, keepers_of
+from disttrain.handlers.checkpoint_manager import CheckpointManager, CheckpointSettings, managers_of
 from disttrain.optim import in_handlers
 from disttrain.paths import GIVEN, location
-from disttrain.runtime import comm, dry_run
+from disttrain.runtime import comm, verifying
 from disttrain.stores import Location
 from disttrain.supervised import Trainer
 from disttrain.wording import shown
@@ -88,7 +88,7 @@ class Checkpoint:
             if not hasattr(found, "state_dict") or not hasattr(found, "load_state_dict"):
                 raise ConfigurationError(f"to_save[{name!r}] needs the methods state_dict and load_state_dict.")
         self._folder = folder_at(location("dirname", dirname))
-        self._settings = Settings(
+        self._settings = CheckpointSettings(
             retention=Retention(
                 None if keep_last is None else require_count("keep_last", keep_last),
                 require_count("keep_best", keep_best, 0),
@@ -101,7 +101,7 @@ class Checkpoint:
             own_objects=list(self._to_save),
         )
         self._only_trainable = require_flag("only_trainable", only_trainable)
-        self._keeper: Keeper | None = None
+        self._manager: CheckpointManager | None = None
         # Those that handlers step, from the start of a run until its first update has ended.
         self._schedulers: list[Any] | None = None
         self._handles: list[RemovableEventHandle] = []
@@ -123,7 +123,7 @@ class Checkpoint:
                 "Attach Checkpoint to the trainer. To keep the best, use the event at which you evaluate, and "
                 "score_function=lambda trainer: evaluator.state.metrics[...]."
             )
-        if self._keeper is not None:
+        if self._manager is not None:
             raise ConfigurationError("This Checkpoint is attached already. Join several events with |.")
         for when in expand(event):
             if when.event not in _BETWEEN_UPDATES:
@@ -133,26 +133,26 @@ class Checkpoint:
         earlier = self._detach_earlier(trainer)
         self._register_objects(trainer)
         checkpointer = Checkpointer(parts_of(trainer)) if earlier is None else earlier.checkpointer
-        keeper = self._keeper = Keeper(trainer, self._folder, checkpointer, self._settings)
-        keeper.saver.latest = None if earlier is None else earlier.saver.latest
-        if dry_run.observer is None:
+        manager = self._manager = CheckpointManager(trainer, self._folder, checkpointer, self._settings)
+        manager.saver.latest = None if earlier is None else earlier.saver.latest
+        if verifying.observer is None:
             trainer.resumable = True
             self._handles = [
                 *(trainer.add_event_handler(e(priority=Priority.LAST), self._save_if_due) for e in _BETWEEN_UPDATES),
                 trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.EARLY), self._prepare),
-                trainer.add_event_handler(InnerEvents.PREPARED, keeper.start),
-                trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.LAST), keeper.make_up_for_a_kill),
+                trainer.add_event_handler(InnerEvents.PREPARED, manager.start),
+                trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.LAST), manager.make_up_for_a_kill),
                 # The request must precede the save, whatever priority the event was given.
                 *(
                     trainer.add_event_handler(when.at(max(when.priority, Priority.NORMAL)), self)
                     for when in expand(event)
                 ),
-                trainer.add_event_handler(Events.TERMINATE, keeper.saver.wait),
+                trainer.add_event_handler(Events.TERMINATE, manager.saver.wait),
                 trainer.add_event_handler(InnerEvents.CHECK_FAILED, lambda: self._save_and_say_so(" before stopping")),
             ]
         return self
 
-    def _detach_earlier(self, trainer: Engine) -> Keeper | None:
+    def _detach_earlier(self, trainer: Engine) -> CheckpointManager | None:
         """A notebook cell that runs again attaches a second Checkpoint for the same folder."""
         for handler in trainer.handlers_of(InnerEvents.PREPARED):
             earlier = getattr(handler, "__self__", None)
@@ -162,7 +162,7 @@ class Checkpoint:
                     handle.remove()
                 for name in earlier._to_save:
                     trainer.stateful.pop(name, None)
-                return earlier._keeper
+                return earlier._manager
         return None
 
     def _register_objects(self, trainer: Engine) -> None:
@@ -176,17 +176,17 @@ class Checkpoint:
 
     def __call__(self, trainer: Engine) -> None:
         """Ask for a save, which follows once the current event's other handlers have run."""
-        if self._keeper is None or trainer is not self._keeper.trainer:
+        if self._manager is None or trainer is not self._manager.trainer:
             raise ConfigurationError("Use Checkpoint(...).attach(trainer, event), which also resumes.")
-        self._keeper.is_due = True
+        self._manager.is_due = True
 
     def _prepare(self, trainer: Engine) -> None:
-        assert self._keeper is not None
+        assert self._manager is not None
         objects.require_plain(self._to_save, trainer.accelerator if trainer.step.script_prepares else None)
-        self._keeper.checkpointer.start(self._only_trainable)
+        self._manager.checkpointer.start(self._only_trainable)
         if isinstance(trainer, Trainer):
             known = [*_included_in(trainer), *trainer.stateful.values()]
-            self._schedulers = in_handlers.keep_in_checkpoints(trainer, trainer.step.updaters.optimizers, known)
+            self._schedulers = in_handlers.keep_in_checkpoints(trainer, trainer.step.optimizers.plain, known)
             if self._settings.prefer_script and in_handlers.NAME in trainer.stateful:
                 raise ConfigurationError(
                     f"prefer_script cannot replay the {type(self._schedulers[0]).__name__} that a handler steps. Pass "
@@ -195,27 +195,27 @@ class Checkpoint:
 
     def _look_for_late_schedulers(self, trainer: Engine) -> None:
         found, self._schedulers = self._schedulers, None
-        if found is not None and isinstance(trainer, Trainer) and keepers_of(trainer)[0] is self._keeper:
+        if found is not None and isinstance(trainer, Trainer) and managers_of(trainer)[0] is self._manager:
             known = [*_included_in(trainer), *trainer.stateful.values(), *found]
-            in_handlers.tell_of_latecomers(trainer, trainer.step.updaters.optimizers, known)
+            in_handlers.tell_of_latecomers(trainer, trainer.step.optimizers.plain, known)
 
     def _save_if_due(self, trainer: Engine) -> None:
-        keeper = self._keeper
-        assert keeper is not None
+        manager = self._manager
+        assert manager is not None
         if self._schedulers is not None and trainer.last_event_name is Events.ITERATION_COMPLETED:
             self._look_for_late_schedulers(trainer)
         if trainer.last_event_name is not Events.INTERRUPT:
-            keeper.save_what_is_due(is_last=trainer.last_event_name is Events.COMPLETED)
+            manager.save_what_is_due(is_last=trainer.last_event_name is Events.COMPLETED)
         else:
             self._save_and_say_so("; run the same command to go on")
 
     def _save_and_say_so(self, advice: str) -> None:
-        keeper = self._keeper
-        assert keeper is not None
-        keeper.is_due = False
-        keeper.save_now()
-        assert keeper.saver.latest is not None
-        comm.announce(f"saved {self._folder.path / keeper.saver.latest.name}{advice}")
+        manager = self._manager
+        assert manager is not None
+        manager.is_due = False
+        manager.save_now()
+        assert manager.saver.latest is not None
+        comm.announce(f"saved {self._folder.path / manager.saver.latest.name}{advice}")
 
 
 def _included_in(trainer: Engine) -> list[Any]:

@@ -78,7 +78,7 @@ class EarlyStopping:
         return self
 
     def __call__(self, engine: Engine) -> None:
-        if self._trainer.step.is_paused():
+        if self._trainer.is_paused:
             return
         result = self._score_function(engine)
         try:

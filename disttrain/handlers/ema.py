@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import backends
-from disttrain.backends.follower import Follower
+from disttrain.backends.ema_teacher import EmaTeacher
 from disttrain.errors import ConfigurationError, require_flag, require_positive
 from disttrain.events import Events, EventSpec
 from disttrain.runtime import comm
@@ -47,7 +47,7 @@ class EMAHandler:
         # A weight that never trained is its own average, and takes no memory here.
         self._averages: dict[str, Shard] = {}
         self._is_applied = self._unpublished = False
-        self._teacher: Follower | None = None
+        self._teacher: EmaTeacher | None = None
 
     def attach(self, trainer: Trainer, name: str = "ema", event: EventSpec = Events.STEP_COMPLETED) -> "EMAHandler":
         """Average at each `event` of `trainer`. `name` tells several averages apart in a checkpoint."""
@@ -107,7 +107,7 @@ class EMAHandler:
         backend = self._attached()
         backend.reshard()
         own = backend.weights(name for name in backend.parameters if name not in self._averages)
-        self._teacher.follow({shard.place.name: shard for shard in own} | self._averages, changed)
+        self._teacher.follow({shard.spec.name: shard for shard in own} | self._averages, changed)
 
     def _before_step(self) -> None:
         if self._is_applied:
@@ -122,13 +122,13 @@ class EMAHandler:
             weight = _data(shard)
             # In 16 bits, a small momentum would round to no change.
             average = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-            self._averages[shard.place.name] = Shard(shard.place, average)
+            self._averages[shard.spec.name] = Shard(shard.spec, average)
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         pairs = []
         for weight in self._attached().weights(self._averages):
-            average = self._averages[weight.place.name]
-            if average.place != weight.place:
+            average = self._averages[weight.spec.name]
+            if average.spec != weight.spec:
                 raise ConfigurationError("A newer trainer has sharded the model anew. Give it a new EMAHandler.")
             pairs.append((_data(average), _data(weight)))
         return pairs

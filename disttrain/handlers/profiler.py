@@ -11,7 +11,7 @@ from disttrain.engine import Engine
 from disttrain.errors import require_count
 from disttrain.events import Events, Priority
 from disttrain.paths import local_path, require_replaceable
-from disttrain.runtime import comm, dry_run, torch_compat
+from disttrain.runtime import comm, torch_compat, verifying
 
 _LABEL = "disttrain/"
 # The phase that begins once an event's handlers have run.
@@ -53,7 +53,7 @@ class Profiler:
 
     def attach(self, trainer: Engine) -> None:
         """Record in each run of `trainer`."""
-        if dry_run.observer is None:
+        if verifying.observer is None:
             trainer.add_event_handler(Events.STARTED, self._arm)
 
     def _arm(self, trainer: Engine) -> None:

@@ -13,12 +13,14 @@ from typing import Any
 from disttrain.engine import Collective, State
 from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError, require_count, require_positive
 from disttrain.events import Events, EventSpec, InnerEvents, Priority
+from disttrain.guards import guard_of
+from disttrain.guards.health import mean_and_limit
 from disttrain.handlers.checkpoint import Checkpoint
-from disttrain.handlers.keeper import ROLL_BACK, Keeper, keepers_of
-from disttrain.runtime import comm, dry_run, progress
+from disttrain.handlers.checkpoint_manager import ROLL_BACK, CheckpointManager, managers_of
+from disttrain.optim.schedules import scaled_rates
+from disttrain.runtime import comm, progress, verifying
 from disttrain.stores import Location
 from disttrain.supervised import Trainer
-from disttrain.supervised.recent import mean_and_limit
 from disttrain.wording import counted, shown
 
 _FILE = "rollbacks.json"
@@ -89,15 +91,17 @@ class RollBack:
             )
         if trainer.options.on_nonfinite == "raise":
             raise ConfigurationError('With on_nonfinite="raise", the run ends before RollBack can act. Use "skip".')
-        if dry_run.observer is not None:
+        if verifying.observer is not None:
             return self
         if isinstance(earlier := trainer.stateful.get(ROLL_BACK), _Watch):
             earlier.settings._undo.close()
-        watch = trainer.stateful[ROLL_BACK] = trainer.guard.recovery = _Watch(self, trainer)
+        watch = trainer.stateful[ROLL_BACK] = guard_of(trainer).recovery = _Watch(self, trainer)
         handlers: list[tuple[EventSpec, Any]] = [
             (InnerEvents.PREPARED(priority=Priority.FIRST), watch.prepare),
             (InnerEvents.PREPARED(priority=Priority.LATE), watch.recall),
             (Events.STARTED(priority=Priority.LAST), watch.secure_a_way_back),
+            (InnerEvents.UPDATE_MEASURED(priority=Priority.FIRST), watch.leave_out_if_marked),
+            (InnerEvents.STEP_STARTED, watch.lower_the_rates),
             (Events.ITERATION_COMPLETED(priority=Priority.FIRST), watch.observe),
             (Events.COMPLETED(priority=Priority.LAST - 1), watch.look_at_the_end),
         ]
@@ -121,25 +125,34 @@ class _Watch:
         self._onset = self._in_a_row = 0
         # How many good losses in a row must still come before updates are applied again.
         self._wary = 0
-        self.is_leaving_out = False
+        self._trainer.is_paused = False
         # The highest loss that would have been good when the watch began, and the losses of the present bad updates.
         self._first_limit = math.inf
         self._bad: deque[float] = deque(maxlen=_TO_RECOVER)
 
     @property
-    def _keeper(self) -> Keeper:
+    def _manager(self) -> CheckpointManager:
         # A notebook's cell may have replaced the Checkpoint by another for the same folder.
         path = self.settings._checkpoint._folder.path
-        for keeper in keepers_of(self._trainer):
-            if keeper.folder.path == path:
-                return keeper
+        for manager in managers_of(self._trainer):
+            if manager.folder.path == path:
+                return manager
         raise ConfigurationError("RollBack's Checkpoint is not attached to this trainer. Call its attach(trainer).")
 
     # What the update and the checkpoints ask
 
-    def leaves_out(self, state: State) -> bool:
+    def leave_out_if_marked(self) -> None:
+        state = self._trainer.state
         # The bad data may go on. Its losses tell, now that the weights are healthy, but one good loss may be luck.
-        return self._is_marked(state.iteration, beyond=_MOST_FURTHER if self._wary else 0)
+        if state.skip_reason != "no_targets" and self._is_marked(state.iteration, _MOST_FURTHER if self._wary else 0):
+            state.skip_reason = "rolled_back"
+
+    def lower_the_rates(self) -> None:
+        """For the step alone. The schedule never sees the factor, since most would overwrite it or compound it."""
+        state, step = self._trainer.state, self._trainer.step
+        if (factor := self.rate_factor(state.iteration)) != 1:
+            step.phase.enter_context(scaled_rates(step.optimizers.plain, factor))
+            state.learning_rates = step.optimizers.rates()
 
     def _is_marked(self, iteration: int, beyond: int = 0) -> bool:
         return any(decision.first <= iteration <= decision.last + beyond for decision in self._decisions)
@@ -169,9 +182,8 @@ class _Watch:
 
     def prepare(self) -> None:
         trainer = self._trainer
-        self._keeper.is_the_way_back = True
-        assert trainer.feed is not None
-        if isinstance(trainer.feed.loader, Iterator) and not hasattr(trainer.feed.loader, "load_state_dict"):
+        self._manager.is_the_way_back = True
+        if isinstance(trainer.iterator.loader, Iterator) and not hasattr(trainer.iterator.loader, "load_state_dict"):
             raise ConfigurationError(
                 "RollBack must read data again, but this is an iterator, which can be read only once. Pass a "
                 "DataLoader, or an object whose __iter__ starts afresh."
@@ -181,12 +193,12 @@ class _Watch:
 
     def recall(self) -> None:
         """After any resume. A decision is in the folder at once, and in a checkpoint only from the next save on."""
-        path = self._keeper.folder.path / _FILE
+        path = self._manager.folder.path / _FILE
         stored: list[_Decision] = []
         with comm.failing_together(f"read {path}", CheckpointError):
             if comm.world.rank == 0:
                 stored = _decisions_in(path) or []
-                if stored and self._keeper.saver.latest is None:
+                if stored and self._manager.saver.latest is None:
                     stored = []
                     path.unlink()
         stored = comm.broadcast_object("share the rollbacks", stored)
@@ -194,17 +206,17 @@ class _Watch:
 
     def secure_a_way_back(self) -> None:
         """At the start of a run that is new, has had no RollBack so far, or has come from another folder."""
-        if self._floor is None or self._keeper.saver.latest is None:
+        if self._floor is None or self._manager.saver.latest is None:
             self._floor = self._trainer.state.iteration
-            self._keeper.save_now()
+            self._manager.save_now()
 
     def observe(self) -> None:
         state = self._trainer.state
         if state.skip_reason in ("no_targets", "overflow"):
             return
         is_bad = state.skip_reason in ("nonfinite", "spike") or self._is_bad(state.loss)
-        self.is_leaving_out = state.skip_reason == "rolled_back"
-        if self.is_leaving_out:
+        self._trainer.is_paused = state.skip_reason == "rolled_back"
+        if self._trainer.is_paused:
             self._wary = self.settings._patience if is_bad or self._is_marked(state.iteration) else self._wary - 1
             if not is_bad and any(found.first <= state.iteration < found.onset for found in self._decisions):
                 self._recent.append(state.loss)
@@ -224,7 +236,7 @@ class _Watch:
     def look_at_the_end(self) -> None:
         if not self.has_tries and self._is_ruined(_TO_RECOVER_AT_THE_END):
             self.give_up(self._trainer.state)
-        if self.is_leaving_out:
+        if self._trainer.is_paused:
             comm.warn(
                 "The run ended while RollBack was still leaving updates out, so its weights are those from before "
                 f"update {self._decisions[-1].first}. Look at the data from there on."
@@ -260,7 +272,7 @@ class _Watch:
             comm.announce(f"{seen} RollBack has no try left, so the run goes on. {self._sound_checkpoints(decision)}")
 
     def _sound_checkpoints(self, decision: _Decision) -> str:
-        return f"The checkpoints up to update {decision.first - 1} in {self._keeper.folder.path} are from before that."
+        return f"The checkpoints up to update {decision.first - 1} in {self._manager.folder.path} are from before that."
 
     def give_up(self, state: State) -> None:
         decision, seen = self._divergence(state)
@@ -273,15 +285,15 @@ class _Watch:
         raise DisttrainError(message)
 
     def _go_back(self, decision: _Decision, seen: str, epoch: int) -> None:
-        keeper, decisions, floor = self._keeper, [*self._decisions, decision], self._floor
+        manager, decisions, floor = self._manager, [*self._decisions, decision], self._floor
         with progress.during("rolling back"):
-            path = keeper.give_up_after(decision.first - 1)
+            path = manager.give_up_after(decision.first - 1)
             if comm.world.rank == 0:
                 with suppress(OSError):  # The next checkpoint holds it too.
-                    if _decisions_in(file := keeper.folder.path / _FILE) is not None:
+                    if _decisions_in(file := manager.folder.path / _FILE) is not None:
                         file.write_bytes(json.dumps(list(map(dataclasses.asdict, decisions))).encode())
             self._reset()
-            keeper.go_back_to(path)
+            manager.go_back_to(path)
         self._decisions, self._floor = decisions, floor
         factor = self.rate_factor(decision.last)
         rate = f", with the learning rate times {factor:.3g} from there on" if factor < 1 else ""
@@ -295,11 +307,11 @@ class _Watch:
     def _record(self, decision: _Decision, epoch: int, message: str, gave_up: bool) -> None:
         if comm.world.rank == 0:
             fields = {"iteration": decision.last, "epoch": epoch, "message": message, "gave_up": gave_up}
-            self._trainer.guard.log.record_of_the_run("rollback", fields | dataclasses.asdict(decision))
+            guard_of(self._trainer).log.record_of_the_run("rollback", fields | dataclasses.asdict(decision))
 
     def state_dict(self) -> dict[str, Any]:
         counters: dict[str, Any] = {"floor": self._floor, "onset": self._onset, "in_a_row": self._in_a_row}
-        counters |= {"leaving_out": self.is_leaving_out, "first_limit": self._first_limit, "bad": list(self._bad)}
+        counters |= {"leaving_out": self._trainer.is_paused, "first_limit": self._first_limit, "bad": list(self._bad)}
         decisions = list(map(dataclasses.asdict, self._decisions))
         return counters | {"decisions": decisions, "recent": list(self._recent), "wary": self._wary}
 
@@ -307,7 +319,7 @@ class _Watch:
         self._floor, self._onset, self._in_a_row = state["floor"], state["onset"], state["in_a_row"]
         self._decisions = [_Decision(**fields) for fields in state["decisions"]]
         self._recent, self._wary = deque(state["recent"], _RECENT), state["wary"]
-        self.is_leaving_out, self._bad = state["leaving_out"], deque(state.get("bad", ()), _TO_RECOVER)
+        self._trainer.is_paused, self._bad = state["leaving_out"], deque(state.get("bad", ()), _TO_RECOVER)
         recent_limit = mean_and_limit(self._recent, self.settings._sigmas)[1] if self._recent else math.inf
         self._first_limit = state.get("first_limit", recent_limit)
 

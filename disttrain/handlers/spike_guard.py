@@ -6,8 +6,9 @@ from typing import Any
 from disttrain.engine import Collective, RemovableEventHandle, State
 from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.events import InnerEvents
+from disttrain.guards import guard_of
+from disttrain.guards.health import mean_and_limit
 from disttrain.supervised import Trainer
-from disttrain.supervised.recent import mean_and_limit
 
 _WATCHED = {"loss": "loss", "grad_norm": "gradient norm"}
 
@@ -44,8 +45,8 @@ class SpikeGuard:
         trainer.stateful["spike guard"] = self
 
         def judge() -> None:
-            if spike := self._check(trainer.state):
-                trainer.guard.report_spike(spike)
+            if trainer.state.skip_reason is None and (spike := self._check(trainer.state)):
+                trainer.state.skip_reason, guard_of(trainer).spike = "spike", spike
 
         self._handles[trainer] = trainer.add_event_handler(InnerEvents.UPDATE_MEASURED, Collective("SpikeGuard", judge))
 

@@ -59,7 +59,7 @@ def _empty_the_parameters(recording: Recording) -> None:
 
 
 @dataclass
-class Origin:
+class ParameterOrigin:
     """How a parameter was to be initialised."""
 
     view: View
@@ -95,7 +95,7 @@ class EmptyParameter(nn.Parameter):
 
 
 def _mark(parameter: nn.Parameter, view: View) -> None:
-    vars(parameter)[_ORIGIN] = Origin(view, parameter._version)
+    vars(parameter)[_ORIGIN] = ParameterOrigin(view, parameter._version)
     parameter.__class__ = EmptyParameter
 
 

@@ -23,7 +23,7 @@ class Memory:
     """A storage that has not been written to. `last` is the newest of the operations that should have."""
 
     size_in_bytes: int
-    last: Operation | None = field(default=None, repr=False)
+    last: RecordedOp | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Draw:
 
 
 @dataclass(eq=False)
-class Operation:
+class RecordedOp:
     position: int
     function: Callable[..., Any]
     # (args, kwargs), with a `View` for each tensor that has no values yet.
@@ -77,7 +77,7 @@ class Operation:
     # One per leaf of the result: a `View` for a new tensor, else None.
     results: list[View | None]
     # The last writers of all that it reads.
-    needs: list[Operation]
+    needs: list[RecordedOp]
     draw: Draw | None
     default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
@@ -90,12 +90,12 @@ class Load:
     read: Callable[[], Tensor]
 
 
-Loads = Mapping[Operation, Load]
+Loads = Mapping[RecordedOp, Load]
 
 
-def history_of(memory: Memory, loads: Loads) -> list[Operation]:
+def history_of(memory: Memory, loads: Loads) -> list[RecordedOp]:
     """All that leads to the contents of `memory`, in order."""
-    found: set[Operation] = set()
+    found: set[RecordedOp] = set()
     waiting = [] if memory.last is None else [memory.last]
     while waiting:
         if (operation := waiting.pop()) not in found:

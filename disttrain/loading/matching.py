@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from disttrain.backends.inventory import Inventory
+from disttrain.backends.model_info import ModelInfo
 from disttrain.errors import CheckpointError
 from disttrain.loading import empty, pretrained
 from disttrain.loading.history import View, before_resizing
 from disttrain.loading.pretrained import Conversion
-from disttrain.loading.sources import Source
+from disttrain.loading.sources import WeightSource
 from disttrain.models.pretrained import is_pretrained
 from disttrain.wording import some
 
@@ -37,7 +37,7 @@ class Match:
     def loaded(self) -> set[str]:
         return {*self.keys, *(name for _, results in self.conversions for name in results)}
 
-    def read(self, source: Source, name: str) -> Tensor:
+    def read(self, source: WeightSource, name: str) -> Tensor:
         if name in self.keys:
             return source.read(self.keys[name])
         (conversion, results), *_ = (entry for entry in self.conversions if name in entry[1])
@@ -47,10 +47,10 @@ class Match:
 class _Body:
     """The part of a model that a file may have been saved from. Its tensors have `local` names within it."""
 
-    def __init__(self, inventory: Inventory, path: str, source: Source) -> None:
-        self.path, self.module = path, inventory.modules[path]
+    def __init__(self, info: ModelInfo, path: str, source: WeightSource) -> None:
+        self.path, self.module = path, info.modules[path]
         prefix = f"{path}.".lstrip(".")
-        self.local = {n: n.removeprefix(prefix) for n in _all_names(inventory) if n.startswith(prefix)}
+        self.local = {n: n.removeprefix(prefix) for n in _all_names(info) if n.startswith(prefix)}
         self.renamed = {key: key for key in source.outlines}
         self.conversions: list[Conversion] = []
         # A file that was saved with the adapters has peft's names itself.
@@ -73,31 +73,31 @@ class _Body:
         return "pooler" if local.removeprefix(base).startswith("pooler.") else local.partition(".")[0]
 
 
-def _all_names(inventory: Inventory) -> list[str]:
-    return [*inventory.shapes, *inventory.aliases, *inventory.buffers()]
+def _all_names(info: ModelInfo) -> list[str]:
+    return [*info.shapes, *info.aliases, *info.buffers()]
 
 
-def _find_body(inventory: Inventory, source: Source) -> _Body:
+def _find_body(info: ModelInfo, source: WeightSource) -> _Body:
     """The module whose names fit the file best: the model itself, or one that it wraps."""
     endings = Counter(
         ".".join(parts[:split])
-        for parts in (name.split(".") for name in _all_names(inventory))
+        for parts in (name.split(".") for name in _all_names(info))
         for split in range(len(parts))
         if ".".join(parts[split:]) in source.outlines
     )
     most = max(endings.values(), default=0)
-    paths = [path for path, count in endings.items() if count == most and path in inventory.modules]
+    paths = [path for path, count in endings.items() if count == most and path in info.modules]
     outermost: list[str] = []
-    for path, module in inventory.modules.items():
+    for path, module in info.modules.items():
         if is_pretrained(module) and not _is_within(path, outermost):
             outermost.append(path)
     paths = [path for path in paths if not _is_within(path, outermost)] + outermost
-    bodies = [_Body(inventory, path, source) for path in dict.fromkeys(["", *paths])]
+    bodies = [_Body(info, path, source) for path in dict.fromkeys(["", *paths])]
     best = max(bodies, key=_Body.count_matches)
     if not best.count_matches():
         raise CheckpointError(
-            f"No tensor of {source.name} fits this {type(inventory.model).__name__}. It holds {some(source.outlines)}, "
-            f"and the model has {some(inventory.shapes)}. Build the model that was saved."
+            f"No tensor of {source.name} fits this {type(info.model).__name__}. It holds {some(source.outlines)}, "
+            f"and the model has {some(info.shapes)}. Build the model that was saved."
         )
     rivals = [body.path for body in bodies if body.count_matches() == best.count_matches()]
     if best.path and len(rivals) > 1:
@@ -109,16 +109,16 @@ def _is_within(name: str, prefixes: Iterable[str]) -> bool:
     return any(not prefix or f"{name}.".startswith(f"{prefix}.") for prefix in prefixes)
 
 
-def match(inventory: Inventory, source: Source, skipped: Collection[str], may_have_new_head: bool) -> Match:
+def match(info: ModelInfo, source: WeightSource, skipped: Collection[str], may_have_new_head: bool) -> Match:
     """`skipped` names modules or tensors, of the model or of the file, that are not to be loaded."""
-    body = _find_body(inventory, source)
-    everything = [*_all_names(inventory), *body.local.values(), *source.outlines]
+    body = _find_body(info, source)
+    everything = [*_all_names(info), *body.local.values(), *source.outlines]
     for name in skipped:
         if not name or not any(_is_within(other, [name]) for other in everything):
             raise CheckpointError(f"skip_weights names {name!r}, which neither the model nor {source.name} has.")
     left_out = {
-        inventory.aliases.get(name, name)
-        for name in _all_names(inventory)
+        info.aliases.get(name, name)
+        for name in _all_names(info)
         if _is_within(name, skipped) or _is_within(body.local.get(name, name), skipped)
     }
     offers: dict[str, tuple[Any, Tensor]] = {
@@ -128,11 +128,11 @@ def match(inventory: Inventory, source: Source, skipped: Collection[str], may_ha
         offers |= {local: (conversion, found) for local, found in conversion.run(source.outlines.__getitem__).items()}
 
     found, faults = Match(), []
-    tensors: dict[str, Tensor] = {**inventory.parameters(), **inventory.buffers()}
+    tensors: dict[str, Tensor] = {**info.parameters(), **info.buffers()}
     results: dict[int, dict[str, str]] = {id(conversion): {} for conversion in body.conversions}
     taken = set(left_out)
     for alias, local in body.local.items():
-        name = inventory.aliases.get(alias, alias)
+        name = info.aliases.get(alias, alias)
         if local not in offers:
             continue
         origin, outline = offers[local]
@@ -142,7 +142,7 @@ def match(inventory: Inventory, source: Source, skipped: Collection[str], may_ha
                 found.ties.append((name, alias, key, origin))
             continue
         taken.add(name)
-        shape = inventory.shapes.get(name, tuple(tensors[name].shape))
+        shape = info.shapes.get(name, tuple(tensors[name].shape))
         old = _old_form(tensors[name], outline) if isinstance(origin, str) and shape != outline.shape else None
         faults += _misfits(name, shape if old is None else old.shape, tensors[name], outline)
         if old is not None:
@@ -153,10 +153,10 @@ def match(inventory: Inventory, source: Source, skipped: Collection[str], may_ha
             results[id(origin)][name] = local
     found.conversions = [(conversion, results[id(conversion)]) for conversion in body.conversions]
     loaded = found.loaded
-    found.new = [name for name in inventory.shapes if name not in loaded and name not in found.resized]
+    found.new = [name for name in info.shapes if name not in loaded and name not in found.resized]
     missing = [name for name in tensors if name in body.local and name not in taken]
-    heads = _new_heads(inventory, body, offers) if may_have_new_head else set()
-    faults += [f"it lacks {name}" for name in _missing_in_the_body(inventory, body, missing, heads)]
+    heads = _new_heads(info, body, offers) if may_have_new_head else set()
+    faults += [f"it lacks {name}" for name in _missing_in_the_body(info, body, missing, heads)]
     known = {*body.local.values(), *(name for name, _ in body.module.named_buffers())}
     extra = [local for local in offers if local not in known and not pretrained.may_be_extra(body.module, local)]
     extra = [local for local in extra if not _is_within(local, skipped)]
@@ -164,7 +164,7 @@ def match(inventory: Inventory, source: Source, skipped: Collection[str], may_ha
     faults += [f"the model lacks {local}" for local in extra if local not in found.dropped]
     if faults:
         raise CheckpointError(
-            f"{source.name} does not fit this {type(inventory.model).__name__}: {some(faults, '; ')}. Build the model "
+            f"{source.name} does not fit this {type(info.model).__name__}: {some(faults, '; ')}. Build the model "
             "that was saved, or name in skip_weights= what is not to be loaded."
         )
     return found
@@ -186,11 +186,11 @@ def _misfits(name: str, shape: tuple[int, ...], tensor: Tensor, outline: Tensor)
     return []
 
 
-def _new_heads(inventory: Inventory, body: _Body, offered: Collection[str]) -> set[str]:
+def _new_heads(info: ModelInfo, body: _Body, offered: Collection[str]) -> set[str]:
     """A head is a child of which the file has nothing. Without a named base model, it must come after all others."""
     # A head may have a weight that is tied to the body's.
-    untied = [local for name, local in body.local.items() if name not in inventory.aliases]
-    parts = list(dict.fromkeys(body.part_of(body.local[name]) for name in inventory.shapes if name in body.local))
+    untied = [local for name, local in body.local.items() if name not in info.aliases]
+    parts = list(dict.fromkeys(body.part_of(body.local[name]) for name in info.shapes if name in body.local))
     present = {body.part_of(local) for local in untied if local in offered}
     if not is_pretrained(body.module):
         last = max((index for index, part in enumerate(parts) if part in present), default=-1)
@@ -201,8 +201,8 @@ def _new_heads(inventory: Inventory, body: _Body, offered: Collection[str]) -> s
     return candidates - present
 
 
-def _missing_in_the_body(inventory: Inventory, body: _Body, missing: list[str], heads: set[str]) -> list[str]:
-    adapters = pretrained.adapter_prefixes(inventory.model)
+def _missing_in_the_body(info: ModelInfo, body: _Body, missing: list[str], heads: set[str]) -> list[str]:
+    adapters = pretrained.adapter_prefixes(info.model)
     return [
         name
         for name in missing

@@ -5,12 +5,12 @@ import functools
 import torch
 from torch import Tensor
 
-from disttrain.backends.inventory import Inventory, plain_name
+from disttrain.backends.model_info import ModelInfo, plain_name
 from disttrain.errors import ConfigurationError
 from disttrain.loading import empty
-from disttrain.loading.history import Draw, Load, Operation, View, draws_of, history_of, replay
+from disttrain.loading.history import Draw, Load, RecordedOp, View, draws_of, history_of, replay
 from disttrain.loading.matching import Match
-from disttrain.loading.sources import Source
+from disttrain.loading.sources import WeightSource
 from disttrain.runtime import rng
 
 _BUILD_INSIDE = "Build and initialise the whole model, with any adapters, inside `with disttrain.empty_weights():`"
@@ -25,15 +25,15 @@ class Origins:
         self.derived: set[str] = set()
         # Each buffer that was computed from a loaded weight, with its right value.
         self.buffers: list[tuple[Tensor, Tensor]] = []
-        self._loads: dict[Operation, Load] = {}
+        self._loads: dict[RecordedOp, Load] = {}
         # The random numbers that a loaded parameter would have been made of.
         self._replaced: dict[Draw, str] = {}
 
-    def find(self, inventory: Inventory, match: Match, source: Source | None, seed: int | None) -> None:
-        loaded, parameters = match.loaded, inventory.parameters()
+    def find(self, info: ModelInfo, match: Match, source: WeightSource | None, seed: int | None) -> None:
+        loaded, parameters = match.loaded, info.parameters()
         if source is not None:
             self._find_loads(parameters, match, source)
-        for name, buffer in inventory.model.named_buffers():
+        for name, buffer in info.model.named_buffers():
             if plain_name(name) not in loaded:
                 self._find_buffer(plain_name(name), buffer)
         for name, parameter in parameters.items():
@@ -49,7 +49,7 @@ class Origins:
             raise _never_initialised(name)
         return whole
 
-    def _find_loads(self, parameters: dict[str, torch.nn.Parameter], match: Match, source: Source) -> None:
+    def _find_loads(self, parameters: dict[str, torch.nn.Parameter], match: Match, source: WeightSource) -> None:
         for name in match.loaded & parameters.keys():
             if (view := empty.origin_of(parameters[name])) is not None and (last := view.memory.last) is not None:
                 # Copies of one layer, as in a TransformerEncoder, are not computed from each other.

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from disttrain import backends
 from disttrain.backends import DistributedModel
-from disttrain.backends.inventory import Inventory, refuse_wrapped
+from disttrain.backends.model_info import ModelInfo, refuse_wrapped
 from disttrain.checkpoint import model_state
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError
 from disttrain.loading import empty
 from disttrain.loading.matching import Match, match
 from disttrain.loading.origins import Origins
-from disttrain.loading.sources import OwnCheckpoint, Source, open_source
+from disttrain.loading.sources import OwnCheckpoint, WeightSource, open_source
 from disttrain.runtime import comm
 from disttrain.shards import Shard, copy_part
 from disttrain.wording import counted, some
@@ -33,7 +33,7 @@ class InitialWeights:
         self, model: nn.Module, weights: Any, skipped: str | Collection[str], seed: int | None, trains: bool = True
     ) -> None:
         self._model, self._match = model, Match()
-        self._source: Source | None = None
+        self._source: WeightSource | None = None
         self._origins = Origins()
         skipped = [skipped] if isinstance(skipped, str) else list(skipped)
         if skipped and weights is None:
@@ -46,16 +46,16 @@ class InitialWeights:
         is_empty = comm.broadcast_object("look for empty weights", is_empty)
         if not is_empty and weights is None:
             return
-        inventory = backend.inventory if backend is not None and not backend.whole_weights else Inventory(model)
+        info = backend.info if backend is not None and not backend.whole_weights else ModelInfo(model)
         if weights is not None:
             self._source = open_source(weights, model)
             with comm.failing_together("load the weights", CheckpointError):
-                self._match = match(inventory, self._source, skipped, may_have_new_head=trains)
+                self._match = match(info, self._source, skipped, may_have_new_head=trains)
                 if comm.world.rank == 0:
                     self._check_ties(self._source)
         with comm.failing_together("initialise the model", ConfigurationError):
             if is_empty:
-                self._origins.find(inventory, self._match, self._source, seed)
+                self._origins.find(info, self._match, self._source, seed)
         plans = comm.gather_objects("compare the weights", (sorted(self._match.loaded), list(self._origins.views)))
         if any(plan != plans[0] for plan in plans):
             raise RankMismatchError(
@@ -63,7 +63,7 @@ class InitialWeights:
                 "each the same weights=."
             )
 
-    def _check_ties(self, source: Source) -> None:
+    def _check_ties(self, source: WeightSource) -> None:
         for name, alias, key, other_key in self._match.ties:
             if not source.are_equal(key, other_key):
                 raise CheckpointError(
@@ -101,13 +101,13 @@ class InitialWeights:
     def _initialise(self, backend: DistributedModel) -> None:
         """Rank 0 computes one tensor at a time, so the model is rank 0's, as one that is built whole would be."""
         # The largest come first, while the other shards take no memory yet.
-        for name in sorted(self._origins.views, key=lambda name: -backend.places[name].numel):
+        for name in sorted(self._origins.views, key=lambda name: -backend.specs[name].numel):
             with comm.failing_together(f"initialise {name}", ConfigurationError):
                 whole = self._origins.compute(name) if comm.world.rank == 0 else None
             _share(whole, self._origins.views[name].dtype, backend.weights([name])[0], backend.device)
 
-    def _load(self, backend: DistributedModel, source: Source) -> None:
-        buffers, values = backend.inventory.buffers(), {}
+    def _load(self, backend: DistributedModel, source: WeightSource) -> None:
+        buffers, values = backend.info.buffers(), {}
         for name, key in self._match.keys.items():
             if name in buffers:
                 values[name] = source.read(key)
@@ -120,11 +120,11 @@ class InitialWeights:
                     values[name] = converted[result]
                 else:
                     copy_part(converted[result], backend.weights([name])[0])
-        backend.inventory.restore_buffers(values)
+        backend.info.restore_buffers(values)
         if isinstance(source, OwnCheckpoint) and not self._match.new and not self._match.resized:
-            model_state.restore_what_is_no_tensor(source.stored, backend.inventory)
+            model_state.restore_what_is_no_tensor(source.stored, backend.info)
 
-    def _announce(self, source: Source) -> None:
+    def _announce(self, source: WeightSource) -> None:
         found = self._match
         message = f"loaded {counted(len(found.loaded), 'tensor')} from {source.name}"
         copied = [name for name in found.new if name in self._origins.derived]
@@ -140,7 +140,7 @@ class InitialWeights:
 
 def _share(flat: Tensor | None, dtype: torch.dtype, shard: Shard, device: torch.device) -> None:
     """Give each rank its part of rank 0's tensor, a piece at a time."""
-    place = shard.place
+    spec = shard.spec
     if comm.world.size == 1:
         assert flat is not None
         copy_part(flat, shard)
@@ -152,14 +152,14 @@ def _share(flat: Tensor | None, dtype: torch.dtype, shard: Shard, device: torch.
         if shard.data.is_contiguous()
         else torch.empty_like(shard.data, memory_format=torch.contiguous_format)
     )
-    for start in range(0, place.numel, _PIECE):
-        length = min(_PIECE, place.numel - start)
+    for start in range(0, spec.numel, _PIECE):
+        length = min(_PIECE, spec.numel - start)
         piece = (
             torch.empty(length, dtype=dtype, device=device) if flat is None else flat[start : start + length].to(device)
         )
         torch.distributed.broadcast(piece.view(torch.uint8), src=0)
-        first, stop = max(start, place.start), min(start + length, place.start + place.length)
+        first, stop = max(start, spec.start), min(start + length, spec.start + spec.length)
         if first < stop:
-            own.view(-1)[first - place.start : stop - place.start].copy_(piece[first - start : stop - start])
+            own.view(-1)[first - spec.start : stop - spec.start].copy_(piece[first - start : stop - start])
     if own is not shard.data:
         shard.data.copy_(own)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from disttrain.backends.inventory import plain_name
+from disttrain.backends.model_info import plain_name
 from disttrain.models.pretrained import is_pretrained
 
 # peft keeps a layer that it adapts, or that it trains a copy of, under these attributes.

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from disttrain.loading.history import Block, Draw, Memory, Operation, View, replay
+from disttrain.loading.history import Block, Draw, Memory, RecordedOp, View, replay
 
 aten = torch.ops.aten
 _ALLOCATE = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty, aten.new_empty_strided)
@@ -165,7 +165,7 @@ class Recording(TorchDispatchMode):
         # A tensor with values is copied, since the script may go on to change it.
         noted = tree_map_only(Tensor, lambda tensor: self.view_of(tensor) or tensor.detach().clone(), arguments)
         read = [leaf for leaf in tree_leaves(noted) if isinstance(leaf, View)][1 if replaces else 0 :]
-        operation = Operation(
+        operation = RecordedOp(
             position=next(_positions),
             function=function,
             arguments=noted,

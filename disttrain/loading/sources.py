@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from disttrain.checkpoint import left_out, model_state
+from disttrain.checkpoint import frozen_checksums, model_state
 from disttrain.checkpoint.export import PICKLES
 from disttrain.checkpoint.folder import folder_at
 from disttrain.checkpoint.manifest import MANIFEST
@@ -19,14 +19,14 @@ from disttrain.loading import hub
 from disttrain.loading.hub import INDEX, SINGLE_FILE, files_in_index
 from disttrain.paths import location
 from disttrain.runtime import comm, progress
-from disttrain.shards import Place, Shard, blocks, whole_shard
+from disttrain.shards import Shard, ShardSpec, blocks, whole_shard
 from disttrain.stores import Location
 
 # The elements that are read at a time.
 _PIECE = 2**22
 
 
-class Source:
+class WeightSource:
     """Tensors by key, of which any rank can read any part."""
 
     # As the user wrote it.
@@ -47,21 +47,21 @@ class Source:
         if outline.shape != self.outlines[other].shape:
             return False
         for start in range(0, outline.numel(), _PIECE):
-            place = Place(key, tuple(outline.shape), start, min(_PIECE, outline.numel() - start), True)
-            first, second = torch.empty(2, place.length, dtype=outline.dtype)
-            self.read_into(key, Shard(place, first))
-            self.read_into(other, Shard(place, second))
+            spec = ShardSpec(key, tuple(outline.shape), start, min(_PIECE, outline.numel() - start), True)
+            first, second = torch.empty(2, spec.length, dtype=outline.dtype)
+            self.read_into(key, Shard(spec, first))
+            self.read_into(other, Shard(spec, second))
             if not torch.equal(first.view(torch.uint8), second.view(torch.uint8)):
                 return False
         return True
 
 
-class SafetensorsFiles(Source):
+class SafetensorsFiles(WeightSource):
     """A shard is a run of elements, and so a range of bytes to read."""
 
     def __init__(self, name: str, files: Collection[Location]) -> None:
         self.name, self.outlines = name, {}
-        self._places: dict[str, tuple[Location, int]] = {}
+        self._specs: dict[str, tuple[Location, int]] = {}
         for file in files:
             try:
                 header = read_header(file)
@@ -71,10 +71,10 @@ class SafetensorsFiles(Source):
                     "without git-lfs holds only pointers."
                 ) from error
             self.outlines |= dict(sorted(header.outlines.items()))
-            self._places |= {key: (file, start) for key, start in header.starts.items()}
+            self._specs |= {key: (file, start) for key, start in header.starts.items()}
 
     def read_into(self, key: str, shard: Shard) -> None:
-        outline, (file, start) = self.outlines[key], self._places[key]
+        outline, (file, start) = self.outlines[key], self._specs[key]
         for offsets, block in blocks(shard, _PIECE):
             if block.numel():
                 first = sum(offset * stride for offset, stride in zip(offsets, outline.stride(), strict=True))
@@ -89,10 +89,12 @@ def _bytes_of(file: Location, start: int, size: int) -> np.ndarray:
     return np.frombuffer(bytearray(file.read_bytes(start, start + size)), np.uint8)
 
 
-class OwnCheckpoint(Source):
+class OwnCheckpoint(WeightSource):
     def __init__(self, stored: Stored) -> None:
         self.name, self.stored = str(stored.path), stored
-        left_out.require_whole(stored, "Pass the pretrained weights here, and then this checkpoint to load_weights.")
+        frozen_checksums.require_whole(
+            stored, "Pass the pretrained weights here, and then this checkpoint to load_weights."
+        )
         keys = model_state.weight_keys(stored, None)
         aliases = stored.state["model"]["aliases"]
         self._keys = keys | {alias: keys[name] for alias, name in aliases.items() if name in keys}
@@ -109,7 +111,7 @@ class OwnCheckpoint(Source):
         return self._keys[key] == self._keys[other] or super().are_equal(key, other)
 
 
-def open_source(weights: Any, model: nn.Module) -> Source:
+def open_source(weights: Any, model: nn.Module) -> WeightSource:
     """All ranks call this."""
     path = location("weights", weights)
     with comm.failing_together("read the weights", CheckpointError):

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Self
 
-from disttrain.checkpoint.claim import InUse
+from disttrain.checkpoint.lock import InUse
 from disttrain.engine import Engine, RemovableEventHandle
 from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.events import Events, EventSpec, InnerEvents, Priority, expand
@@ -22,7 +22,7 @@ from disttrain.logs.probes.update_ratio import UpdateRatioHandler
 from disttrain.logs.record import Record
 from disttrain.logs.settings import settings_of
 from disttrain.logs.sinks.base import Sink
-from disttrain.runtime import dry_run
+from disttrain.runtime import verifying
 from disttrain.supervised import Trainer
 from disttrain.wording import shown
 
@@ -140,7 +140,7 @@ class Logger:
 
     def write(self, record: Record, step: int) -> None:
         """Hand `record` to the sinks, as the values of `step`. All ranks may call this."""
-        if (record.scalars or record.histograms) and dry_run.writes_logs():
+        if (record.scalars or record.histograms) and verifying.writes_logs():
             for sink in self._sinks:
                 sink.write(record, step)
 
@@ -160,12 +160,12 @@ class Logger:
         self.write(record, engine.global_step)
 
     def _lay_out(self, trainer: Engine) -> None:
-        if dry_run.writes_logs():
+        if verifying.writes_logs():
             for sink in self._sinks:
                 sink.lay_out_charts(trainer.global_step)
 
     def _describe(self, trainer: Trainer) -> None:
-        if dry_run.writes_logs():
+        if verifying.writes_logs():
             settings = settings_of(trainer)
             for sink in self._sinks:
                 sink.describe(settings, trainer.global_step)
@@ -185,7 +185,7 @@ class Logger:
             self._add_engine(engine)
 
     def _add_engine(self, engine: Engine) -> None:
-        if dry_run.writes_logs():
+        if verifying.writes_logs():
             for sink in self._sinks:
                 sink.open()
         leads = not self._engines or isinstance(engine, Trainer)

@@ -16,13 +16,12 @@ _SAID_OTHERWISE = ("gradient_accumulation_steps", "global_batch_size", "batch_si
 
 
 def settings_of(trainer: Trainer) -> dict[str, Any]:
-    backend, feed, state = trainer.backend, trainer.feed, trainer.state
-    assert feed is not None
-    source, inventory, ranks = feed.source, backend.inventory, comm.world.size
-    loader, sampler = feed.loader, getattr(feed.loader, "sampler", None)
+    backend, iterator, state = trainer.backend, trainer.iterator, trainer.state
+    source, info, ranks = iterator.source, backend.info, comm.world.size
+    loader, sampler = iterator.loader, getattr(iterator.loader, "sampler", None)
     settings = {
         "seed": state.seed,
-        "global_batch_size": source.batch_size and source.batch_size * feed.batches_per_rank * ranks,
+        "global_batch_size": source.batch_size and source.batch_size * iterator.batches_per_rank * ranks,
         "precision": backend.precision,
         "max_epochs": state.max_epochs,
         "max_iters": state.max_iters,
@@ -30,15 +29,15 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
         "data.samples": source.sample_count(),
         "data.sampler": None if sampler is None else type(sampler).__name__,
         "loss": getattr(trainer.loss_fn, "__name__", type(trainer.loss_fn).__name__),
-        "model": inventory.classes[""].__name__,
-        "model.parameters": sum(map(math.prod, inventory.shapes.values())),
+        "model": info.classes[""].__name__,
+        "model.parameters": sum(map(math.prod, info.shapes.values())),
         f"{tags.LAYOUT}backend": backend.name,
         f"{tags.LAYOUT}ranks": ranks,
-        f"{tags.LAYOUT}accumulation": feed.batches_per_rank,
+        f"{tags.LAYOUT}accumulation": iterator.batches_per_rank,
         f"{tags.LAYOUT}batch_size": source.batch_size,
         f"{tags.LAYOUT}balanced": source.regroups,
         f"{tags.LAYOUT}workers": getattr(loader, "num_workers", None),
-        f"{tags.LAYOUT}device": backend.place,
+        f"{tags.LAYOUT}device": backend.placement,
         # The package imports this module, so this module cannot import the package.
         "version.disttrain": sys.modules["disttrain"].__version__,
         "version.torch": str(torch.__version__),
@@ -47,18 +46,18 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
     settings |= _simple_in({k: v for k, v in vars(trainer.options).items() if k not in _SAID_OTHERWISE}, "")
     settings |= _simple_in(getattr(trainer.loss_fn, "__dict__", {}), "loss.")
     settings |= _of_the_optimizers(trainer)
-    for path, module in inventory.modules.items():
-        added = inventory.backend_attributes.get(path, ())
+    for path, module in info.modules.items():
+        added = info.backend_attributes.get(path, ())
         own = {name: value for name, value in vars(module).items() if name not in added}
-        settings |= {f"{tags.MODULES}{path}": inventory.classes[path].__name__} if path else {}
+        settings |= {f"{tags.MODULES}{path}": info.classes[path].__name__} if path else {}
         settings |= _simple_in(own, f"{tags.MODULES}{path}." if path else "model.")
-    frozen = sum(math.prod(inventory.shapes[name]) for name, p in backend.parameters.items() if not p.requires_grad)
+    frozen = sum(math.prod(info.shapes[name]) for name, p in backend.parameters.items() if not p.requires_grad)
     return settings | {"model.frozen_parameters": frozen}
 
 
 def _of_the_optimizers(trainer: Trainer) -> dict[str, Any]:
     settings: dict[str, Any] = {}
-    for index, optimizer in enumerate(trainer.step.updaters.optimizers):
+    for index, optimizer in enumerate(trainer.step.optimizers.plain):
         name = f"optimizer_{index + 1}" if index else "optimizer"
         settings[name] = type(optimizer).__name__
         for number, group in enumerate(optimizer.param_groups):

@@ -9,7 +9,7 @@ from disttrain.logs.logger import Logger
 from disttrain.logs.sinks.accelerate_trackers import AccelerateSink
 from disttrain.logs.sinks.tensorboard import TensorboardSink
 from disttrain.paths import location
-from disttrain.runtime import dry_run
+from disttrain.runtime import verifying
 from disttrain.supervised import Trainer
 
 
@@ -45,7 +45,7 @@ class TensorboardLogger(Logger):
             # It is imported on demand, since it loads TensorFlow where that is installed.
             from disttrain.logs.sinks.summary_writer import RedirectedWriter
 
-            if not dry_run.writes_logs():
+            if not verifying.writes_logs():
                 return _SilentWriter()
             self._writer = RedirectedWriter(str(self.log_dir), self._events.write_event, self._events.flush)
         return self._writer

@@ -46,7 +46,7 @@ class Leeway:
     only: str | None = None
 
 
-class NotFinite(Exception):
+class NonFiniteTrace(Exception):
     """The traces hold NaN or infinities, and so show nothing."""
 
 
@@ -293,7 +293,7 @@ class _Derivation:
             return Kind.CONSTANT
         finite = [found[:3] for _, found in groups if all(np.isfinite(value).all() for value in found[:3])]
         if not finite:
-            raise NotFinite
+            raise NonFiniteTrace
         scale = max(float(np.linalg.norm(first) + np.linalg.norm(second)) for _, first, second in finite)
         if not all(is_close(first + second, whole, tolerance, scale) for whole, first, second in finite):
             return None

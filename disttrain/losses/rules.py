@@ -12,7 +12,7 @@ _MOST_TENSORS = 8
 
 
 @dataclass(frozen=True)
-class Rule:
+class CountRule:
     """It counts the samples, or the elements of one of the target's tensors."""
 
     tensor: int | None = None
@@ -31,14 +31,16 @@ class Rule:
         return int(count) if count.is_cpu else count
 
 
-def rules_for(targets: Sequence[Any]) -> list[Rule]:
-    rules = [Rule()]
+def rules_for(targets: Sequence[Any]) -> list[CountRule]:
+    rules = [CountRule()]
     for number, tensor in enumerate(_tensors_of(targets[0])):
         if tensor.is_floating_point():
-            rules.append(Rule(number))
+            rules.append(CountRule(number))
             continue
         for ignored in ignored_labels([found[number] for found in map(_tensors_of, targets) if number < len(found)]):
-            rules += [Rule(number, shifted, ignored) for shifted in ((False, True) if tensor.ndim > 1 else (False,))]
+            rules += [
+                CountRule(number, shifted, ignored) for shifted in ((False, True) if tensor.ndim > 1 else (False,))
+            ]
     return rules
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from disttrain import nested
-from disttrain.losses.deriving import Leeway, NotFinite, Split, derive, on_host
+from disttrain.losses.deriving import Leeway, NonFiniteTrace, Split, derive, on_host
 from disttrain.losses.formula import Formula, is_close, terms_are_close
 from disttrain.losses.joining import CannotJoin, Joiner, Shared
 from disttrain.losses.layouts import (
@@ -52,7 +52,7 @@ class Example:
     real: Trace | None = None
 
 
-class Batch(NamedTuple):
+class FoldedBatch(NamedTuple):
     """A folded pair."""
 
     pair: Any
@@ -152,7 +152,7 @@ class Trials:
                 self._splits[layout, redraws] = list(self._make_splits(layout, batches, redraws))
             yield self._splits[layout, redraws]
 
-    def _layouts(self) -> Iterator[tuple[Layout, list[Batch]]]:
+    def _layouts(self) -> Iterator[tuple[Layout, list[FoldedBatch]]]:
         tried = set()
         # A loss may add up along time too, so that axis is taken for the samples' only where the shapes show it.
         shapes = [[t.shape[:2] for t in nested.tensors(e.pair) if t.shape[1:2] == (e.samples,)] for e in self.examples]
@@ -161,7 +161,7 @@ class Trials:
             counts = [layout.samples_in(example.pair, example.samples) for example in self.examples]
             if not all(counts):
                 continue
-            batches = [Batch(layout.fold(e.pair, n), n) for e, n in zip(self.examples, counts, strict=True)]
+            batches = [FoldedBatch(layout.fold(e.pair, n), n) for e, n in zip(self.examples, counts, strict=True)]
             items = list(items_of(batches[0].pair))
             shared = [item.value for item in items if isinstance(item, Shared)]
             if all(isinstance(item, Shared) or getattr(item, "ndim", 1) == 0 for item in items_of(batches[0].pair[0])):
@@ -176,8 +176,8 @@ class Trials:
                 tried.add(folding)
                 yield layout, batches
 
-    def _make_splits(self, layout: Layout, batches: list[Batch], redraws: bool) -> Iterator[Split]:
-        def split(whole: Batch, cut: int, is_doubled: bool = False) -> Iterator[Split]:
+    def _make_splits(self, layout: Layout, batches: list[FoldedBatch], redraws: bool) -> Iterator[Split]:
+        def split(whole: FoldedBatch, cut: int, is_doubled: bool = False) -> Iterator[Split]:
             parts = [_part(whole, range(cut)), _part(whole, range(cut, whole.samples))]
             calls = [(whole, 0), (parts[0], 0), *[(parts[1], 0)] * (not is_doubled), *[(whole, 1)] * redraws]
             traces = []
@@ -191,12 +191,12 @@ class Trials:
                 for part in parts:
                     yield from together(part, part)
 
-        def together(first: Batch, second: Batch) -> Iterator[Split]:
+        def together(first: FoldedBatch, second: FoldedBatch) -> Iterator[Split]:
             try:
                 both = stacked(first.pair, second.pair, [first.samples, second.samples])
             except CannotJoin:
                 return
-            yield from split(Batch(both, first.samples + second.samples), first.samples, first is second)
+            yield from split(FoldedBatch(both, first.samples + second.samples), first.samples, first is second)
 
         for batch in batches:
             if batch.samples > 1:
@@ -212,7 +212,7 @@ class Trials:
             # Some losses compare samples only once two labels come twice each.
             with suppress(CannotJoin):
                 sizes = [batch.samples for batch in batches[:2]]
-                both = Batch(stacked(batches[0].pair, batches[1].pair, sizes), sum(sizes))
+                both = FoldedBatch(stacked(batches[0].pair, batches[1].pair, sizes), sum(sizes))
                 yield from together(both, both)
 
     def _derive(self, splits: list[Split], leeway: Leeway) -> Formula | None:
@@ -233,7 +233,7 @@ class Trials:
                 continue
             try:
                 formula = derive(chosen, leeway)
-            except NotFinite:
+            except NonFiniteTrace:
                 self.met_nan = True
                 continue
             self.is_conclusive, self.judged = True, chosen
@@ -283,14 +283,14 @@ class Trials:
                     self.error = self.error or error
         return None
 
-    def _joining(self, joining: Joining, batches: list[Batch], rows_are_samples: bool) -> Joining | None:
+    def _joining(self, joining: Joining, batches: list[FoldedBatch], rows_are_samples: bool) -> Joining | None:
         layout, (pairs, samples) = joining.layout, zip(*batches, strict=True)
 
-        def joined(joining: Joining, wider: bool) -> tuple[Batch, Joiner, dict[str, list[Tensor]]]:
+        def joined(joining: Joining, wider: bool) -> tuple[FoldedBatch, Joiner, dict[str, list[Tensor]]]:
             parts, joiner = pairs if joining.fills is None else padded(pairs, joining, wider), Joiner(samples)
             whole = [joiner.join([pair[n] for pair in parts], name) for n, name in enumerate(("y_pred", "y"))]
             differing = {path: values for path, values in joiner.single_values if not _are_equal(values)}
-            return Batch(tuple(_with_nan_for(differing, whole)), sum(samples)), joiner, differing
+            return FoldedBatch(tuple(_with_nan_for(differing, whole)), sum(samples)), joiner, differing
 
         whole, joiner, differing = joined(joining, wider=False)
         trace = self.trace(unfold(whole.pair), whole.samples * layout.views)
@@ -313,7 +313,7 @@ class Trials:
         joining = joining._replace(unused=frozenset(differing), ignores_order=not (rows_are_samples and is_plain))
         return None if joining.ignores_order and not self._ignores_the_order(whole, layout, trace) else joining
 
-    def _ignores_the_order(self, whole: Batch, layout: Layout, trace: Trace) -> bool:
+    def _ignores_the_order(self, whole: FoldedBatch, layout: Layout, trace: Trace) -> bool:
         """Then it cannot matter where one large batch would have put each sample."""
         for seed in range(2):
             other = self.trace(unfold(_part(whole, shuffled(whole.samples, seed)).pair), whole.samples * layout.views)
@@ -361,16 +361,16 @@ def _fills_for(folded: Sequence[Any]) -> Iterator[tuple[float, ...] | None]:
     yield from itertools.islice(itertools.product(*choices), _MOST_FILLS)
 
 
-def _part(batch: Batch, chosen: Sequence[int]) -> Batch:
-    return Batch(take(batch.pair, batch.samples, chosen), len(chosen))
+def _part(batch: FoldedBatch, chosen: Sequence[int]) -> FoldedBatch:
+    return FoldedBatch(take(batch.pair, batch.samples, chosen), len(chosen))
 
 
-def _small_piece(batch: Batch) -> Batch:
+def _small_piece(batch: FoldedBatch) -> FoldedBatch:
     """Two of these must need no more memory than a batch does."""
     if batch.samples > 1:
         return _part(batch, range(min(2, batch.samples // 2)))
     is_text = any(t.ndim == 2 and t.shape[1] > 32 and not t.is_floating_point() for t in nested.tensors(batch.pair[1]))
-    return Batch(shortened(batch.pair, 1, 0.5), 1) if is_text else batch
+    return FoldedBatch(shortened(batch.pair, 1, 0.5), 1) if is_text else batch
 
 
 def _empty_parts(split: Split, tolerance: float) -> Iterator[Trace]:

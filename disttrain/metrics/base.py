@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from disttrain import nested
-from disttrain.checkpoint.plain import is_plain
+from disttrain.checkpoint.serialization import is_plain
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from disttrain import nested
-from disttrain.checkpoint.plain import is_plain
+from disttrain.checkpoint.serialization import is_plain
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.base import Metric
 from disttrain.metrics.ignite_world import ignite_as_one_process
 from disttrain.metrics.merging import MergingMetric
-from disttrain.metrics.states import Rule
+from disttrain.metrics.states import MergeRule
 
 # In a state: the metric keeps more than its library declares, which a resume cannot bring back.
 _IS_PARTIAL = "$is_partial"
@@ -74,13 +74,17 @@ class _TorchMetric(MergingMetric):
     def _is_metric(self, value: Any) -> bool:
         return isinstance(value, (self._library.Metric, self._library.MetricCollection))
 
-    def _rules(self, owner: Any) -> dict[str, Rule]:
+    def _rules(self, owner: Any) -> dict[str, MergeRule]:
         if isinstance(owner, self._library.MetricCollection):
             return {}
         data = self._library.utilities.data
-        of_tensors = {data.dim_zero_sum: Rule.SUM, data.dim_zero_max: Rule.MAX, data.dim_zero_min: Rule.MIN}
-        of_lists = {data.dim_zero_cat: Rule.LIST, None: Rule.LIST}
-        rules = {"_update_count": Rule.SUM, "_computed": Rule.CACHE}
+        of_tensors = {
+            data.dim_zero_sum: MergeRule.SUM,
+            data.dim_zero_max: MergeRule.MAX,
+            data.dim_zero_min: MergeRule.MIN,
+        }
+        of_lists = {data.dim_zero_cat: MergeRule.LIST, None: MergeRule.LIST}
+        rules = {"_update_count": MergeRule.SUM, "_computed": MergeRule.CACHE}
         for name, reduction in owner._reductions.items():
             if rule := (of_lists if isinstance(owner._defaults[name], list) else of_tensors).get(reduction):
                 rules[name] = rule
@@ -148,17 +152,22 @@ class _IgniteMetric(MergingMetric):
     def _is_metric(self, value: Any) -> bool:
         return isinstance(value, self._library.Metric)
 
-    def _rules(self, owner: Any) -> dict[str, Rule]:
+    def _rules(self, owner: Any) -> dict[str, MergeRule]:
         # Private: what Ignite's metrics learn from a batch, cache, or gather by hand in `compute`.
-        rules = {"_type": Rule.SAME, "_num_classes": Rule.SAME, "_updated": Rule.SAME, "_result": Rule.CACHE}
+        rules = {
+            "_type": MergeRule.SAME,
+            "_num_classes": MergeRule.SAME,
+            "_updated": MergeRule.SAME,
+            "_result": MergeRule.CACHE,
+        }
         if isinstance(owner, (self._library.Precision, self._library.Recall)):
-            rules["_weight"] = Rule.SUM
+            rules["_weight"] = MergeRule.SUM
         if isinstance(owner, self._library.EpochMetric):
-            rules |= {"_predictions": Rule.LIST, "_targets": Rule.LIST}
+            rules |= {"_predictions": MergeRule.LIST, "_targets": MergeRule.LIST}
         for declared in _reduced_attributes(type(owner)):
             name, _, operation = declared.partition(":")
             if operation != "PRODUCT":
-                rules[name] = Rule[operation or "SUM"]
+                rules[name] = MergeRule[operation or "SUM"]
         return {name: rule for name, rule in rules.items() if name in vars(owner)}
 
     def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:

@@ -17,7 +17,7 @@ from disttrain.data.sizes import Sizer
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.losses.global_loss import GlobalLoss
-from disttrain.losses.own_loss import own_loss
+from disttrain.losses.model_loss import model_loss
 from disttrain.losses.terms import TOTAL, named_terms, parts_of_total, require_counts, with_total
 from disttrain.losses.tracing import Trace
 from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
@@ -70,12 +70,12 @@ class Loss(_OrWholeLoss):
             raise ConfigurationError(
                 "Loss() reads the model's output itself. Drop output_transform, or pass a loss_fn."
             )
-        self._loss_fn = own_loss if loss_fn is None else loss_fn
+        self._loss_fn = model_loss if loss_fn is None else loss_fn
         self._counter = TargetCounter(self._loss_fn, count_fn)
         self._sizer = Sizer()
-        self._record = None if self._counter.knows_the_loss else LossRecord(loss_fn or own_loss, self._as_traced)
+        self._record = None if self._counter.knows_the_loss else LossRecord(loss_fn or model_loss, self._as_traced)
         # What follows the loss into the model, once it is known whether it begins there.
-        self._follower: Any = None
+        self._tracer: Any = None
         self._has_looked = self._reads_updates = False
         # The record's terms, or its reason for having none.
         self._exact: dict[str, float] | str | None = None
@@ -101,12 +101,12 @@ class Loss(_OrWholeLoss):
 
     def attach(self, engine: Engine, name: str) -> None:
         """Store the result under `engine.state.metrics[name]` at the end of each epoch."""
-        self._follower, self._has_looked = None, False
+        self._tracer, self._has_looked = None, False
         # The weights change between updates, so there the model's own loss is the mean of theirs.
-        self._reads_updates = self._loss_fn is own_loss and engine.step.trains_on(own_loss)
-        if self._loss_fn is own_loss and not self._reads_updates:
-            self._follower, self._has_looked = engine.step.follower_of(own_loss, self._trace_of), True
-            if self._follower is None:
+        self._reads_updates = self._loss_fn is model_loss and engine.step.trained_loss is model_loss
+        if self._loss_fn is model_loss and not self._reads_updates:
+            self._tracer, self._has_looked = engine.step.loss_tracer_for(model_loss, self._trace_of), True
+            if self._tracer is None:
                 raise ConfigurationError(
                     "Loss() without a loss_fn needs an evaluator, or a trainer that uses the model's own loss. Pass a "
                     "loss_fn, or use Average."
@@ -124,8 +124,8 @@ class Loss(_OrWholeLoss):
             self._has_looked = True
             uses_them = not micro.is_filler and self._uses_the_model_s_numbers(engine, micro, output)
             if comm.merge(f"look at the metric {self.name}", [uses_them], [max])[0]:
-                self._follower = engine.step.follower_of(self._loss_fn, self._trace_of)
-        if self._follower is None:
+                self._tracer = engine.step.loss_tracer_for(self._loss_fn, self._trace_of)
+        if self._tracer is None:
             super().observe(engine, micro, output)
         else:
             self._follow(micro)
@@ -149,7 +149,7 @@ class Loss(_OrWholeLoss):
 
     def _trace_of(self, micro: MicroBatch, output: Any, trace: Trace) -> None:
         pair = micro.y_pred, micro.y
-        if self._loss_fn is not own_loss:
+        if self._loss_fn is not model_loss:
             with trace:
                 pair = predictions_and_targets(
                     self, self._output_transform(output) if self._output_transform else output
@@ -163,7 +163,7 @@ class Loss(_OrWholeLoss):
         return result if self._counter.is_by_term else with_total(result)[TOTAL]
 
     def _follow(self, micro: MicroBatch) -> None:
-        record, follower = self._record, self._follower
+        record, follower = self._record, self._tracer
         assert record is not None
         trace = follower.trace(micro)
         is_news = not micro.is_filler and record.is_news(trace if record.plan else None)
@@ -180,7 +180,7 @@ class Loss(_OrWholeLoss):
         return super()._select(engine, micro, output)
 
     def update(self, output: Any) -> None:
-        if self._loss_fn is own_loss:
+        if self._loss_fn is model_loss:
             raise ConfigurationError("Loss() without a loss_fn cannot count a batch by itself. Attach it to an engine.")
         y_pred, y = predictions_and_targets(self, output)
         engine, micro, self._engine, self._micro = self._engine, self._micro, None, None

@@ -14,7 +14,7 @@ from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.metrics import states
 from disttrain.metrics.base import Metric
-from disttrain.metrics.states import Rule, State, Value
+from disttrain.metrics.states import ForeignState, MergeRule, Value
 from disttrain.runtime import comm, rng
 from disttrain.runtime.user_collectives import refusing_collectives
 
@@ -37,7 +37,7 @@ class MergingMetric(Metric):
 
     def __init__(self, metric: Any) -> None:
         self._metric = metric
-        self._states: list[State] = []
+        self._states: list[ForeignState] = []
         # None until the first batch.
         self._merges: bool | None = None
         self._device = torch.device("cpu")
@@ -53,7 +53,7 @@ class MergingMetric(Metric):
     def _is_metric(self, value: Any) -> bool:
         raise NotImplementedError
 
-    def _rules(self, owner: Any) -> dict[str, Rule]:
+    def _rules(self, owner: Any) -> dict[str, MergeRule]:
         raise NotImplementedError
 
     def _move_to(self, device: torch.device) -> None:
@@ -122,7 +122,7 @@ class MergingMetric(Metric):
                 f"metric {self.name!r} sees all ranks' batches; declare it with add_state or sync_all_reduce"
             )
 
-    def _own_part(self, split: list[State]) -> _Part:
+    def _own_part(self, split: list[ForeignState]) -> _Part:
         changes = (state.undeclared_change(self._is_metric) for state in split)
         return _Part([state.values() for state in split], next(filter(None, changes), None))
 

@@ -17,7 +17,7 @@ from disttrain import nested
 from disttrain.runtime import comm
 
 
-class Rule(Enum):
+class MergeRule(Enum):
     """How the ranks' values of one attribute merge."""
 
     SUM = auto()
@@ -35,19 +35,19 @@ class Rule(Enum):
 class Value:
     """One attribute, on its way between ranks."""
 
-    rule: Rule
+    rule: MergeRule
     # On the host. The entries of a list are `(turn, rank, entry)`.
     data: Any
     was_on_device: bool
 
 
-class State:
+class ForeignState:
     """The attributes of `owner` that `update` changes. They are either whole on every rank, or split among them.
 
     `rules` names those attributes, and `ignored` those that may change without being state.
     """
 
-    def __init__(self, owner: Any, rules: dict[str, Rule], ignored: Collection[str]) -> None:
+    def __init__(self, owner: Any, rules: dict[str, MergeRule], ignored: Collection[str]) -> None:
         self.owner, self._rules, self._ignored = owner, rules, ignored
         self.is_split = False
         # The batches since the split, counting fillers, and in which of them each list's entries came.
@@ -59,9 +59,9 @@ class State:
         """One rank keeps what was counted so far, and the others start from nothing."""
         for name, rule in self._rules.items():
             value = getattr(self.owner, name)
-            if rule is Rule.SUM and not keeps_the_past:
+            if rule is MergeRule.SUM and not keeps_the_past:
                 setattr(self.owner, name, torch.zeros_like(value) if isinstance(value, Tensor) else type(value)())
-            elif rule is Rule.LIST:
+            elif rule is MergeRule.LIST:
                 setattr(self.owner, name, list(value) if keeps_the_past else [])
                 self._turns[name] = [0] * len(getattr(self.owner, name))
         self.is_split, self._turn, self._others = True, 0, None
@@ -90,10 +90,10 @@ class State:
 
     def values(self) -> dict[str, Value]:
         """Copies of this rank's part."""
-        held = {name: getattr(self.owner, name) for name, rule in self._rules.items() if rule is not Rule.CACHE}
+        held = {name: getattr(self.owner, name) for name, rule in self._rules.items() if rule is not MergeRule.CACHE}
         found = {}
         for name, data in _copy_to_host(held).items():
-            if self._rules[name] is Rule.LIST:
+            if self._rules[name] is MergeRule.LIST:
                 data = [(turn, comm.world.rank, entry) for turn, entry in zip(self._turns[name], data, strict=False)]
             found[name] = Value(self._rules[name], data, any(not t.is_cpu for t in nested.tensors(held[name])))
         return found
@@ -101,7 +101,7 @@ class State:
     def make_whole(self, merged: dict[str, Value], device: torch.device) -> None:
         for name, rule in self._rules.items():
             data = None
-            if rule is not Rule.CACHE:
+            if rule is not MergeRule.CACHE:
                 data = plain_data(merged[name])
                 data = nested.to_device(data, device) if merged[name].was_on_device else data
             setattr(self.owner, name, data)
@@ -109,11 +109,11 @@ class State:
 
 
 # Composed metrics share their parts, which must be split and merged once. A state keeps its owner's id taken.
-_by_owner: "weakref.WeakValueDictionary[int, State]" = weakref.WeakValueDictionary()
+_by_owner: "weakref.WeakValueDictionary[int, ForeignState]" = weakref.WeakValueDictionary()
 
 
-def state_of(owner: Any, rules: dict[str, Rule], ignored: Collection[str]) -> State:
-    return _by_owner.setdefault(id(owner), State(owner, rules, ignored))
+def state_of(owner: Any, rules: dict[str, MergeRule], ignored: Collection[str]) -> ForeignState:
+    return _by_owner.setdefault(id(owner), ForeignState(owner, rules, ignored))
 
 
 def merge(parts: list[dict[str, Value]]) -> dict[str, Value]:
@@ -125,22 +125,22 @@ def merge(parts: list[dict[str, Value]]) -> dict[str, Value]:
 
 
 def plain_data(value: Value) -> Any:
-    return [entry for _, _, entry in value.data] if value.rule is Rule.LIST else value.data
+    return [entry for _, _, entry in value.data] if value.rule is MergeRule.LIST else value.data
 
 
-def _merge_data(rule: Rule, name: str, parts: list[Any]) -> Any:
-    if rule is Rule.SUM:
+def _merge_data(rule: MergeRule, name: str, parts: list[Any]) -> Any:
+    if rule is MergeRule.SUM:
         return functools.reduce(operator.add, parts)
-    if rule is Rule.LIST:
+    if rule is MergeRule.LIST:
         return sorted((entry for part in parts for entry in part), key=operator.itemgetter(0, 1))
-    if rule is Rule.SAME:
+    if rule is MergeRule.SAME:
         known = list(dict.fromkeys(filter(None, parts))) or parts[:1]
         if len(known) > 1:
             raise ValueError(f"its {name} is {known[0]} in some batches, and {known[1]} in others")
         return known[0]
     if not any(isinstance(part, Tensor) for part in parts):
-        return max(parts) if rule is Rule.MAX else min(parts)
-    return functools.reduce(torch.maximum if rule is Rule.MAX else torch.minimum, map(torch.as_tensor, parts))
+        return max(parts) if rule is MergeRule.MAX else min(parts)
+    return functools.reduce(torch.maximum if rule is MergeRule.MAX else torch.minimum, map(torch.as_tensor, parts))
 
 
 def _copy_to_host(value: Any) -> Any:

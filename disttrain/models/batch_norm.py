@@ -19,7 +19,7 @@ from disttrain.runtime import comm
 from disttrain.runtime.devices import in_widest_float
 
 
-class SpanningNorms:
+class SyncBatchNorms:
     """All of `modules`' BatchNorms if `wanted`, and otherwise those that are torch's `SyncBatchNorm`.
 
     During a run each has a subclass of its own class, so its names, hooks and any activation of its own stay.
@@ -52,15 +52,6 @@ class SpanningNorms:
                 undo.callback(setattr, module, "__class__", type(module))
                 module.__class__ = self._subclass(type(module))
             yield
-
-    @contextmanager
-    def passing(self, is_filler: bool) -> Iterator[None]:
-        """Around a batch's passes, which all ranks make."""
-        self.in_pass, self.is_filler = True, is_filler
-        try:
-            yield
-        finally:
-            self.in_pass = False
 
     @contextmanager
     def apart(self) -> Iterator[None]:
@@ -114,7 +105,7 @@ def hidden_from_ddp(model: nn.Module) -> Iterator[None]:
 
 
 class _Spanning(TorchFunctionMode):
-    def __init__(self, norms: SpanningNorms, group: Any) -> None:
+    def __init__(self, norms: SyncBatchNorms, group: Any) -> None:
         super().__init__()
         self._norms, self._group = norms, group
 

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from disttrain import nested
-from disttrain.models.layers import power_iteration_vectors
 from disttrain.models.running_statistics import keeps_statistics
+from disttrain.models.stateful_layers import power_iteration_vectors
 
 MODULE_TABLES = frozenset(vars(nn.Module()))
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)

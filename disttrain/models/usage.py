@@ -21,9 +21,7 @@ class Usage:
         # The parameters that the latest backward pass visited, with a gradient or without.
         self.visited: list[str] = []
         # Called with each parameter's gradient from one micro-batch, before any accumulation or reduction.
-        self.observer: Callable[[Tensor], None] | None = None
-        # Called at each visit, to time the end of a backward pass.
-        self.on_visit: Callable[[], None] | None = None
+        self.observers: list[Callable[[Tensor | None], None]] = []
         self.watching = False
         self._hooks: list[tuple[Any, Any]] = []
 
@@ -45,12 +43,10 @@ class Usage:
 
     def note(self, name: str, gradient: Tensor | None) -> None:
         self.visited.append(name)
-        if self.on_visit is not None:
-            self.on_visit()
         if gradient is not None:
             self.used.add(name)
-            if self.observer is not None:
-                self.observer(gradient)
+        for observer in self.observers:
+            observer(gradient)
 
     def _visit(self, name: str, gradients: tuple[Tensor | None, ...]) -> None:
         self.note(name, gradients[0])

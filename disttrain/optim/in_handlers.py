@@ -13,7 +13,7 @@ from accelerate import Accelerator
 from torch.optim import Optimizer
 
 from disttrain import nested
-from disttrain.checkpoint import plain
+from disttrain.checkpoint import serialization
 from disttrain.checkpoint.differences import differences
 from disttrain.engine import Engine
 from disttrain.errors import CheckpointError
@@ -85,7 +85,7 @@ def keep_in_checkpoints(engine: Engine, optimizers: Sequence[Optimizer], known: 
     """
     earlier = engine.stateful.pop(NAME, None)
     found = _find(engine, optimizers, known)
-    described = [(type(value).__name__, plain.is_plain(timing.state_of(value))) for value in found]
+    described = [(type(value).__name__, serialization.is_plain(timing.state_of(value))) for value in found]
     everyone = comm.gather_objects("look for schedulers in the handlers", described)
     if any(other != described for other in everyone):
         _note_unsaved(engine, f"Only some ranks' handlers use the scheduler {max(everyone, key=len)[0][0]}, {_ADVICE}")

@@ -21,7 +21,7 @@ from disttrain.engine import State
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.optim import timing
 from disttrain.optim.timing import EPOCH, SCORE, Timed
-from disttrain.runtime import comm, dry_run, torch_compat
+from disttrain.runtime import comm, torch_compat, verifying
 from disttrain.runtime.checks import Checks
 
 _ABSENT = object()
@@ -125,15 +125,15 @@ class Schedule:
             return
         if self._total is None:
             if self._starting and self._steps and max(map(float, self._rates())) < 1e-15:
-                self._checks.tell(
+                self._checks.warn(
                     "schedule",
                     f"This run starts at a learning rate of 0, where {self._name} ended after {self._steps} "
                     f"{self.unit}s. Pass a function, whose schedule fits each run: {_AS_A_FUNCTION}.",
                 )
         elif (total := self._total_of(state)) is not None and total != self._total and total > self._steps:
             self._follow(total, state.iteration)
-        elif self._total and self._steps >= self._total and dry_run.observer is None:
-            self._checks.tell(
+        elif self._total and self._steps >= self._total and verifying.observer is None:
+            self._checks.warn(
                 "schedule",
                 f"The lr_scheduler function was given {self._total} {self.unit}s, but the data has gone on for longer. "
                 "Pass max_iters or epoch_length to run().",

@@ -1,6 +1,6 @@
 """A schedule's part of a checkpoint."""
 
-from disttrain.checkpoint import plain
+from disttrain.checkpoint import serialization
 from disttrain.checkpoint.part import Contents, Part, numbered
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
@@ -20,7 +20,7 @@ class SchedulePart(Part):
 
     def require_plain(self) -> None:
         with comm.failing_together("check the state to save", CheckpointError):
-            plain.encode(self._schedule.capture(), "lr_scheduler", {})
+            serialization.encode(self._schedule.capture(), "lr_scheduler", {})
 
     def capture(self, contents: Contents) -> None:
         contents.state[self._entry] = self._schedule.capture()

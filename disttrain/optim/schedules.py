@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from disttrain.checkpoint.part import Part
 from disttrain.engine import Collective, Engine, State
 from disttrain.errors import ConfigurationError
-from disttrain.events import Events, Priority, expand
+from disttrain.events import Events, InnerEvents, Priority, expand
 from disttrain.optim.schedule import Schedule, is_factory, set_rate
 from disttrain.optim.schedule_part import SchedulePart
 from disttrain.optim.timing import EPOCH, SCORE, UPDATE, Timed
@@ -57,6 +57,7 @@ class Schedules:
 
     def attach(self, trainer: Engine) -> None:
         trainer.add_event_handler(Events.EPOCH_COMPLETED(priority=_PRIORITY), self._end_epoch)
+        trainer.add_event_handler(InnerEvents.STATE_LOADED, self._continue_from)
         for schedule in self._members:
             if schedule.unit == SCORE:
                 handler = Collective("on_plateau", functools.partial(_step_with_score, schedule, trainer))
@@ -71,7 +72,8 @@ class Schedules:
         for schedule in self._members:
             schedule.start_run(state)
 
-    def continue_from(self, state: State, epochs_done: int) -> None:
+    def _continue_from(self, trainer: Engine) -> None:
+        state, epochs_done = trainer.state, trainer.epochs_done
         for schedule in self._members:
             schedule.continue_from(state.iteration - state.skipped_updates if schedule.unit == UPDATE else epochs_done)
 
@@ -128,7 +130,7 @@ def _owner_of(index: int, entries: list[Timed], optimizers: Sequence[Optimizer])
 
 def _step_with_score(schedule: Schedule, trainer: Engine) -> None:
     assert schedule.timing.score_function is not None
-    if trainer.step.is_paused():
+    if trainer.is_paused:
         return
     result = schedule.timing.score_function(trainer)
     with comm.failing_together("take the score for on_plateau", ConfigurationError):

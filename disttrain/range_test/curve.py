@@ -8,7 +8,7 @@ import numpy as np
 
 from disttrain.errors import ConfigurationError
 from disttrain.paths import local_path, require_replaceable
-from disttrain.runtime import comm, dry_run
+from disttrain.runtime import comm, verifying
 
 # The share of the earlier losses in the smoothed one.
 _SMOOTHING = 0.8
@@ -70,7 +70,7 @@ class RangeTest:
         path = local_path("file", file)
         if path.suffix.lower() != ".svg":
             raise ConfigurationError(f"The curve is drawn as SVG. Name the file {path.with_suffix('.svg').name}.")
-        if comm.world.rank == 0 and dry_run.observer is None:
+        if comm.world.rank == 0 and verifying.observer is None:
             require_replaceable(path, _MARK)
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(self._repr_svg_(), encoding="utf-8")

@@ -13,16 +13,18 @@ from disttrain.checkpoint.in_memory import InMemory
 from disttrain.checkpoint.loss_state import LossPart
 from disttrain.checkpoint.model_state import ModelPart
 from disttrain.checkpoint.optimizer_state import optimizer_parts
+from disttrain.checks import attach_checks
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.events import Events
+from disttrain.guards import SkipGuard
 from disttrain.models.buffers import Buffers
 from disttrain.optim.schedule import set_rate
 from disttrain.optim.schedules import Schedules
 from disttrain.range_test.curve import RangeTest
 from disttrain.runtime import comm
+from disttrain.supervised.step import TrainingStep
 from disttrain.supervised.trainer import Trainer
-from disttrain.supervised.update import TrainingStep
 
 # fp16 may skip this many updates while it looks for its loss scale.
 _SPARE_UPDATES = 50
@@ -55,9 +57,9 @@ def find_lr(
         raise ConfigurationError(f"end must be a finite rate above start, but they are {end} and {start}.")
     require_count("updates", updates, 2)
     comm.expect_all("disttrain.find_lr")
-    groups = [group for optimizer in trainer.step.updaters.optimizers for group in optimizer.param_groups]
+    groups = [group for optimizer in trainer.step.optimizers.plain for group in optimizer.param_groups]
     ratios, curve = _ratios(groups), RangeTest()
-    engine = Engine(_step_like(trainer.step), seed=trainer.state.seed, accelerator=trainer.accelerator)
+    engine = _without_handlers(trainer)
 
     def rate() -> float:
         return float(start * (end / start) ** (len(curve.rates) / (updates - 1)))
@@ -89,31 +91,34 @@ def _ratios(groups: list[dict[str, Any]]) -> list[float]:
     return [float(rate) / float(max(rates)) for rate in rates]  # type: ignore[arg-type,type-var]
 
 
-def _step_like(original: TrainingStep) -> TrainingStep:
+def _without_handlers(trainer: Trainer) -> Trainer:
+    original = trainer.step
     step = TrainingStep(
-        updaters=original.updaters,
+        optimizers=original.optimizers,
         objective=original.objective,
-        schedule=Schedules(None, original.updaters.optimizers, original.checks),
+        schedule=Schedules(None, original.optimizers.plain, original.checks),
         options=dataclasses.replace(original.options, on_nonfinite="skip", max_consecutive_skips=2),
         checks=original.checks,
         output_transform=None,
     )
+    bare = Trainer(step, trainer.accelerator, trainer.state.seed, trainer.optimizer, trainer.loss_fn)
+    attach_checks(bare)
     # Divergence is the point, and needs no culprit.
-    step.guard.log.limit = 0
-    return step
+    SkipGuard(bare).log.limit = 0
+    return bare
 
 
 @contextmanager
 def _undone(step: TrainingStep) -> Iterator[None]:
     backend, loss_fn = step.backend, step.objective.loss_fn
-    parts = [ModelPart(backend), LossPart(step.parameters), *optimizer_parts(step.updaters)]
+    parts = [ModelPart(backend), LossPart(step.parameters), *optimizer_parts(step.optimizers)]
     before = InMemory(parts, backend.device, {"engine": {"iteration": backend.iteration}})
     # A checkpoint leaves alone the counts that it does not hold, but those that the test adds must go.
-    counts = [counts_of(optimizer) for optimizer in step.updaters.optimizers]
+    counts = [counts_of(optimizer) for optimizer in step.optimizers.plain]
     loss = loss_fn if isinstance(loss_fn, nn.Module) else nn.Identity()
-    buffers = [(table, table.copy()) for table in (backend.inventory.buffer_table, Buffers(loss.named_modules()))]
-    gradients = [(parameter, parameter.grad) for parameter in step.passes.parameters_of_the_loss()]
-    modes = [(module, module.training) for module in backend.inventory.modules.values()]
+    buffers = [(table, table.copy()) for table in (backend.info.buffer_table, Buffers(loss.named_modules()))]
+    gradients = [(parameter, parameter.grad) for parameter in step.side_effects.parameters_of_the_loss()]
+    modes = [(module, module.training) for module in backend.info.modules.values()]
 
     def undo() -> None:
         before.restore()

@@ -19,7 +19,7 @@ LEGEND = "Medians over the later half of the run. Update ratio: the size of a st
 
 
 @dataclass
-class Row:
+class SummaryRow:
     name: str
     grad_norm: float
     first_grad_norm: float
@@ -33,7 +33,7 @@ class Row:
 @dataclass
 class Summary:
     run: Run
-    rows: list[Row]
+    rows: list[SummaryRow]
     findings: list[Finding]
     notes: list[str]
 
@@ -58,7 +58,7 @@ def summarize(run: Run) -> Summary:
         norms = list(finite(layer.grad_norm).values()) or [math.nan]
         kinds = [kind for kind, names in named if layer.name in names]
         rows.append(
-            Row(
+            SummaryRow(
                 name=layer.name,
                 grad_norm=typical(layer.grad_norm),
                 first_grad_norm=norms[0],
@@ -117,7 +117,7 @@ def scientific(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.2e}" if value else "0"
 
 
-def flags(row: Row) -> str:
+def flags(row: SummaryRow) -> str:
     return ", ".join(kind.replace("_", " ") for kind in row.findings)
 
 

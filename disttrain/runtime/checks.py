@@ -24,8 +24,13 @@ NAMES = (
 )
 
 
+def is_due(number: int) -> bool:
+    """Whether the costly checks run in this update: early, and then rarely. `number` counts from 1 in each run."""
+    return number in (1, 2, 16, 128) or number % 1024 == 0
+
+
 class Checks:
-    """A check can be mistaken, so it can be switched off. All ranks must `stop` or `tell` together."""
+    """A check can be mistaken, so it can be switched off. All ranks must `stop` or `warn` together."""
 
     def __init__(self, skip: str | Collection[str] = ()) -> None:
         if isinstance(skip, str):
@@ -53,7 +58,7 @@ class Checks:
         elif self.is_on(name):
             raise ConfigurationError(_with_a_way_out(name, message))
 
-    def tell(self, name: str, message: str) -> None:
+    def warn(self, name: str, message: str) -> None:
         """Give advice once, unless this check is off. It is for a run that does what its script says."""
         if self.is_on(name) and name not in self._has_advised:
             self._has_advised.add(name)

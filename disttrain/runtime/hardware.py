@@ -15,7 +15,7 @@ from disttrain.runtime import comm
 from disttrain.wording import counted
 
 
-class Seat(NamedTuple):
+class DeviceInfo(NamedTuple):
     """Where one rank computes."""
 
     host: str
@@ -31,13 +31,15 @@ def has_collectives(device: torch.device) -> bool:
     return dist.Backend.default_device_backend_map.get(device.type, "gloo") != "gloo"
 
 
-def seat_on(device: torch.device) -> Seat:
+def device_info(device: torch.device) -> DeviceInfo:
     if device.type == "cpu":
-        return Seat(socket.gethostname(), "cpu", 0, "", 0)
+        return DeviceInfo(socket.gethostname(), "cpu", 0, "", 0)
     module = torch.get_device_module(device)
     index = torch.accelerator.current_device_index() if device.index is None else device.index
     properties = module.get_device_properties(index) if hasattr(module, "get_device_properties") else None
-    return Seat(socket.gethostname(), device.type, index, str(getattr(properties, "uuid", "")), module.device_count())
+    return DeviceInfo(
+        socket.gethostname(), device.type, index, str(getattr(properties, "uuid", "")), module.device_count()
+    )
 
 
 def refuse_missing_gpus() -> None:
@@ -75,31 +77,31 @@ def _has_bf16(device: torch.device, emulated: bool) -> bool:
         return bool(ask(including_emulation=emulated) if knows_emulation else ask())
 
 
-def check_seats(seats: Sequence[Seat], may_share: bool) -> None:
-    if len({seat.device_type for seat in seats}) > 1:
-        places = comm.describe_ranks([f"{seat.device_type} on {seat.host}" for seat in seats])
+def check_devices(ranks: Sequence[DeviceInfo], may_share: bool) -> None:
+    if len({rank.device_type for rank in ranks}) > 1:
+        places = comm.describe_ranks([f"{rank.device_type} on {rank.host}" for rank in ranks])
         raise ConfigurationError(
             f"The ranks found different kinds of device ({places}). Give every machine its GPUs, or hide them all "
             "by setting CUDA_VISIBLE_DEVICES to nothing."
         )
-    crowded, ranks_on_it = Counter(seats).most_common(1)[0]
+    crowded, ranks_on_it = Counter(ranks).most_common(1)[0]
     if ranks_on_it > 1 and crowded.device_type != "cpu" and not may_share:
-        there = [seat for seat in seats if seat.host == crowded.host]
+        there = [rank for rank in ranks if rank.host == crowded.host]
         gpus = len(set(there))
         raise ConfigurationError(
             f"{crowded.host} runs {len(there)} ranks on {counted(gpus, 'GPU')}, but each rank needs its own. "
-            f"Pass --num_processes {gpus * len({seat.host for seat in seats})}, or use the scripts in launch/, which "
+            f"Pass --num_processes {gpus * len({rank.host for rank in ranks})}, or use the scripts in launch/, which "
             "count the GPUs. To train on CPU ranks, set CUDA_VISIBLE_DEVICES to nothing."
         )
 
 
-def idle_gpus(seats: Sequence[Seat]) -> str | None:
+def idle_gpus(ranks: Sequence[DeviceInfo]) -> str | None:
     """A note for the user, if a machine has GPUs that no rank computes on."""
-    used = Counter(seat.host for seat in set(seats))
-    for seat in seats:
-        if used[seat.host] < seat.visible_devices:
+    used = Counter(rank.host for rank in set(ranks))
+    for rank in ranks:
+        if used[rank.host] < rank.visible_devices:
             return (
-                f"the ranks use {used[seat.host]} of the {seat.visible_devices} GPUs of {seat.host}; to use all, "
-                f"pass --num_processes {seat.visible_devices * len(used)}"
+                f"the ranks use {used[rank.host]} of the {rank.visible_devices} GPUs of {rank.host}; to use all, "
+                f"pass --num_processes {rank.visible_devices * len(used)}"
             )
     return None

@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from disttrain.events import InnerEvents
+
 READING, STEP = "reading data", "the step"
-FORWARD, LOSS, BACKWARD = "the forward pass", "the loss", "the backward pass"
-STEPPING = "the optimizer's step"
+FORWARD, LOSS = InnerEvents.FORWARD_STARTED.value, InnerEvents.LOSS_STARTED.value
+BACKWARD, STEPPING = InnerEvents.BACKWARD_STARTED.value, InnerEvents.STEP_STARTED.value
 SAVING, UPLOADING = "saving a checkpoint", "saving a checkpoint to a store"
 REDUCING = "reducing and clipping the gradients"
 

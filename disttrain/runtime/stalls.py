@@ -130,7 +130,7 @@ def why_to_end(limits: Limits, statuses: list[Status], some_wait: bool) -> str |
 
 
 @dataclass
-class Verdict:
+class StallVerdict:
     idle: float
     # None if the job makes progress.
     message: str | None
@@ -141,7 +141,7 @@ class Verdict:
     silent: list[int]
 
 
-def judge(limits: Limits, statuses: list[Status], size: int, store_answers: bool = True) -> Verdict:
+def judge(limits: Limits, statuses: list[Status], size: int, store_answers: bool = True) -> StallVerdict:
     """`statuses` are those of the ranks that answered, in order."""
     idle, answered = min(status.idle for status in statuses), {status.rank for status in statuses}
     silent = [rank for rank in range(size) if rank not in answered and store_answers]
@@ -152,7 +152,7 @@ def judge(limits: Limits, statuses: list[Status], size: int, store_answers: bool
     some_wait = bool(waiting) or len(statuses) < size or may_hang
     reason = why_to_end(limits, statuses, some_wait)
     if idle < limits.stall and reason is None:
-        return Verdict(idle, None, False, {}, statuses[0].rank, [])
+        return StallVerdict(idle, None, False, {}, statuses[0].rank, [])
     culprits = [] if silent else behind[:_MOST_CULPRITS]
     if not store_answers:
         what = (
@@ -191,7 +191,7 @@ def judge(limits: Limits, statuses: list[Status], size: int, store_answers: bool
     record: dict[str, object] = {"iteration": shown.update or 0, "epoch": shown.epoch or 0, "message": summary}
     record |= {"stage": shown.phase, "rank": ranks[0] if ranks else None, "ranks": ranks, "seconds": round(idle, 1)}
     record |= {"ended": reason is not None, "stacks": stacks.lstrip()}
-    return Verdict(idle, summary + stacks, reason is not None, record, statuses[0].rank, silent)
+    return StallVerdict(idle, summary + stacks, reason is not None, record, statuses[0].rank, silent)
 
 
 def _ranks(ranks: list[int]) -> str:

@@ -20,8 +20,8 @@ from typing import Any
 import psutil
 
 from disttrain.runtime import comm, messages, process_group, processes, progress, stalls
-from disttrain.runtime.bulletin import Bulletin
-from disttrain.runtime.stalls import Limits, Status, Verdict
+from disttrain.runtime.stalls import Limits, StallVerdict, Status
+from disttrain.runtime.store_channel import StoreChannel
 
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 1.0
@@ -70,13 +70,13 @@ class _Watchdog:
             sys.stderr.flush()
             if not issubclass(exception[0], KeyboardInterrupt):
                 with suppress(RuntimeError):
-                    Bulletin(store, rank, size).post("failed", rank)
+                    StoreChannel(store, rank, size).post("failed", rank)
 
         sys.excepthook = report
         # A connection of its own, so that polling never waits behind the main thread.
-        bulletin = Bulletin(store.clone(), rank, size)
-        bulletin.introduce()
-        self.link = threading.Thread(target=self._listen, args=(bulletin,), name="disttrain-watchdog-link", daemon=True)
+        channel = StoreChannel(store.clone(), rank, size)
+        channel.introduce()
+        self.link = threading.Thread(target=self._listen, args=(channel,), name="disttrain-watchdog-link", daemon=True)
         self.link.start()
 
     def stop(self) -> None:
@@ -147,15 +147,15 @@ class _Watchdog:
 
     # The other ranks
 
-    def _listen(self, bulletin: Bulletin) -> None:
+    def _listen(self, channel: StoreChannel) -> None:
         inquiry, asked, idle, is_open, speaks = 0, -1, 0.0, False, False
         with suppress(RuntimeError):  # The store goes away with its host.
             while not self.stopping.is_set():
-                if (message := bulletin.next_message()) is None:
+                if (message := channel.next_message()) is None:
                     if self._waited is not None and not is_open and asked < inquiry:
                         asked = inquiry
-                        if speaks := bulletin.is_first_to_ask(inquiry):
-                            bulletin.post("inquiry", None)
+                        if speaks := channel.is_first_to_ask(inquiry):
+                            channel.post("inquiry", None)
                     else:
                         self._wake.wait(_TICK_SECONDS if is_open or asked == inquiry else _POLL_SECONDS)
                         self._wake.clear()
@@ -168,18 +168,18 @@ class _Watchdog:
                     idle = self._idle if progress.now.beats == self._beats else 0.0
                     # The rank that was making progress at the last inquiry may miss this one.
                     excused = min(idle, max(self._excused - _SKEW_SECONDS, 0))
-                    bulletin.answer(inquiry, dataclasses.asdict(Status.now(idle - excused)))
+                    channel.answer(inquiry, dataclasses.asdict(Status.now(idle - excused)))
                     if speaks:
-                        self._hold(bulletin, inquiry)
+                        self._hold(channel, inquiry)
                 else:
-                    self._act(Verdict(**content["verdict"]), idle, speaks, content["processes"])
+                    self._act(StallVerdict(**content["verdict"]), idle, speaks, content["processes"])
                     inquiry, is_open, speaks = inquiry + 1, False, False
 
-    def _hold(self, bulletin: Bulletin, inquiry: int) -> None:
-        statuses = [Status(**answer) for answer in bulletin.answers(inquiry, _ANSWER_SECONDS)]
+    def _hold(self, channel: StoreChannel, inquiry: int) -> None:
+        statuses = [Status(**answer) for answer in channel.answers(inquiry, _ANSWER_SECONDS)]
         verdict = stalls.judge(self.limits, statuses, comm.world.size)
-        silent = bulletin.processes_of(verdict.silent) if verdict.ends else []
-        bulletin.post("verdict", {"verdict": dataclasses.asdict(verdict), "processes": silent})
+        silent = channel.processes_of(verdict.silent) if verdict.ends else []
+        channel.post("verdict", {"verdict": dataclasses.asdict(verdict), "processes": silent})
 
     def _end_after_a_failure(self, failed: int) -> None:
         if not self.stopping.wait(_GRACE_SECONDS):
@@ -188,7 +188,7 @@ class _Watchdog:
 
     # A verdict
 
-    def _act(self, verdict: Verdict, idle: float, speaks: bool, silent_processes: list[Any]) -> None:
+    def _act(self, verdict: StallVerdict, idle: float, speaks: bool, silent_processes: list[Any]) -> None:
         """`idle` is this rank's own time when it answered."""
         with self._acting:
             is_news = verdict.message is not None and (verdict.ends or not self._inquired_at)
@@ -216,7 +216,7 @@ class _Watchdog:
         limits = self.limits.stall, self.limits.timeout, self.limits.after_a_signal
         return min((limit - idle for limit in limits if limit > idle), default=math.inf)
 
-    def _tell(self, verdict: Verdict, speaks: bool) -> None:
+    def _tell(self, verdict: StallVerdict, speaks: bool) -> None:
         if speaks:
             self._is_told = True
             messages.logger.error("%s", verdict.message)

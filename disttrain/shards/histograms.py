@@ -40,7 +40,7 @@ class Histogram:
 
 def global_histograms(groups: Sequence[Sequence[Shard]]) -> list[Histogram]:
     """One histogram per group of shards, in four collectives however many there are."""
-    most = max((sum(shard.place.numel for shard in group) for group in groups), default=0)
+    most = max((sum(shard.spec.numel for shard in group) for group in groups), default=0)
     counts = np.zeros((len(groups), _BINS), np.int32 if most < 2**31 else np.int64)
     scanner, local, own_bins = Scanner(), [], []
     # On the host, wide bins are counted in the pass that finds the range. Few tensors need a second.
@@ -74,7 +74,7 @@ def _count_on_devices(
     tables: dict[torch.device, Tensor] = {}
     for number, (group, chosen) in enumerate(zip(groups, bins, strict=True)):
         for shard in group:
-            if shard.data is None or not (shard.place.owned and shard.place.length and stays_on_device(shard)):
+            if shard.data is None or not (shard.spec.owned and shard.spec.length and stays_on_device(shard)):
                 continue
             device = shard.data.device
             if device not in tables:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm, torch_compat
-from disttrain.shards.place import Place, Shard
+from disttrain.shards.spec import Shard, ShardSpec
 
 # A unit is a module of at most this share of the model, or one weight.
 _UNITS_AT_LEAST = 8
@@ -64,7 +64,7 @@ class _OwnUnit(_Unit):
         outline, first = self.outlines[name], comm.world.rank * len(self.part) - self.offsets[name]
         start, stop = (min(max(index, 0), outline.numel()) for index in (first, first + len(self.part)))
         data = self.part[start - first : stop - first] if start < stop else self.part[:0]
-        return Shard(Place(name, tuple(outline.shape), start, stop - start, True), data)
+        return Shard(ShardSpec(name, tuple(outline.shape), start, stop - start, True), data)
 
     def _gather(self) -> Tensor:
         whole = self.part.new_empty(len(self.part) * comm.world.size)
@@ -90,8 +90,8 @@ def gather_flat(shards: Sequence[Shard], lengths: Sequence[int], dtype: torch.dt
     """Whole tensors on all ranks, one after the other, each in a stretch of its length. The shards may be uneven."""
     flat = torch.zeros(sum(lengths), dtype=dtype, device=device)
     for shard, stretch in zip(shards, flat.split(list(lengths)), strict=True):
-        if shard.data is not None and shard.place.owned:
-            stretch.narrow(0, shard.place.start, shard.place.length).copy_(shard.data.reshape(-1))
+        if shard.data is not None and shard.spec.owned:
+            stretch.narrow(0, shard.spec.start, shard.spec.length).copy_(shard.data.reshape(-1))
     torch.distributed.all_reduce(flat)
     return flat
 

@@ -95,9 +95,9 @@ class Scanner:
         """
         moments = into or Moments()
         for shard in shards:
-            if not shard.place.owned:
+            if not shard.spec.owned:
                 continue
-            zeros = shard.place.length
+            zeros = shard.spec.length
             for piece in () if shard.data is None else pieces(stored_values(shard.data), shard.scale):
                 zeros -= len(piece)
                 if isinstance(piece, Tensor):

@@ -68,7 +68,7 @@ class LocalNorms:
         fused = p in (1, 2, math.inf)
         parts: list[Tensor] = []
         for index, shard in enumerate(shards):
-            if shard.data is None or not shard.place.owned or not shard.data.numel():
+            if shard.data is None or not shard.spec.owned or not shard.data.numel():
                 continue
             values = stored_values(shard.data)
             limit = _CHUNK if not fused else ACCURATE_CPU_NORM_SIZE if values.is_cpu else math.inf

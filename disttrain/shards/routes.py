@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from disttrain.runtime import comm
-from disttrain.shards.place import Place, Shard
+from disttrain.shards.spec import Shard, ShardSpec
 
 
 def choose_owners(sizes: Mapping[str, int], loads: list[int]) -> dict[str, int]:
@@ -44,31 +44,31 @@ class Routes:
     """
 
     def __init__(
-        self, places: Sequence[Place], dtypes: Mapping[str, torch.dtype], owners: Mapping[str, int], limit: int
+        self, specs: Sequence[ShardSpec], dtypes: Mapping[str, torch.dtype], owners: Mapping[str, int], limit: int
     ) -> None:
-        self._places, self._dtypes, self._owners = {place.name: place for place in places}, dtypes, owners
-        local = [number for place in places for number in (place.start, place.length, place.owned)]
+        self._specs, self._dtypes, self._owners = {spec.name: spec for spec in specs}, dtypes, owners
+        local = [number for spec in specs for number in (spec.start, spec.length, spec.owned)]
         table = np.array(comm.exchange("find the tensors' shards", local), np.int64)
-        table = table.reshape(comm.world.size, len(places), 3)
+        table = table.reshape(comm.world.size, len(specs), 3)
         loads, rank = {}, comm.world.rank
         # For this rank's own tensors: each rank's start, its length, and whether it is the one to send that part.
         self._parts: dict[str, list[list[int]]] = {}
-        for index, place in enumerate(places):
+        for index, spec in enumerate(specs):
             whole = np.zeros(comm.world.size, np.int64)
             # Replicas each get a copy back.
-            whole[owners[place.name]] = table[:, index, 1].sum()
-            loads[place.name] = np.concatenate([whole, table[:, index, 1]])
-            if owners[place.name] == rank:
-                self._parts[place.name] = table[:, index].tolist()
+            whole[owners[spec.name]] = table[:, index, 1].sum()
+            loads[spec.name] = np.concatenate([whole, table[:, index, 1]])
+            if owners[spec.name] == rank:
+                self._parts[spec.name] = table[:, index].tolist()
         self.buckets = fill_buckets(loads, dtypes, limit)
 
     def collect(self, shards: Sequence[Sequence[Shard]], device: torch.device) -> dict[str, list[Tensor]]:
         """For each tensor of one bucket, `shards` has one or more shards of one place. Returns the owner's wholes."""
-        names = [found[0].place.name for found in shards]
+        names = [found[0].spec.name for found in shards]
         copies, dtype = len(shards[0]), self._dtypes[names[0]]
         sent: list[list[Tensor]] = [[] for _ in range(comm.world.size)]
         for name, found in zip(names, shards, strict=True):
-            if found[0].place.owned:
+            if found[0].spec.owned:
                 sent[self._owners[name]] += [_flat_values(shard, dtype, device) for shard in found]
         own = [name for name in names if name in self._parts]
         arriving = [
@@ -77,7 +77,7 @@ class Routes:
         ]
         lengths = [copies * sum(length for _, _, length in parts) for parts in arriving]
         received, done = _all_to_all(sent, lengths, dtype, device), 0
-        wholes = {name: [received.new_empty(self._places[name].shape) for _ in range(copies)] for name in own}
+        wholes = {name: [received.new_empty(self._specs[name].shape) for _ in range(copies)] for name in own}
         for name, start, length in (part for parts in arriving for part in parts):
             for whole in wholes[name]:
                 whole.view(-1)[start : start + length] = received[done : done + length]
@@ -86,22 +86,22 @@ class Routes:
 
     def deliver(self, wholes: Mapping[str, Tensor], shards: Sequence[Shard], device: torch.device) -> None:
         """Fill all ranks' `shards` of one bucket from the owners' `wholes`."""
-        own = [shard.place.name for shard in shards if shard.place.name in self._parts]
+        own = [shard.spec.name for shard in shards if shard.spec.name in self._parts]
         flat = {name: wholes[name].reshape(-1).to(device) for name in own}
         sent = [[flat[name].narrow(0, *self._parts[name][rank][:2]) for name in own] for rank in range(comm.world.size)]
         lengths = [0] * comm.world.size
         for shard in shards:
-            lengths[self._owners[shard.place.name]] += shard.place.length
-        received = _all_to_all(sent, lengths, self._dtypes[shards[0].place.name], device)
-        in_order = sorted(shards, key=lambda shard: self._owners[shard.place.name])
-        for shard, values in zip(in_order, received.split([shard.place.length for shard in in_order]), strict=True):
-            if shard.data is not None and shard.place.length:
+            lengths[self._owners[shard.spec.name]] += shard.spec.length
+        received = _all_to_all(sent, lengths, self._dtypes[shards[0].spec.name], device)
+        in_order = sorted(shards, key=lambda shard: self._owners[shard.spec.name])
+        for shard, values in zip(in_order, received.split([shard.spec.length for shard in in_order]), strict=True):
+            if shard.data is not None and shard.spec.length:
                 shard.data.copy_(values.view(shard.data.shape))
 
 
 def _flat_values(shard: Shard, dtype: torch.dtype, device: torch.device) -> Tensor:
     if shard.data is None:
-        return torch.zeros(shard.place.length, dtype=dtype, device=device)
+        return torch.zeros(shard.spec.length, dtype=dtype, device=device)
     values = shard.data.to_dense().reshape(-1).to(device, dtype)
     return values if shard.scale == 1 else values / shard.scale
 

@@ -1,8 +1,7 @@
 """The supervised training and evaluation steps."""
 
 from disttrain.supervised.evaluator import Evaluator
-from disttrain.supervised.factories import create_supervised_evaluator, create_supervised_trainer
 from disttrain.supervised.predicting import predict
 from disttrain.supervised.trainer import Trainer
 
-__all__ = ["Evaluator", "Trainer", "create_supervised_evaluator", "create_supervised_trainer", "predict"]
+__all__ = ["Evaluator", "Trainer", "predict"]

@@ -7,16 +7,16 @@ import torch
 from torch import nn
 
 from disttrain import backends
-from disttrain.data import Feed, MicroBatch, Window
+from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.engine import Engine, Loop, Step
 from disttrain.events import Events
 from disttrain.losses.planning import Plan, Planner, Stage
 from disttrain.losses.tracing import Trace
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.placement import packing_by_device_lengths
+from disttrain.supervised.batch_adapter import BatchAdapter
+from disttrain.supervised.dry_run import with_copies
 from disttrain.supervised.examiner import Examiner, shared
-from disttrain.supervised.recipe import Recipe
-from disttrain.supervised.rehearsal import with_copies
 
 
 class EvaluationStep(Step):
@@ -25,26 +25,26 @@ class EvaluationStep(Step):
     detaches = False
 
     def __init__(
-        self, model: nn.Module, recipe: Recipe, output_transform: Callable[..., Any] | None, checks: Checks
+        self, model: nn.Module, adapter: BatchAdapter, output_transform: Callable[..., Any] | None, checks: Checks
     ) -> None:
-        super().__init__(recipe.sizer, checks)
-        self.model, self.recipe, self._output_transform = model, recipe, output_transform
-        self._followers: list[Follower] = []
+        super().__init__(adapter.sizer, checks)
+        self.model, self.adapter, self._output_transform = model, adapter, output_transform
+        self._tracers: list[LossTracer] = []
 
-    def follower_of(self, loss_fn: Any, compute: Callable[..., Any]) -> "Follower":
-        self._followers.append(Follower(self, loss_fn, compute))
-        return self._followers[-1]
+    def loss_tracer_for(self, loss_fn: Any, compute: Callable[..., Any]) -> "LossTracer":
+        self._tracers.append(LossTracer(self, loss_fn, compute))
+        return self._tracers[-1]
 
     def output_of(self, micro: MicroBatch) -> Any:
         transform = self._output_transform
         return transform(micro.x, micro.y, micro.y_pred) if transform else (micro.y_pred, micro.y)
 
-    def start(self, loop: Loop, feed: Feed) -> None:
+    def start(self, loop: Loop, iterator: BatchIterator) -> None:
         # The backend is looked up now, since the trainer may have been created after this evaluator.
         self.backend = backends.backend_of(self.model) or backends.unprepared(
             loop.accelerator, self.model, self.detaches
         )
-        self.feed = feed
+        self.iterator = iterator
         loop.resources.enter_context(packing_by_device_lengths(self.backend.device))
         modes = [(module, module.training) for module in self.model.modules()]
 
@@ -58,7 +58,7 @@ class EvaluationStep(Step):
         self.model.eval()
 
     def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
-        self.recipe.split(micro, seed, data_pass)
+        self.adapter.split(micro, seed, data_pass)
 
     @torch.no_grad()
     def run(self, loop: Loop, window: Window) -> None:
@@ -66,12 +66,12 @@ class EvaluationStep(Step):
         # The last batch's outputs must not stay in memory beside these.
         state.output = None
         self.waiting, self.trace, tracing = waiting, None, None
-        if follower := next((follower for follower in self._followers if follower.traces_model), None):
+        if tracer := next((tracer for tracer in self._tracers if tracer.traces_model), None):
             self.trace = Trace(waiting.y, waiting.samples)
-            tracing = follower.examiner.modules, self.trace
-        if self._followers:
+            tracing = tracer.examiner.modules, self.trace
+        if self._tracers:
             waiting = with_copies(waiting, self.backend.device)
-        micro = state.micro_batch = self.recipe.predict(self.backend, waiting, tracing)
+        micro = state.micro_batch = self.adapter.predict(self.backend, waiting, tracing)
         if not micro.is_filler:
             loop.fire_event(Events.FORWARD_COMPLETED)
             state.output = self.output_of(micro)
@@ -79,7 +79,7 @@ class EvaluationStep(Step):
             loop.show_to_metrics(micro, state.output)
 
 
-class Follower:
+class LossTracer:
     """Follows a metric's loss into the model. `compute(micro, output, trace)` traces the rest. All ranks call alike."""
 
     def __init__(self, step: EvaluationStep, loss_fn: Any, compute: Callable[..., Any]) -> None:
@@ -92,8 +92,8 @@ class Follower:
     def examiner(self) -> Examiner:
         step = self._step
         if self._examiner is None:
-            self._examiner = Examiner(step.backend, step.recipe, self._loss_fn, self._trace_the_rest, is_own=True)
-        self._examiner.backend, self._examiner.feed = step.backend, step.feed
+            self._examiner = Examiner(step.backend, step.adapter, self._loss_fn, self._trace_the_rest, is_own=True)
+        self._examiner.backend, self._examiner.iterator = step.backend, step.iterator
         return self._examiner
 
     def _trace_the_rest(self, micro: MicroBatch, trace: Trace) -> None:
@@ -105,7 +105,7 @@ class Follower:
         """Of the current batch. `afresh` is for one that ran before the plan was known."""
         step = self._step
         if afresh and self.traces_model:
-            with self.examiner.rehearsing(self.examiner.changing):
+            with self.examiner.dry_run(self.examiner.changing):
                 return self.examiner.trace(step.waiting, True)
         trace = step.trace.continued() if self.traces_model and step.trace else Trace(step.waiting.y, micro.samples)
         self._trace_the_rest(micro, trace)

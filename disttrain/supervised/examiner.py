@@ -13,7 +13,7 @@ from torch import Tensor
 
 from disttrain import nested
 from disttrain.backends.precision import computes_in_16_bits
-from disttrain.data import Feed, MicroBatch
+from disttrain.data import BatchIterator, MicroBatch
 from disttrain.losses.layouts import elements_in
 from disttrain.losses.loss_modules import LossModules
 from disttrain.losses.planning import Evidence, Plan, Planner, Stage, as_one_mean
@@ -23,8 +23,8 @@ from disttrain.models.snapshot import Holder, Snapshot, holders_in_loss, holders
 from disttrain.runtime import comm, eager, rng
 from disttrain.runtime.placement import MovingOperands
 from disttrain.runtime.user_collectives import noting_collectives
-from disttrain.supervised.recipe import Recipe
-from disttrain.supervised.rehearsal import in_eval_mode, rehearsing, with_copies
+from disttrain.supervised.batch_adapter import BatchAdapter
+from disttrain.supervised.dry_run import dry_run, in_eval_mode, with_copies
 
 _HOST = torch.device("cpu")
 
@@ -33,12 +33,17 @@ class Examiner:
     """`compute(micro, trace)` traces the loss of a batch that has its `y_pred`. With `is_own`, that is in the model."""
 
     def __init__(
-        self, backend: Any, recipe: Recipe, loss_fn: Any, compute: Callable[[MicroBatch, Trace], Any], is_own: bool
+        self,
+        backend: Any,
+        adapter: BatchAdapter,
+        loss_fn: Any,
+        compute: Callable[[MicroBatch, Trace], Any],
+        is_own: bool,
     ) -> None:
-        self.backend, self.recipe, self._compute, self.is_own = backend, recipe, compute, is_own
+        self.backend, self.adapter, self._compute, self.is_own = backend, adapter, compute, is_own
         self._loss_fn = loss_fn
         self.modules, self.modules_of_the_loss = LossModules(), LossModules()
-        self.feed: Feed | None = None
+        self.iterator: BatchIterator | None = None
         # Whether the model or the loss differentiates, as for a gradient penalty.
         self._needs_a_graph = False
         # What a pass was seen to change. It is put back after a pass that does not count.
@@ -49,15 +54,17 @@ class Examiner:
         return holders_in_model(self.backend.own_modules().items()), holders_in_loss(self._loss_fn, self.backend.model)
 
     @contextmanager
-    def rehearsing(self, holders: Sequence[Holder]) -> Iterator[Snapshot]:
-        with rehearsing(self.backend, holders) as snapshot, torch.set_grad_enabled(self._needs_a_graph):
+    def dry_run(self, holders: Sequence[Holder] | None = None) -> Iterator[Snapshot]:
+        """Passes that leave no trace in `holders`, by default in anything that the model and the loss hold."""
+        holders = [holder for found in self.holders() for holder in found] if holders is None else holders
+        with dry_run(self.backend, holders) as snapshot, torch.set_grad_enabled(self._needs_a_graph):
             yield snapshot
 
     def note_changes(self, changed: Sequence[Holder]) -> None:
         self.changing = list({id(holder.value): holder for holder in (*self.changing, *changed)}.values())
 
     def predict(self, micro: MicroBatch, trace: Trace | None) -> MicroBatch:
-        return self.recipe.predict(self.backend, micro, None if trace is None else (self.modules, trace))
+        return self.adapter.predict(self.backend, micro, None if trace is None else (self.modules, trace))
 
     def compute(self, micro: MicroBatch, trace: Trace) -> Any:
         if not self.modules_of_the_loss.has_layers:
@@ -71,28 +78,36 @@ class Examiner:
         return trace
 
     @contextmanager
-    def evidence(self, batches: Sequence[MicroBatch], count: int) -> Iterator["Findings"]:
-        """All ranks give the same batches. `count` is the number of batches whose outputs would be joined."""
+    def evidence(self, batches: Sequence[MicroBatch], count: int, is_routine: bool = False) -> Iterator["Findings"]:
+        """All ranks give the same batches. `count` is the number of batches whose outputs would be joined.
+
+        A routine examination takes the modules that compute the loss to be those that the last one found.
+        """
         of_model, of_loss = self.holders()
         with ExitStack() as stack:
-            snapshot = stack.enter_context(self.rehearsing([*of_model, *of_loss]))
+            snapshot = stack.enter_context(self.dry_run([*of_model, *of_loss]))
             stack.enter_context(eager.forced())
             try:
-                findings = Findings(self, batches, count, snapshot, of_loss)
+                findings = Findings(self, batches, count, snapshot, of_loss, is_routine)
             except RuntimeError as error:
                 if self._needs_a_graph or "grad" not in str(error):
                     raise
                 self._needs_a_graph = True
                 self.backend.reshard()
                 stack.enter_context(torch.enable_grad())
-                findings = Findings(self, batches, count, snapshot, of_loss)
+                findings = Findings(self, batches, count, snapshot, of_loss, is_routine)
             self.note_changes(findings.changed)
             yield findings
 
     def plan(
-        self, batches: Sequence[MicroBatch], count: int, stages: Sequence[Stage], trusts_zeros: bool
+        self,
+        batches: Sequence[MicroBatch],
+        count: int,
+        stages: Sequence[Stage],
+        trusts_zeros: bool = False,
+        is_routine: bool = False,
     ) -> tuple[Plan | None, Planner]:
-        with self.evidence(batches, count) as evidence:
+        with self.evidence(batches, count, is_routine) as evidence:
             planner = Planner(evidence, trusts_zeros)
             plan = planner.plan(stages)
             if plan is not None and plan.traces_model and self.modules.is_compiled and planner.trials is not None:
@@ -123,12 +138,18 @@ def shared(batches: Sequence[MicroBatch], chosen: Callable[[MicroBatch], bool]) 
 
 class Findings(Evidence):
     def __init__(
-        self, examiner: Examiner, batches: Sequence[MicroBatch], count: int, snapshot: Snapshot, of_loss: list[Holder]
+        self,
+        examiner: Examiner,
+        batches: Sequence[MicroBatch],
+        count: int,
+        snapshot: Snapshot,
+        of_loss: list[Holder],
+        is_routine: bool,
     ) -> None:
         self._examiner, self._batches, self._snapshot = examiner, batches, snapshot
-        self._of_loss = of_loss
+        self._of_loss, self._is_routine = of_loss, is_routine
         backend = self._backend = examiner.backend
-        self.is_stacked = examiner.recipe.prepare_batch is None and all(
+        self.is_stacked = examiner.adapter.prepare_batch is None and all(
             m.origin and m.origin.is_stacked for m in batches
         )
         self._is_coarse = computes_in_16_bits(backend.model, backend.low_dtype)
@@ -151,7 +172,7 @@ class Findings(Evidence):
         examiner, backend = self._examiner, self._backend
         self._snapshot.restore()
         rng.seed_all(0, backend.device)
-        is_first = micro is self._batches[0]
+        is_first = micro is self._batches[0] and not self._is_routine
         wrappers = set(getattr(backend, "module", backend.model).modules()) | set(backend.model.modules())
         wrappers -= set(backend.own_modules().values())
         with examiner.modules.found(wrappers, getattr(backend, "compiles", False)) if is_first else nullcontext():
@@ -237,16 +258,16 @@ class Findings(Evidence):
     @functools.cached_property
     def _from_samples(self) -> list[Example]:
         """A batch and two parts of it, as the loader would make them. Empty where that cannot be repeated."""
-        feed, found = self._examiner.feed, []
-        if feed is not None and feed.source.shared and comm.world.rank == 0:
+        iterator, found = self._examiner.iterator, []
+        if iterator is not None and iterator.source.shared and comm.world.rank == 0:
             indices = [index for micro in self._batches if isinstance(micro.indices, list) for index in micro.indices]
             found = self._collate(
-                feed, indices[: max(2, self._batches[0].origin.samples if self._batches[0].origin else 0)]
+                iterator, indices[: max(2, self._batches[0].origin.samples if self._batches[0].origin else 0)]
             )
         return comm.broadcast_object("share the parts of a batch", found)
 
-    def _collate(self, feed: Feed, indices: list[Any]) -> list[Example]:
-        fetcher, recipe = getattr(feed.source, "fetcher", None), self._examiner.recipe
+    def _collate(self, iterator: BatchIterator, indices: list[Any]) -> list[Example]:
+        fetcher, adapter = getattr(iterator.source, "fetcher", None), self._examiner.adapter
         if fetcher is None or len(indices) < 2:
             return []
         cut = max(1, len(indices) // 3)
@@ -256,7 +277,7 @@ class Findings(Evidence):
             for seed, chosen in enumerate((samples, samples[:cut], samples[cut:], samples)):
                 rng.seed_all(seed)
                 batch, origin = fetcher.collate(copy.deepcopy(chosen), len(chosen))
-                recipe.split(micro := MicroBatch(batch, 0, origin=origin), seed, 0)
+                adapter.split(micro := MicroBatch(batch, 0, origin=origin), seed, 0)
                 batches.append(Example((micro.x, micro.y), micro.samples))
         except Exception:  # Some data sets work only in a worker, and some collate functions only on full batches.
             return []

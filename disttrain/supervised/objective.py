@@ -12,20 +12,20 @@ from disttrain.backends.model import DistributedModel, LossFn
 from disttrain.data import MicroBatch, Window
 from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError
-from disttrain.losses.own_loss import own_loss
+from disttrain.losses.model_loss import model_loss
 from disttrain.losses.terms import TOTAL, named_terms, require_counts, weighted_total, with_total
 from disttrain.losses.tracing import Trace
 from disttrain.models.pretrained import predicts_the_next_token
 from disttrain.runtime import comm
 from disttrain.runtime.placement import HostOperands
-from disttrain.supervised.recipe import Recipe
+from disttrain.supervised.batch_adapter import BatchAdapter
 
 
 class Objective:
     """The objective that the user's callbacks and `loss_fn` describe."""
 
-    def __init__(self, recipe: Recipe, loss_fn: LossFn, counter: TargetCounter) -> None:
-        self.recipe, self.loss_fn, self.counter = recipe, loss_fn, counter
+    def __init__(self, adapter: BatchAdapter, loss_fn: LossFn, counter: TargetCounter) -> None:
+        self.adapter, self.loss_fn, self.counter = adapter, loss_fn, counter
         self._host_operands = HostOperands()
 
     @property
@@ -35,7 +35,7 @@ class Objective:
 
     def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
         """On the host: split the batch, and count the items that its loss will average over."""
-        self.recipe.split(micro, seed, data_pass)
+        self.adapter.split(micro, seed, data_pass)
         if micro.is_filler:
             return
         count = self.counter(micro.y, micro.samples)
@@ -55,10 +55,6 @@ class Objective:
         # A filler is a copy of a batch that was counted, so all ranks agree on this.
         if window.local_batches[0].term_counts is not None and not adds_up:
             _weigh_terms(window)
-
-    def forward(self, backend: DistributedModel, micro: MicroBatch) -> MicroBatch:
-        """Return a copy of `micro` on the device, with `y_pred`."""
-        return self.recipe.predict(backend, micro)
 
     def terms(self, backend: DistributedModel, micro: MicroBatch, trace: Trace | None = None) -> dict[str, Tensor]:
         """The named terms of a batch's loss, with their total under "loss"."""
@@ -123,11 +119,11 @@ class WholeBatchCounter(TargetCounter):
         return max(samples, 1)
 
 
-class OwnCounter(TargetCounter):
+class ModelLossCounter(TargetCounter):
     """For a model's own loss. Without a count_fn, the count is only a first guess, and what the logs call targets."""
 
     def __init__(self, model: Any, count_fn: Any) -> None:
-        super().__init__(own_loss, count_fn)
+        super().__init__(model_loss, count_fn)
         self._is_shifted = count_fn is None and predicts_the_next_token(model)
 
     def __call__(self, y: Any, samples: int) -> float:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 
 from disttrain import backends, nested
-from disttrain.data import Feed, Window
+from disttrain.data import BatchIterator, Window
 from disttrain.engine import Loop
 from disttrain.errors import ConfigurationError, DisttrainError, require_flag
 from disttrain.runtime import comm, private_names
 from disttrain.runtime.checks import Checks
+from disttrain.supervised.batch_adapter import BatchAdapter
 from disttrain.supervised.evaluator import EvaluationStep, Evaluator
-from disttrain.supervised.recipe import Recipe
 from disttrain.wording import shown
 
 
@@ -56,8 +56,8 @@ def predict(
         raise ConfigurationError(f"callback must be a function of a batch's outputs, but is {shown(callback)}.")
     _require_all_in_order(data)
     outputs: list[Any] = []
-    recipe = Recipe(prepare_batch, model_fn, model_transform, size_fn, may_lack_target=True)
-    step = _PredictionStep(model, recipe, callback or outputs.extend, require_flag("shard", shard))
+    adapter = BatchAdapter(prepare_batch, model_fn, model_transform, size_fn, may_lack_target=True)
+    step = _PredictionStep(model, adapter, callback or outputs.extend, require_flag("shard", shard))
     if accelerator is None and (prepared := backends.backend_of(model)) is not None:
         accelerator = prepared.accelerator
     evaluator = Evaluator(step, seed=seed, accelerator=accelerator)
@@ -79,17 +79,19 @@ def _require_all_in_order(data: Any) -> None:
 class _PredictionStep(EvaluationStep):
     detaches = True
 
-    def __init__(self, model: nn.Module, recipe: Recipe, deliver: Callable[[list[Any]], Any], shards: bool) -> None:
-        super().__init__(model, recipe, None, Checks())
+    def __init__(
+        self, model: nn.Module, adapter: BatchAdapter, deliver: Callable[[list[Any]], Any], shards: bool
+    ) -> None:
+        super().__init__(model, adapter, None, Checks())
         self._deliver, self._shards = deliver, shards
 
-    def start(self, loop: Loop, feed: Feed) -> None:
-        super().start(loop, feed)
+    def start(self, loop: Loop, iterator: BatchIterator) -> None:
+        super().start(loop, iterator)
         self._runner = loop.resources.enter_context(backends.for_inference(self.backend, self._shards))
 
     @torch.no_grad()
     def run(self, loop: Loop, window: Window) -> None:
-        micro = self.recipe.predict(self._runner, self.enter_only_batch(loop, window))
+        micro = self.adapter.predict(self._runner, self.enter_only_batch(loop, window))
         with comm.failing_together("split the output into samples", ConfigurationError):
             entries = [] if micro.is_filler else _per_sample(micro.y_pred, micro.samples, "The output")
         batches = comm.gather_on_first("collect the outputs", (micro.position, entries))

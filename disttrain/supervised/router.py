@@ -18,15 +18,13 @@ from disttrain.losses.planning import Plan, Planner, Stage
 from disttrain.losses.tally import Tally
 from disttrain.losses.terms import TOTAL
 from disttrain.runtime import comm
-from disttrain.runtime.checks import Checks
-from disttrain.supervised.caching import NOT_REPEATED, Joined
+from disttrain.runtime.checks import Checks, is_due
 from disttrain.supervised.examiner import shared
+from disttrain.supervised.gradient_cache import NOT_REPEATED, JoinedLoss
 from disttrain.supervised.objective import WholeBatchCounter
-from disttrain.supervised.passes import Counted, Outcome, Passes
-from disttrain.supervised.summing import Summed
+from disttrain.supervised.reduction import NO_GRADIENT, LossContext, MeanLoss, Outcome
+from disttrain.supervised.summed_loss import SummedLoss
 
-# The loss is examined in the first two windows of several batches, and then 8 times as late each time.
-_SPACING = 8
 # After a guess has failed, this many windows in a row must have borne it out before it is used again.
 _SURVEYS = 16
 # How often one window may call for a new formula, before the next stage is tried.
@@ -39,7 +37,7 @@ _CANNOT_SHARE = (
 )
 
 
-class NotFinite(Counted):
+class NotFinite(MeanLoss):
     """For a window whose NaN kept the loss from being examined. The guard skips it, and names the cause."""
 
     def settle(self, read: Sequence[np.ndarray]) -> Outcome:
@@ -49,8 +47,9 @@ class NotFinite(Counted):
 class Router(Part):
     """All ranks make the same calls. A checkpoint holds only what decides an update's rounding."""
 
-    def __init__(self, passes: Passes, checks: Checks) -> None:
-        self._passes, self._checks, self._counter = passes, checks, passes.objective.counter
+    def __init__(self, context: LossContext, checks: Checks) -> None:
+        self._context, self._checks, self._counter = context, checks, context.objective.counter
+        self._examiner, self.reduction = context.examiner, MeanLoss(context)
         self._stage, self._surveys = Stage.SUMS, 1
         self._said: set[str] = set()
         self.forget()
@@ -59,7 +58,7 @@ class Router(Part):
         """For new data, or a new run."""
         self.plan: Plan | None = None
         self._gave_up = False
-        self._windows, self._next_look = 0, 1
+        self._windows = 0
         # On rank 0, an earlier batch that computed the formula.
         self._ordinary: MicroBatch | None = None
 
@@ -69,7 +68,7 @@ class Router(Part):
         return not (self._counter.knows_the_loss or self._counter.has_count_fn or self._gave_up)
 
     def choose(self, loop: Loop, window: Window) -> None:
-        """Set the passes' route, and make its first pass."""
+        """Set the window's reduction, and make its first pass."""
         self._examples: list[MicroBatch] = []
         self._failed: set[Stage] = set()
         self._examinations, self._met_nan = 0, False
@@ -77,53 +76,51 @@ class Router(Part):
         self._faults: dict[str, str] = {}
         if window.global_batches > 1:
             self._windows += 1
-            is_due = self._windows == self._next_look
-            if is_due:
-                self._next_look = 2 if self._windows == 1 else self._windows * _SPACING
+            looks = is_due(self._windows)
             # Each update checks a joining by itself.
-            if self.traces and (self.plan is None or (is_due and self.plan.joining is None)):
+            if self.traces and (self.plan is None or (looks and self.plan.joining is None)):
                 self._examine(window, self._first_batches(window), is_routine=self.plan is not None)
-            elif is_due and self._counter.has_count_fn and self._checks.is_on("loss"):
+            elif looks and self._counter.has_count_fn and self._checks.is_on("loss"):
                 self._check_the_count(window)
         elif self.traces and self.plan is None and self._stage is Stage.JOINED:
             self._examine(window, self._first_batches(window))
         self._start(loop, window)
 
     def _start(self, loop: Loop, window: Window, known: Tally | None = None) -> None:
-        route = self._passes.route = self._route_for(window, known)
+        reduction = self.reduction = self._reduction_for(window, known)
         self._is_second_try = known is not None
-        if (outcome := route.first_pass(loop, window)).factor is None:
+        if (outcome := reduction.first_pass(loop, window)).factor is None:
             self.try_again(loop, window, outcome)
 
-    def _route_for(self, window: Window, known: Tally | None) -> Counted:
-        passes, plan = self._passes, self.plan
+    def _reduction_for(self, window: Window, known: Tally | None) -> MeanLoss:
+        context, plan = self._context, self.plan
         if isinstance(self._counter, WholeBatchCounter):
-            return Joined(passes, None, self._checks, self._windows == 1, self._tolerance)
+            return JoinedLoss(context, None, self._checks, self._windows == 1, self._tolerance)
         if self._met_nan:
-            return NotFinite(passes)
+            return NotFinite(context)
         if plan is not None and plan.joining is not None:
-            return Joined(passes, plan.joining, self._checks, bool(self._examples), self._tolerance)
+            return JoinedLoss(context, plan.joining, self._checks, bool(self._examples), self._tolerance)
         if plan is None or window.global_batches == 1:
-            return Counted(passes)
-        return Summed(passes, plan, self._tolerance, self._surveys > 0, known)
+            return MeanLoss(context)
+        return SummedLoss(context, plan, self._tolerance, self._surveys > 0, known)
 
     @property
     def _tolerance(self) -> float:
-        backend = self._passes.backend
+        backend = self._examiner.backend
         return _TOLERANCE_IN_16_BITS if computes_in_16_bits(backend.model, backend.low_dtype) else _TOLERANCE
 
     def try_again(self, loop: Loop, window: Window, outcome: Outcome) -> None:
-        """After an outcome without a factor: find a better route for the same window, or stop."""
-        route, known = self._passes.route, None
+        """After an outcome without a factor: find a better reduction for the same window, or stop."""
+        reduction, known = self.reduction, None
         if isinstance(self._counter, WholeBatchCounter):
             assert outcome.complaint is not None
             self._checks.stop("second_pass" if outcome.complaint == NOT_REPEATED else "loss", outcome.complaint)
             raise ConfigurationError(outcome.complaint)
-        elif isinstance(route, Summed) and not outcome.suspects:
+        elif isinstance(reduction, SummedLoss) and not outcome.suspects:
             if self._is_second_try:
                 self._checks.stop("second_pass", NOT_REPEATED)
                 self.plan, self._gave_up = None, True
-            known, self._surveys = route.tally, _SURVEYS
+            known, self._surveys = reduction.tally, _SURVEYS
         else:
             self._examinations += 1
             if not outcome.suspects or self._examinations > _EXAMINATIONS:
@@ -140,27 +137,29 @@ class Router(Part):
     def _earlier(self) -> list[MicroBatch]:
         return [] if self._ordinary is None else [self._ordinary]
 
-    def accept(self, window: Window) -> None:
+    def accept(self, window: Window, trained_terms: set[str]) -> None:
         """After an outcome that stands."""
-        route = self._passes.route
+        reduction = self.reduction
         if self._faults:
-            trained = set().union(*comm.gather_objects("compare the trained terms", self._passes.trained_terms))
+            trained = set().union(*comm.gather_objects("compare the trained terms", trained_terms))
             if fault := next((fault for name, fault in self._faults.items() if name in trained), None):
                 self._checks.stop("loss", fault)
-        if isinstance(route, Summed) and route.tally.groups and route.tally.is_finite():
-            if not any(any(key.flow) for key in route.tally.groups) and window.global_count:
-                raise ConfigurationError(self._passes.NO_GRADIENT)
-            if route.surveys and not self._is_second_try:
-                self._surveys = _SURVEYS if route.factor_of_the_guess() is None else self._surveys - 1
+        if isinstance(reduction, SummedLoss) and reduction.tally.groups and reduction.tally.is_finite():
+            if not any(any(key.flow) for key in reduction.tally.groups) and window.global_count:
+                raise ConfigurationError(NO_GRADIENT)
+            if reduction.surveys and not self._is_second_try:
+                self._surveys = _SURVEYS if reduction.factor_of_the_guess() is None else self._surveys - 1
             if self._examples and (first := window.local_batches[0]).weight and not comm.world.rank:
                 self._ordinary = dataclasses.replace(first, batch=None)
             if self._surveys > 1:
-                cause = "a handler sees each batch" if route.tally.is_watched else "the loss has several denominators"
+                cause = (
+                    "a handler sees each batch" if reduction.tally.is_watched else "the loss has several denominators"
+                )
                 self._announce_the_cost(
                     window,
                     f"{cause}, so its sums must be known in advance; count_fn, with a count per term, saves that",
                 )
-        elif isinstance(route, Joined) and self.traces:
+        elif isinstance(reduction, JoinedLoss) and self.traces:
             self._announce_the_cost(
                 window, "the loss needs all their outputs at once; a step without accumulation saves that"
             )
@@ -196,14 +195,14 @@ class Router(Part):
         stages = [
             stage for stage in (*list(Stage)[self._stage :], *list(Stage)[: self._stage]) if stage not in self._failed
         ]
-        examiner, plan = self._passes.examiner, None
+        examiner, plan = self._examiner, None
         if is_routine and self.plan is not None and self.plan.formula is not None and batches[0].samples > 1:
             # One batch is enough to confirm a formula, and costs half.
-            plan = examiner.plan(batches[:1], window.global_batches, stages[:1], False)[0]
+            plan = examiner.plan(batches[:1], window.global_batches, stages[:1], is_routine=True)[0]
             if plan is not None and plan.formula is not None and plan.formula.signature == self.plan.formula.signature:
                 self._adopt(plan)
                 return
-        plan, planner = examiner.plan(self._examples, window.global_batches, stages, is_news)
+        plan, planner = examiner.plan(self._examples, window.global_batches, stages, trusts_zeros=is_news)
         if plan is not None:
             self._adopt(plan)
         elif planner.met_nan and not planner.is_conclusive:
@@ -216,7 +215,7 @@ class Router(Part):
         if plan.formula is not None and self.plan is not None and self.plan.formula is not None:
             plan.formula = plan.formula.with_what_is_known(self.plan.formula)
         self.plan, self._stage = plan, plan.stage
-        if plan.traces_model and self._passes.examiner.modules.is_compiled:
+        if plan.traces_model and self._examiner.modules.is_compiled:
             self._say(
                 "compiled", "the model runs uncompiled, since its loss is no single mean; count_fn keeps it compiled"
             )
@@ -225,7 +224,7 @@ class Router(Part):
         if not (batches := self._first_batches(window)):
             self._say("count", "count_fn is taken on trust, since the batches cannot be pickled")
             return
-        with self._passes.examiner.evidence(batches, window.global_batches) as evidence:
+        with self._examiner.evidence(batches, window.global_batches) as evidence:
             planner = Planner(evidence)
             faults = faults_of_the_count(planner, self._counter, max(1e-3, self._tolerance / 3))
         self._faults = comm.broadcast_object("judge count_fn", faults)

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
+from disttrain.events import BEFORE_ALL, Events, InnerEvents
 from disttrain.paths import location
 from disttrain.stores import Location
 from disttrain.supervised.options import Options
-from disttrain.supervised.update import TrainingStep
+from disttrain.supervised.step import TrainingStep
 from disttrain.supervised.views import Weights
 
 # The arguments of `create_supervised_trainer` that a script may take for attributes.
@@ -36,14 +37,17 @@ class Trainer(Engine):
         self, step: TrainingStep, accelerator: Accelerator, seed: int | None, optimizer: Any, loss_fn: Any
     ) -> None:
         super().__init__(step, seed=seed, accelerator=accelerator)
-        self.backend, self.options, self.guard = step.backend, step.options, step.guard
+        self.backend, self.options = step.backend, step.options
         self.model, self.optimizer, self.loss_fn = step.backend.model, optimizer, loss_fn
         self.gradients, self.weights = step.gradients, Weights(step.parameters)
-        self.stateful["guard"] = step.guard
+        self._run_dir: Location | None = None
+        # This comes before the other handlers, so that their `bn.eval()` has the last word after a `model.eval()`.
+        self.add_event_handler(Events.EPOCH_STARTED(priority=BEFORE_ALL), self.backend.modes.train)
+        self.add_event_handler(InnerEvents.DATA_CHANGED(priority=BEFORE_ALL), lambda: step.follow_data(self.iterator))
         step.schedule.attach(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and "guard" in getattr(self, "stateful", ()):
+        if name in _FIXED and hasattr(self, "weights"):
             raise ConfigurationError(
                 f"{name} is fixed when the trainer is created, so assigning it would do nothing. Create a new trainer "
                 "for the same model and optimizer."
@@ -53,11 +57,11 @@ class Trainer(Engine):
     @property
     def run_dir(self) -> Location | None:
         """Where incident records go. A TensorboardLogger sets it to its folder."""
-        return self.guard.log.run_dir
+        return self._run_dir
 
     @run_dir.setter
     def run_dir(self, folder: str | Location | None) -> None:
-        self.guard.log.run_dir = None if folder is None else location("run_dir", folder)
+        self._run_dir = None if folder is None else location("run_dir", folder)
 
     @property
     def lr_scheduler(self) -> Any:

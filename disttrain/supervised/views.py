@@ -31,7 +31,7 @@ class TensorView:
         """The norm of each of `names`, by default of all. `norm_type` is any p above 0, or "inf"."""
         shards = self.shards(names)
         norms = global_norms(shards, parse_norm_type(norm_type))
-        return {shard.place.name: norm for shard, norm in zip(shards, norms, strict=True)}
+        return {shard.spec.name: norm for shard, norm in zip(shards, norms, strict=True)}
 
     def total_norm(self, norm_type: float | str = 2) -> float:
         """The norm of order `norm_type` of all tensors, taken as one vector."""
@@ -45,12 +45,10 @@ class TensorView:
     def set(self, name: str, value: Tensor) -> None:
         """Replace the tensor `name`. Every rank passes the same whole `value`."""
         (shard,) = self.shards([name])
-        place = shard.place
-        if tuple(value.shape) != place.shape:
-            raise ConfigurationError(
-                f"{name} has the shape {list(place.shape)}, but the value has {list(value.shape)}."
-            )
-        part = value.detach().reshape(-1)[place.start : place.start + place.length]
+        spec = shard.spec
+        if tuple(value.shape) != spec.shape:
+            raise ConfigurationError(f"{name} has the shape {list(spec.shape)}, but the value has {list(value.shape)}.")
+        part = value.detach().reshape(-1)[spec.start : spec.start + spec.length]
         self._edit([shard], lambda local: part.view(local.shape))
 
     def apply_(self, function: Callable[[Tensor], Any], names: Iterable[str] | None = None) -> None:
@@ -81,7 +79,7 @@ class TensorView:
     def _resolve(self, names: Iterable[str] | None) -> list[str]:
         if names is None:
             return self.names()
-        aliases, known = self._backend.inventory.aliases, dict.fromkeys(self.names())
+        aliases, known = self._backend.info.aliases, dict.fromkeys(self.names())
         resolved = [aliases.get(name, name) for name in ([names] if isinstance(names, str) else names)]
         for name in resolved:
             if name not in known:
@@ -102,14 +100,14 @@ class Weights(TensorView):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The whole model on rank 0's CPU, and {} on the other ranks."""
-        inventory, whole = self._backend.inventory, self._backend.gather_weights()
+        info, whole = self._backend.info, self._backend.gather_weights()
         if comm.world.rank:
             return {}
-        whole |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in inventory.buffers().items()}
-        if state_dicts.saves_in_its_own_way(inventory):
-            return state_dicts.state_dict_from(inventory, whole)
-        whole |= inventory.extra_state()
-        return {key: whole[inventory.aliases.get(key, key)] for key in inventory.state_keys}
+        whole |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in info.buffers().items()}
+        if state_dicts.saves_in_its_own_way(info):
+            return state_dicts.state_dict_from(info, whole)
+        whole |= info.extra_state()
+        return {key: whole[info.aliases.get(key, key)] for key in info.state_keys}
 
     def _edit(self, shards: list[Shard], function: Callable[[Tensor], Any]) -> None:
         comm.meet("edit the weights")
@@ -120,14 +118,20 @@ class Weights(TensorView):
 class Gradients(TensorView):
     """The reduced, unscaled gradients, at `GRADIENTS_COMPUTED` and `GRADIENTS_CLIPPED`."""
 
-    available = False
+    _are_whole = False
+
+    def __enter__(self) -> None:
+        self._are_whole = True
+
+    def __exit__(self, *_: object) -> None:
+        self._are_whole = False
 
     def names(self) -> list[str]:
         """The names of the trainable parameters. A tied parameter appears once, under its first."""
         return self._parameters.trainable_names()
 
     def shards(self, names: Iterable[str] | None = None) -> list[Shard]:
-        if not self.available:
+        if not self._are_whole:
             raise DisttrainError(
                 "Gradients are whole only between the backward pass and the step. Use trainer.gradients in a "
                 "handler on Events.GRADIENTS_COMPUTED."
@@ -136,7 +140,7 @@ class Gradients(TensorView):
 
     def set(self, name: str, value: Tensor) -> None:
         """Replace the gradient of `name`, also if it had none. Every rank passes the same whole `value`."""
-        self._parameters.mark_used(self.shards([name])[0].place.name)
+        self._parameters.mark_used(self.shards([name])[0].spec.name)
         super().set(name, value)
 
     @torch.no_grad()

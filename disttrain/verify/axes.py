@@ -20,7 +20,7 @@ _MOST_PLANS = 16
 
 
 @dataclass
-class Reading:
+class SampleAxes:
     """The batches would have these numbers of samples, if they lay as the plan says."""
 
     sizes: tuple[int, ...]
@@ -33,11 +33,11 @@ class Reading:
         return _first(self.plan, batch, samples)
 
 
-def readings(batches: list[Any]) -> list[Reading]:
+def readings(batches: list[Any]) -> list[SampleAxes]:
     """Those that the shapes allow: every part of a batch must have the same number of samples."""
     found = [lengths(batch) for batch in batches]
     candidates = dict.fromkeys(tuple(batch.get(place, 0) for batch in found) for place in found[0])
-    return [Reading(sizes, plan) for sizes in candidates if all(sizes) for plan in _plans(batches, sizes)]
+    return [SampleAxes(sizes, plan) for sizes in candidates if all(sizes) for plan in _plans(batches, sizes)]
 
 
 def _plans(values: list[Any], sizes: tuple[int, ...], depth: int = 0) -> list[Plan]:

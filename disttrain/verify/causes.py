@@ -6,7 +6,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from disttrain.verify import measure
-from disttrain.verify.record import RANDOM, Gradient, Record
+from disttrain.verify.record import RANDOM, Gradient, RunRecord
 from disttrain.verify.samples import paired
 
 
@@ -81,7 +81,9 @@ def of_drift(name: str) -> Cause:
     )
 
 
-def of_update(config: Record, reference: Record, number: int, quantity: str, error: float, precision: str) -> Cause:
+def of_update(
+    config: RunRecord, reference: RunRecord, number: int, quantity: str, error: float, precision: str
+) -> Cause:
     first, second = config.updates[number - 1], reference.updates[number - 1]
     tolerance = measure.TOLERANCES[precision].at(number)
     if "overflow" in (first.skip_reason, second.skip_reason):
@@ -155,7 +157,7 @@ def of_update(config: Record, reference: Record, number: int, quantity: str, err
     )
 
 
-def of_plain_check(reference: Record, error_is_small: bool) -> Cause:
+def of_plain_check(reference: RunRecord, error_is_small: bool) -> Cause:
     if reference.batch_norms and reference.is_balanced:
         return _batch_norm(reference)
     if error_is_small and reference.precision != "fp32":
@@ -166,7 +168,7 @@ def of_plain_check(reference: Record, error_is_small: bool) -> Cause:
     return cause
 
 
-def _of_the_step(config: Record, reference: Record, number: int) -> Cause:
+def _of_the_step(config: RunRecord, reference: RunRecord, number: int) -> Cause:
     rates = [record.updates[number - 1].learning_rates for record in (config, reference)]
     if rates[0] != rates[1]:
         return Cause(
@@ -184,7 +186,7 @@ def _of_the_step(config: Record, reference: Record, number: int) -> Cause:
     )
 
 
-def _batch_norm(record: Record) -> Cause:
+def _batch_norm(record: RunRecord) -> Cause:
     return Cause(
         "BatchNorm",
         f"{record.batch_norms[0]} normalises each micro-batch by itself, so the update depends on the loader's batch "
@@ -193,7 +195,7 @@ def _batch_norm(record: Record) -> Cause:
     )
 
 
-def _weighting(reference: Record, opening: str) -> Cause:
+def _weighting(reference: RunRecord, opening: str) -> Cause:
     in_parts = [u.plain for u in reference.updates if isinstance(u.plain, Gradient) and len(u.plain.parts) > 1]
     if in_parts and measure.beyond_any_weighting(in_parts[0]) > measure.TOLERANCES[reference.precision].loss * 10:
         return Cause(

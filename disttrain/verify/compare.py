@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from disttrain.errors import DisttrainError
 from disttrain.verify import causes, counts, coverage, measure
 from disttrain.verify.measure import TOLERANCES, Tolerance
-from disttrain.verify.record import NOT_ONE_PROCESS, RANDOM, SWITCHED_OFF, Gradient, Record, Update
+from disttrain.verify.record import NOT_ONE_PROCESS, RANDOM, SWITCHED_OFF, Gradient, RunRecord, Update
 from disttrain.verify.recorder import FP16_LOSS_SCALE
 from disttrain.verify.samples import paired, sample_difference
 
@@ -14,7 +14,7 @@ _NAMES = {"gradient": "the gradient", "change": "the weight change"}
 
 
 @dataclass
-class Row:
+class ComparedRow:
     """One update. Errors are relative; those of tensors are the worst parameter's."""
 
     update: int
@@ -32,7 +32,7 @@ class Row:
 
 
 @dataclass
-class Difference:
+class Mismatch:
     # 0 is before the first update.
     update: int
     quantity: str
@@ -48,11 +48,11 @@ class Verdict:
     reference: str
     tolerance: Tolerance
     # The script's own updates, and those that verify added after them.
-    updates: list[Row] = field(default_factory=list)
-    added_updates: list[Row] = field(default_factory=list)
+    updates: list[ComparedRow] = field(default_factory=list)
+    added_updates: list[ComparedRow] = field(default_factory=list)
     # The reference against plain PyTorch: its first update, and all that could be checked.
-    plain_check: Row | None = None
-    plain_checks: list[Row] = field(default_factory=list)
+    plain_check: ComparedRow | None = None
+    plain_checks: list[ComparedRow] = field(default_factory=list)
     # Whether those could have shown a fault that both runs share. A window of one batch hides most.
     independent: bool = False
     # Whether the loader's batch size is a part of the model, as with BatchNorm. None where that was not found out.
@@ -60,7 +60,7 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     not_covered: list[str] = field(default_factory=list)
-    difference: Difference | None = None
+    difference: Mismatch | None = None
     # Whether a run for the plain check alone may settle what the reference has left open.
     needs_isolation: bool = False
     # False if the user has asked to compare only the layouts.
@@ -73,13 +73,13 @@ class Verdict:
         return "agree" if self.independent or not self.wants_proof else "no proof"
 
 
-def compare(config: Record, reference: Record, isolated: Record | None = None) -> Verdict:
+def compare(config: RunRecord, reference: RunRecord, isolated: RunRecord | None = None) -> Verdict:
     """With an `isolated` run, the plain check is that one's."""
     return _Comparison(config, reference, isolated).verdict
 
 
 class _Comparison:
-    def __init__(self, config: Record, reference: Record, isolated: Record | None) -> None:
+    def __init__(self, config: RunRecord, reference: RunRecord, isolated: RunRecord | None) -> None:
         self._config, self._reference, self._checked = config, reference, isolated or reference
         self._precision = max(config.precision, reference.precision, key=list(TOLERANCES).index)
         self.verdict = verdict = Verdict(config.describe(), reference.describe(), TOLERANCES[self._precision])
@@ -99,7 +99,7 @@ class _Comparison:
             )
 
     def _differ(self, update: int, quantity: str, parameter: str | None, text: str, cause: causes.Cause) -> None:
-        self.verdict.difference = self.verdict.difference or Difference(update, quantity, parameter, text, *cause)
+        self.verdict.difference = self.verdict.difference or Mismatch(update, quantity, parameter, text, *cause)
 
     def _add_notes(self) -> None:
         config, notes = self._config, self.verdict.notes
@@ -178,7 +178,7 @@ class _Comparison:
         steps = measure.change_errors(*records, number, tolerance)
         changes = {name: max(error, edits[name]) for name, error in steps.items()}
         changes |= measure.loss_weight_errors(*records, number)
-        row = Row(
+        row = ComparedRow(
             update=number,
             samples=counts.true_samples(first) or counts.true_samples(second) or first.samples,
             same_samples=None if samples is None else not samples,
@@ -260,7 +260,7 @@ class _Comparison:
         tolerance = TOLERANCES[self._checked.precision]
         loss = measure.relative(update.loss, plain.loss, measure.loss_scale(update.batches))
         gradients = measure.gradient_errors(update.raw_gradients, plain.sketches, tolerance)
-        row = Row(
+        row = ComparedRow(
             update=number,
             samples=counts.true_samples(update) or update.samples,
             same_samples=True,

@@ -1,6 +1,6 @@
 """The true number of samples in an update, against `state.samples` and `global_batch_size`."""
 
-from disttrain.verify.record import Batch, Record, Update
+from disttrain.verify.record import Batch, RunRecord, Update
 
 
 def true_samples(update: Update) -> int | None:
@@ -23,7 +23,7 @@ def miscount(update: Update) -> str | None:
     return None
 
 
-def wrong_global_batch(record: Record, number: int) -> str | None:
+def wrong_global_batch(record: RunRecord, number: int) -> str | None:
     asked, (update, *later) = record.global_batch_size, record.updates[number - 1 :]
     true = true_samples(update)
     if asked is None or true is None or update.added:

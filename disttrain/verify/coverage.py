@@ -1,7 +1,7 @@
 """What a verdict does not cover, in sentences."""
 
 from disttrain.verify import counts
-from disttrain.verify.record import Record
+from disttrain.verify.record import RunRecord
 from disttrain.verify.samples import paired
 from disttrain.wording import plural
 
@@ -11,7 +11,7 @@ _NEVER = [
 ]
 
 
-def not_covered(config: Record, reference: Record, compared: int, unchecked: dict[int, str]) -> list[str]:
+def not_covered(config: RunRecord, reference: RunRecord, compared: int, unchecked: dict[int, str]) -> list[str]:
     """`compared` updates were compared. `unchecked` says, by number, why one had no plain check."""
     found = _without_plain_check(config, compared, unchecked) + _windows(config, reference, compared)
     pairs = list(zip(config.updates[:compared], reference.updates, strict=False))
@@ -23,7 +23,7 @@ def not_covered(config: Record, reference: Record, compared: int, unchecked: dic
     return found + _NEVER
 
 
-def _without_plain_check(config: Record, compared: int, unchecked: dict[int, str]) -> list[str]:
+def _without_plain_check(config: RunRecord, compared: int, unchecked: dict[int, str]) -> list[str]:
     found = []
     for reason in dict.fromkeys(unchecked.values()):
         numbers = [number for number in unchecked if unchecked[number] == reason]
@@ -36,7 +36,7 @@ def _without_plain_check(config: Record, compared: int, unchecked: dict[int, str
     return found
 
 
-def _windows(config: Record, reference: Record, compared: int) -> list[str]:
+def _windows(config: RunRecord, reference: RunRecord, compared: int) -> list[str]:
     if isinstance(config.windows, str):
         return [f"A short and an uneven window: {config.windows}."]
     found = []

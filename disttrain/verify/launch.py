@@ -16,7 +16,7 @@ import psutil
 import yaml
 
 from disttrain.errors import ConfigurationError, DisttrainError
-from disttrain.verify.record import Record, Request
+from disttrain.verify.record import Request, RunRecord
 
 # Left by a surrounding launcher, these would make a process wait for ranks that do not exist.
 _INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -47,7 +47,7 @@ def load_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def one_process_config(like: Record, config: dict[str, Any]) -> dict[str, Any]:
+def one_process_config(like: RunRecord, config: dict[str, Any]) -> dict[str, Any]:
     return {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "NO",
@@ -60,7 +60,7 @@ def one_process_config(like: Record, config: dict[str, Any]) -> dict[str, Any]:
 
 def record_run(
     title: str, config: dict[str, Any], flags: Sequence[Any], script: Sequence[str], request: Request, timeout: float
-) -> Record:
+) -> RunRecord:
     """Launch `script` with a config and the launcher's `flags`. Its output is shown only if it fails."""
     with tempfile.TemporaryDirectory(prefix="disttrain-verify-") as name:
         folder = Path(name)
@@ -69,7 +69,7 @@ def record_run(
         # A run that failed in an update that verify added has still recorded the script's own.
         for file in (folder / "record", folder / "record-so-far"):
             if status is not None and file.exists():
-                record: Record = pickle.loads(file.read_bytes())
+                record: RunRecord = pickle.loads(file.read_bytes())
                 return record
         if status is None:
             problem = f"did not finish within {timeout:g} s. It hangs, or needs a higher --timeout"

@@ -64,7 +64,7 @@ class Loaded:
 
 def pair_of(trainer: Trainer, batch: Any) -> tuple[Any, Any]:
     """The input and the target, by the script's `prepare_batch`."""
-    if (prepare := trainer.step.objective.recipe.prepare_batch) is not None:
+    if (prepare := trainer.step.objective.adapter.prepare_batch) is not None:
         offered = {"device": torch.device("cpu"), "non_blocking": False}
         taken = inspect.signature(prepare).parameters
         if all(parameter.kind is not parameter.VAR_KEYWORD for parameter in taken.values()):
@@ -107,8 +107,7 @@ class Loaders:
         return None, []
 
     def _candidate(self, trainer: Trainer, micro: MicroBatch, data_pass: int) -> Loaded | None:
-        assert trainer.feed is not None
-        source = trainer.feed.source
+        source = trainer.iterator.source
         if not isinstance(source, IndexedSource):
             return self._seen[id(micro.batch)][1] if id(micro.batch) in self._seen else None
         if source.loader.batch_sampler is None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from disttrain.verify.record import Batch, Gradient, Record, Sketches, Update
+from disttrain.verify.record import Batch, Gradient, RunRecord, Sketches, Update
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def gradient_errors(first: Sketches, second: Sketches, tolerance: Tolerance) -> 
     }
 
 
-def change_errors(config: Record, reference: Record, number: int, tolerance: Tolerance) -> dict[str, float]:
+def change_errors(config: RunRecord, reference: RunRecord, number: int, tolerance: Tolerance) -> dict[str, float]:
     first, second = config.updates[number - 1], reference.updates[number - 1]
     before = first.weights_before_step, second.weights_before_step
     floor, errors = _floor(second.gradients, tolerance), {}
@@ -84,10 +84,10 @@ def change_errors(config: Record, reference: Record, number: int, tolerance: Tol
     return errors
 
 
-def edit_errors(config: Record, reference: Record, number: int, rounding: float) -> dict[str, float]:
+def edit_errors(config: RunRecord, reference: RunRecord, number: int, rounding: float) -> dict[str, float]:
     """Of what the script did to the weights since the last update, apart from the step."""
 
-    def stages(record: Record) -> list[tuple[Sketches, Sketches]]:
+    def stages(record: RunRecord) -> list[tuple[Sketches, Sketches]]:
         update = record.updates[number - 1]
         earlier = record.updates[number - 2].weights if number > 1 else record.initial_weights
         return [(earlier, update.weights_before_step), (update.weights_after_step, update.weights)]
@@ -102,7 +102,7 @@ def edit_errors(config: Record, reference: Record, number: int, rounding: float)
     return errors
 
 
-def loss_weight_errors(config: Record, reference: Record, number: int) -> dict[str, float]:
+def loss_weight_errors(config: RunRecord, reference: RunRecord, number: int) -> dict[str, float]:
     """Of how far the loss's own parameters have moved since the start."""
     first, second = (
         {name: row - r.initial_loss_weights.get(name, 0) for name, row in r.updates[number - 1].loss_weights.items()}

@@ -18,7 +18,7 @@ from torch import Tensor
 from disttrain import nested
 from disttrain.data import MicroBatch
 from disttrain.data.keywords import call_model
-from disttrain.models.layers import PowerIteration
+from disttrain.models.stateful_layers import PowerIteration
 from disttrain.runtime import rng
 from disttrain.runtime.placement import MovingOperands
 from disttrain.supervised.trainer import Trainer
@@ -138,7 +138,7 @@ class _Plain:
 
     def _predict_each(self) -> Iterator[Any]:
         """Each batch finds the buffers as the one before left them, but `spectral_norm` advances once per update."""
-        power_iteration = PowerIteration(self._trainer.backend.inventory.modules)
+        power_iteration = PowerIteration(self._trainer.backend.info.modules)
         power_iteration.begin_window()
         for pair in self._pairs:
             yield self._predict(pair)[1]
@@ -205,15 +205,15 @@ class _Plain:
 
     def _predict(self, pair: Pair, seed: int = 0) -> tuple[Any, Any]:
         trainer = self._trainer
-        recipe, device, dtype = trainer.step.objective.recipe, trainer.backend.device, trainer.backend.low_dtype
+        adapter, device, dtype = trainer.step.objective.adapter, trainer.backend.device, trainer.backend.low_dtype
         x = self._on_the_device(pair[0])
         rng.seed_all(seed, device)
         with _memory_limit(device):
             with torch.autocast(device.type, dtype) if dtype else nullcontext(), self._computing():
-                output = (recipe.model_fn or call_model)(trainer.model, x)
+                output = (adapter.model_fn or call_model)(trainer.model, x)
             if dtype:
                 output = nested.map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
-            return output, recipe.model_transform(output) if recipe.model_transform else output
+            return output, adapter.model_transform(output) if adapter.model_transform else output
 
     def _loss(self, y_pred: Any, pair: Pair) -> Tensor:
         backend, y = self._trainer.backend, self._on_the_device(pair[1])
@@ -286,8 +286,8 @@ class _Plain:
         raise _Impossible("the batches differ in shape, and cannot be collated again as one")
 
     def _confirmed(
-        self, readings: list[axes.Reading], batches: list[Any], prepare: Callable[[Any], Pair]
-    ) -> list[axes.Reading]:
+        self, readings: list[axes.SampleAxes], batches: list[Any], prepare: Callable[[Any], Pair]
+    ) -> list[axes.SampleAxes]:
         """Shapes alone cannot tell the axis. Along the right one, the model gives each batch's output unchanged."""
         # Two batches are enough, and a whole window along a wrong axis might fill the memory.
         two = batches[:2]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from disttrain.runtime import comm
-from disttrain.verify.record import Record
+from disttrain.verify.record import RunRecord
 from disttrain.verify.recorder import recording
 
 _PATIENCE_SECONDS = 60
@@ -22,13 +22,13 @@ def main() -> None:
 
     deadline: threading.Timer | None = None
 
-    def write(record: Record, name: str) -> None:
+    def write(record: RunRecord, name: str) -> None:
         """Whole or not at all, since the launcher may end this rank at any moment."""
         draft = folder / f"draft-{comm.world.rank}"
         draft.write_bytes(pickle.dumps(record))
         draft.replace(folder / name)
 
-    def keep(record: Record) -> None:
+    def keep(record: RunRecord) -> None:
         nonlocal deadline
         if comm.world.rank == 0:
             write(record, "record-so-far")
@@ -39,7 +39,7 @@ def main() -> None:
             deadline.daemon = True
             deadline.start()
 
-    def finish(record: Record) -> NoReturn:
+    def finish(record: RunRecord) -> NoReturn:
         if record.failure is None:
             if comm.world.rank == 0:
                 write(record, "record")

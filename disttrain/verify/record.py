@@ -120,7 +120,7 @@ class Update:
 
 
 @dataclass
-class Record:
+class RunRecord:
     backend: str
     ranks: int
     device: str

@@ -15,13 +15,13 @@ from disttrain import backends
 from disttrain.data import MicroBatch
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events, Priority
-from disttrain.runtime import comm, dry_run, rng
+from disttrain.runtime import comm, rng, verifying
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify import added, dropout, isolating, rounding, snapshots
 from disttrain.verify.isolating import BATCH_NORMS
 from disttrain.verify.loading import Loaded, Loaders
 from disttrain.verify.plain import as_one_batch, plain_gradient
-from disttrain.verify.record import NOT_ONE_PROCESS, SWITCHED_OFF, AddedWindow, Gradient, Record, Request, Update
+from disttrain.verify.record import NOT_ONE_PROCESS, SWITCHED_OFF, AddedWindow, Gradient, Request, RunRecord, Update
 from disttrain.verify.samples import describe_batch
 from disttrain.verify.sketch import sketch_all
 
@@ -34,8 +34,8 @@ _SETTINGS = ("max_grad_norm", "norm_type", "max_grad_value")
 def recording(
     request: Request,
     rank: int,
-    finish: Callable[[Record], NoReturn],
-    keep: Callable[[Record], None] = lambda record: None,
+    finish: Callable[[RunRecord], NoReturn],
+    keep: Callable[[RunRecord], None] = lambda record: None,
 ) -> Iterator[None]:
     """Record the script that runs inside this block, and end it by calling `finish`.
 
@@ -45,7 +45,7 @@ def recording(
     # Rank 0 draws alike in both runs. The others draw differently from it, as they would in a real run.
     rng.seed_all(rank)
     torch.manual_seed(rank)
-    dry_run.observer = observer = _Observer(request, finish, keep)
+    verifying.observer = observer = _Observer(request, finish, keep)
     warn = comm.warn
 
     def note_and_warn(message: str) -> None:
@@ -60,11 +60,13 @@ def recording(
         ):
             yield
     finally:
-        dry_run.observer = None
+        verifying.observer = None
 
 
 class _Observer:
-    def __init__(self, request: Request, finish: Callable[[Record], NoReturn], keep: Callable[[Record], None]) -> None:
+    def __init__(
+        self, request: Request, finish: Callable[[RunRecord], NoReturn], keep: Callable[[RunRecord], None]
+    ) -> None:
         self.request, self.finish, self.keep = request, finish, keep
         self.loaders = Loaders()
         self.warnings: list[str] = []
@@ -125,52 +127,50 @@ class _Recorder:
             trainer.add_event_handler(event(priority=Priority.LAST), handler)
         trainer.add_event_handler(Events.ITERATION_COMPLETED(priority=Priority.LAST - 1), self._end_if_due)
         self._created_weights = sketch_all(trainer.backend.weights())
-        self._record: Record | None = None
+        self._record: RunRecord | None = None
         self._stock = added.Stock()
         # The kind of window that is being added.
         self._adding: str | None = None
 
-    def _start(self) -> Record:
+    def _start(self) -> RunRecord:
         trainer, backend = self._trainer, self._trainer.backend
-        assert trainer.feed is not None
         dropout.clear_rates(trainer.model)
         if backend.loss_scale.state() is not None:
             backend.loss_scale.load(FP16_LOSS_SCALE, 0)
         self._initial_buffers, self._began = snapshots.buffers(trainer), time.monotonic()
         stored = {parameter.dtype for parameter in backend.parameters.values()}
-        return Record(
+        return RunRecord(
             backend=backend.name,
             ranks=comm.world.size,
             device=backend.device.type,
             threads=torch.get_num_threads(),
             mixed_precision=str(trainer.accelerator.mixed_precision),
             precision="bf16" if torch.bfloat16 in stored else "fp16" if torch.float16 in stored else backend.precision,
-            global_batches=comm.world.size * trainer.feed.batches_per_rank,
-            batch_size=trainer.feed.source.batch_size,
+            global_batches=comm.world.size * trainer.iterator.batches_per_rank,
+            batch_size=trainer.iterator.source.batch_size,
             global_batch_size=trainer.options.global_batch_size,
             drops_last_window=trainer.options.drop_last_window,
-            drops_last_batch=getattr(trainer.feed.loader, "drop_last", False) is True,
+            drops_last_batch=getattr(trainer.iterator.loader, "drop_last", False) is True,
             settings={name: getattr(trainer.options, name) for name in _SETTINGS},
             file_max_grad_norm=backends.settings_of(trainer.accelerator).max_grad_norm,
             batch_norms=[],
-            shapes=dict(backend.inventory.shapes),
+            shapes=dict(backend.info.shapes),
             created_weights=self._created_weights,
             initial_weights=sketch_all(backend.weights()),
             initial_loss_weights=sketch_all(snapshots.loss_weights(trainer)),
             warnings=self._observer.warnings,
-            is_balanced=trainer.feed.source.regroups,
-            widens_muon=rounding.widen_muon(trainer.step.updaters.optimizers),
+            is_balanced=trainer.iterator.source.regroups,
+            widens_muon=rounding.widen_muon(trainer.step.optimizers.plain),
         )
 
     def _begin_update(self) -> None:
         trainer, window = self._trainer, self._trainer.window
-        assert trainer.feed is not None and window is not None
         self._record = self._record or self._start()
         real = [micro for micro in window.local_batches if not micro.is_filler]
         self._batches, loaded = {}, []
         for micro in real:
             samples, sizes = self._observer.loaders.find(trainer, micro, window.data_pass)
-            self._batches[micro.position] = describe_batch(micro, samples, sizes, trainer.feed.source.shared)
+            self._batches[micro.position] = describe_batch(micro, samples, sizes, trainer.iterator.source.shared)
             loaded.append(samples)
         if not self._adding:
             self._stock.offer(real, loaded)
@@ -193,7 +193,7 @@ class _Recorder:
 
     def _join_window(self, real: list[MicroBatch], loaded: list[Loaded | None]) -> None:
         window, record = self._trainer.window, self._record
-        assert window is not None and record is not None
+        assert record is not None
         if (pair := as_one_batch(self._trainer, real, loaded, record.precision)) is None:
             return
         whole = dataclasses.replace(real[0], x=pair[0], y=pair[1], samples=window.global_samples)
@@ -232,13 +232,13 @@ class _Recorder:
         if not record.updates:
             self._note_batch_norms(record)
         self._raw_gradients = sketch_all(self._trainer.step.parameters.gradients())
-        self._weights_before_step, self._step = sketch_all(backend.weights()), snapshots.Step(self._trainer)
+        self._weights_before_step, self._step = sketch_all(backend.weights()), snapshots.StepSnapshot(self._trainer)
 
-    def _note_batch_norms(self, record: Record) -> None:
+    def _note_batch_norms(self, record: RunRecord) -> None:
         step = self._trainer.step
-        norms = {name: module for name, module in step.backend.inventory.modules.items() if _uses_the_batch(module)}
+        norms = {name: module for name, module in step.backend.info.modules.items() if _uses_the_batch(module)}
         if norms and record.ranks > 1:
-            record.spans_batch_norms = all(map(step.passes.norms.spans_all_ranks, norms.values()))
+            record.spans_batch_norms = all(map(step.side_effects.norms.spans_all_ranks, norms.values()))
             record.normalises_whole_windows = record.spans_batch_norms and record.global_batches == record.ranks
         record.batch_norms = [] if record.normalises_whole_windows else list(norms)
 
@@ -252,7 +252,7 @@ class _Recorder:
 
     def _end_update(self) -> None:
         trainer, state, record = self._trainer, self._trainer.state, self._record
-        assert record is not None and trainer.window is not None
+        assert record is not None
         everyone = comm.gather_objects("compare the batches", list(self._batches.values()))
         batches = sorted((batch for found in everyone for batch in found), key=lambda batch: batch.position)
         weights, drifted = snapshots.weights_and_drift(trainer.backend.weights())
@@ -301,12 +301,11 @@ class _Recorder:
             self._add(record, record.windows)
         self._observer.finish(record)
 
-    def _add(self, record: Record, windows: list[AddedWindow]) -> None:
+    def _add(self, record: RunRecord, windows: list[AddedWindow]) -> None:
         # A script whose batch size follows the number of ranks may rely on having one batch per rank.
         resized = self._request.batch_size not in (None, record.batch_size)
-        assert self._trainer.feed is not None
         # A rank may have had nothing but fillers so far.
-        collate = self._stock.collate or getattr(self._trainer.feed.loader, "collate_fn", None)
+        collate = self._stock.collate or getattr(self._trainer.iterator.loader, "collate_fn", None)
         # Some schedulers raise when they are stepped past their end. A warning would be about verify's batches.
         step = self._trainer.step
         step.checks.skipped.append("batch_size")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from disttrain.runtime import comm
-from disttrain.shards import Place, Shard
+from disttrain.shards import Shard, ShardSpec
 
 WIDTH = 128
 # The flat tensor is read in rows of this length. A prime, so that they do not line up with the tensor's own.
@@ -22,15 +22,15 @@ _ROWS_AT_ONCE = 512
 def values_of(shard: Shard) -> Tensor:
     """A flat copy of a shard's true values, on the host."""
     if shard.data is None:
-        return torch.zeros(shard.place.length, device="cpu")
+        return torch.zeros(shard.spec.length, device="cpu")
     flat = shard.data.detach().to_dense().reshape(-1)
     values = flat.to("cpu", torch.promote_types(flat.dtype, torch.float32), copy=True)
     return values if shard.scale == 1 else values.div_(shard.scale)
 
 
-def sketch(place: Place, values: Tensor) -> Tensor:
-    """What the flat `values` at `place` add to their tensor's sketch."""
-    start, numel = place.start, place.numel
+def sketch(spec: ShardSpec, values: Tensor) -> Tensor:
+    """What the flat `values` at `spec` add to their tensor's sketch."""
+    start, numel = spec.start, spec.numel
     if values.is_complex():
         values, start, numel = torch.view_as_real(values).reshape(-1), 2 * start, 2 * numel
     if numel <= WIDTH:
@@ -45,21 +45,21 @@ def sketch(place: Place, values: Tensor) -> Tensor:
     return folded @ _projection()
 
 
-def combine(places: list[Place], local: list[Tensor]) -> dict[str, Tensor]:
+def combine(specs: list[ShardSpec], local: list[Tensor]) -> dict[str, Tensor]:
     """Add up the ranks' rows, one per place. Copies are averaged, so that a fault in any of them shows."""
-    if not places:
+    if not specs:
         return {}
-    shares = [[place.length / place.numel if place.numel else 1.0] for place in places]
+    shares = [[spec.length / spec.numel if spec.numel else 1.0] for spec in specs]
     table = torch.cat([torch.stack(local), torch.tensor(shares, dtype=torch.float64, device="cpu")], dim=1)
     comm.meet("compare the update")
     comm.reduce_(table)
     rows = table[:, :-1] / table[:, -1:].round().clamp(min=1)
-    return {place.name: row for place, row in zip(places, rows, strict=True)}
+    return {spec.name: row for spec, row in zip(specs, rows, strict=True)}
 
 
 def sketch_all(shards: list[Shard]) -> dict[str, Tensor]:
     """Call on all ranks."""
-    return combine([shard.place for shard in shards], [sketch(shard.place, values_of(shard)) for shard in shards])
+    return combine([shard.spec for shard in shards], [sketch(shard.spec, values_of(shard)) for shard in shards])
 
 
 def _signs(count: int, seed: int) -> Tensor:

@@ -6,7 +6,7 @@ import math
 import textwrap
 from typing import Any
 
-from disttrain.verify.compare import Difference, Row, Verdict
+from disttrain.verify.compare import ComparedRow, Mismatch, Verdict
 from disttrain.wording import counted
 
 _COLUMNS = "{:>12}  {:>12}  {:>11}  {:>11}  {:>10}  {:>14}  {:>12}"
@@ -43,7 +43,7 @@ def _list(title: str, items: list[str]) -> list[str]:
     return [title, *(f"- {item}" for item in items), ""] if items else []
 
 
-def _when(verdict: Verdict, found: Difference) -> str:
+def _when(verdict: Verdict, found: Mismatch) -> str:
     if not found.update:
         return "before the first update"
     added = next((row.added for row in verdict.added_updates if row.update == found.update), None)
@@ -71,7 +71,7 @@ def as_json(verdict: Verdict) -> str:
     return json.dumps(_finite(fields), indent=2)
 
 
-def _line(label: int | str, row: Row) -> str:
+def _line(label: int | str, row: ComparedRow) -> str:
     errors = map(_error, (row.loss_error, row.gradient_error, row.change_error))
     samples = f"{row.samples} {_SAME[row.same_samples]}"
     line = _COLUMNS.format(label, samples, f"{row.loss:#.6g}", f"{row.reference_loss:#.6g}", *errors)

@@ -15,6 +15,7 @@ from disttrain import (
     create_supervised_evaluator,
     create_supervised_trainer,
 )
+from disttrain.guards import guard_of
 from disttrain.metrics import Loss
 from tests.layouts import CPU, DDP, FSDP, FSDP1, FSDP_DEVICES, HSDP, ZERO2, ZERO3, Layout
 from tests.ranks import on_ranks
@@ -466,7 +467,7 @@ def test_blame_replays_a_model_that_hides_its_output(ranks):
     kept = torch.arange(len(x)) // WINDOW != 1
     reference = UnitReturnsNormal()
     plain_run(reference, (x[kept], y[kept]))
-    assert seen == [None, "nonfinite", None] and trainer.guard.incidents[0].stage == "loss"
+    assert seen == [None, "nonfinite", None] and guard_of(trainer).incidents[0].stage == "loss"
     assert distance(weights_of(trainer), reference.state_dict()) < 1e-5
 
 

@@ -13,8 +13,8 @@ from torch import nn
 
 import disttrain
 from disttrain import CheckpointError, ConfigurationError, Events, RankMismatchError, create_supervised_trainer
-from disttrain.backends import apart
-from disttrain.backends.needs import Needs, needs_of
+from disttrain.backends import sharded_optimizers
+from disttrain.backends.optimizer_kind import OptimizerKind, needs_of
 from disttrain.checkpoint import export_weights, load_weights
 from disttrain.handlers import (
     Checkpoint,
@@ -123,7 +123,7 @@ class Noisy(torch.optim.Optimizer):
 
 
 OPTIMIZERS = {
-    Needs.ELEMENTS: [
+    OptimizerKind.ELEMENTS: [
         torch.optim.AdamW,
         schedulefree.AdamWScheduleFree,
         of_timm("Lion"),
@@ -131,7 +131,7 @@ OPTIMIZERS = {
         of_timm("MADGRAD"),
         of_timm("RMSpropTF"),
     ],
-    Needs.TENSORS: [
+    OptimizerKind.TENSORS: [
         torch.optim.Muon,
         torch.optim.Adafactor,
         of_transformers,
@@ -141,7 +141,7 @@ OPTIMIZERS = {
         of_timm("AdamP"),
         of_timm("AdafactorBigVision"),
     ],
-    Needs.EVERYTHING: [Normalised, of_timm("Lamb")],
+    OptimizerKind.EVERYTHING: [Normalised, of_timm("Lamb")],
 }
 
 
@@ -178,11 +178,15 @@ def test_whole_tensors_in_small_buckets_with_tied_frozen_and_unused_weights(rank
         held.append(max(len(received), len(sent)) // 4)
         return all_to_all(received, sent, *splits)
 
-    with told(), patch.object(apart, "BUCKET_ELEMENTS", 50), patch("torch.distributed.all_to_all_single", noting):
+    with (
+        told(),
+        patch.object(sharded_optimizers, "BUCKET_ELEMENTS", 50),
+        patch("torch.distributed.all_to_all_single", noting),
+    ):
         trainer = check_against_reference(Tied(), make_optimizer=make_optimizer, max_grad_norm=0.3)
     # A weight and its gradient travel together. The largest tensor has 49 elements, and the model 330.
     assert 49 <= max(ranks.gather(max(held))) <= 100
-    (updater,) = trainer.step.updaters.members
+    (updater,) = trainer.step.optimizers.members
     owned = [name for name in trainer.gradients.names() if updater.state_of(name)]
     if name != "counting":
         everyone = [name for names in ranks.gather(owned) for name in names]

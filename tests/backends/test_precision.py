@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from disttrain import Events, NonFiniteError, create_supervised_evaluator, create_supervised_trainer
+from disttrain.guards import guard_of
 from disttrain.metrics import Loss
 from tests.exactness import WINDOW, note_error
 from tests.layouts import BF16, DEVICES_LOW_PRECISION, FP16
@@ -129,7 +130,7 @@ def test_an_overflow_on_one_rank_skips_optimizer_and_scheduler_on_all(ranks):
     state = trainer.run(toy_batches(*calm, *calm[1:], [1000], *calm))
     assert reasons == [None, "overflow", None] and state.skipped_updates == 1
     assert trainer.lr_scheduler.last_epoch == 2 and trainer.weights.full("weight").item() == -1.5
-    assert trainer.backend.loss_scale.state()[0] <= 1024 and not trainer.guard.incidents
+    assert trainer.backend.loss_scale.state()[0] <= 1024 and not guard_of(trainer).incidents
 
 
 @on_ranks(SCALED)

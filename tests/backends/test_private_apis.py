@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
-from disttrain.backends.inventory import plain_name, uncompiled
+from disttrain.backends.model_info import plain_name, uncompiled
 from disttrain.shards.kernels import fused_multiply_, fused_norms
 from tests.launching import ROOT
 from tests.layouts import DDP, FSDP1, OFFLOAD2, OFFLOAD3, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
@@ -32,8 +32,8 @@ def test_zero_s_local_pieces_are_those_of_its_public_getters(ranks):
             assert torch.equal(trainer.gradients.full(name), safe_get_full_grad(parameter))
             assert torch.equal(trainer.weights.full(name), safe_get_full_fp32_param(parameter))
             moment = safe_get_full_optimizer_state(parameter, "exp_avg").flatten()
-            if shard := trainer.step.updaters.members[0].state_of(name).get("exp_avg"):
-                assert torch.equal(shard.data, moment[shard.place.start :][: shard.place.length])
+            if shard := trainer.step.optimizers.members[0].state_of(name).get("exp_avg"):
+                assert torch.equal(shard.data, moment[shard.spec.start :][: shard.spec.length])
             checked.append(name)
 
     trainer.run(loader_of(*ragged_data(12)))

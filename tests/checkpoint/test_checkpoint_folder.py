@@ -23,7 +23,7 @@ from disttrain import (
 )
 from disttrain.checkpoint import export_weights, tensors
 from disttrain.handlers import Checkpoint
-from disttrain.runtime import dry_run
+from disttrain.runtime import verifying
 from tests.layouts import CPU, DDP, FSDP, MAIN, ZERO2
 from tests.ranks import on_ranks
 from tests.resuming import Losses, Run, Tied, assert_identical, assert_same_tensors, names_in
@@ -334,7 +334,7 @@ def test_mistakes_are_named(tmp_path, mistake, message):
 def test_a_dry_run_neither_resumes_nor_writes(tmp_path, monkeypatch):
     train(tmp_path, 1)
     trainer = toy_trainer()
-    monkeypatch.setattr(dry_run, "observer", type("Observer", (), {"accumulation_steps": lambda *_: None})())
+    monkeypatch.setattr(verifying, "observer", type("Observer", (), {"accumulation_steps": lambda *_: None})())
     Checkpoint(tmp_path).attach(trainer, EACH_UPDATE)
     updates = record(trainer, "iteration")
     trainer.run(toy_batches([1], [1]))

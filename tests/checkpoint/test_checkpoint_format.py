@@ -20,16 +20,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disttrain import CheckpointError
-from disttrain.checkpoint import load_weights, plain, tensors
+from disttrain.checkpoint import load_weights, serialization, tensors
 from disttrain.checkpoint.manifest import describe_file
-from disttrain.shards import Place, Shard, whole_shard
+from disttrain.shards import Shard, ShardSpec, whole_shard
 from tests.checkpoint.test_resume_layouts import FIXTURE, Tiny, save_after_update_4
 
 
 def cut(tensor, points):
     edges = [0, *sorted(points), tensor.numel()]
     flat = tensor.view(-1)
-    return [Shard(Place("t", tuple(tensor.shape), a, b - a, True), flat[a:b]) for a, b in pairwise(edges)]
+    return [Shard(ShardSpec("t", tuple(tensor.shape), a, b - a, True), flat[a:b]) for a, b in pairwise(edges)]
 
 
 def write(folder, shards):
@@ -60,8 +60,8 @@ def test_shards_that_do_not_cover_a_tensor_are_not_committed(tmp_path):
 
 def round_trip(value):
     arrays = {}
-    text = json.dumps(plain.encode(value, "state", arrays))
-    return plain.decode(json.loads(text), arrays, torch.device("cpu"))
+    text = json.dumps(serialization.encode(value, "state", arrays))
+    return serialization.decode(json.loads(text), arrays, torch.device("cpu"))
 
 
 LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.just("$type")

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 
 import disttrain
 from disttrain import CheckpointError, Events, NonFiniteError, create_supervised_trainer
-from disttrain.checkpoint import claim, load_weights
+from disttrain.checkpoint import load_weights, lock
 from disttrain.checkpoint.manifest import Damaged, read_manifest
 from disttrain.checkpoint.reading import damage_of
 from disttrain.checkpoint.retention import Retention
@@ -241,7 +241,7 @@ def test_a_run_folder_that_is_deleted_is_said_and_written_anew(tmp_path, capsys)
 
 
 def save_to_a_folder_of_its_own(folder):
-    claim._APPEAR_SECONDS = 0.2
+    lock._APPEAR_SECONDS = 0.2
     trainer = toy_trainer()
     # One path that leads to two places, as on two machines.
     (folder / str(comm.world.rank)).mkdir()
@@ -302,8 +302,8 @@ def hold_the_lock(folder, renews, has_a_lease=True):
     [(False, True, None), (True, True, r"process 7 on elsewhere\) is using"), (False, False, r"delete .*\.lock")],
 )
 def test_the_lock_of_a_machine_that_has_crashed_is_taken_over(tmp_path, monkeypatch, renews, has_a_lease, refusal):
-    monkeypatch.setattr(claim, "RENEW_SECONDS", 0.2)
-    monkeypatch.setattr(claim, "LEASE_SECONDS", 20.0 if renews else 0.5)
+    monkeypatch.setattr(lock, "RENEW_SECONDS", 0.2)
+    monkeypatch.setattr(lock, "LEASE_SECONDS", 20.0 if renews else 0.5)
     train(tmp_path, 1)
     other = Forked(hold_the_lock, tmp_path, renews, has_a_lease)
     try:

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 from disttrain import CheckpointError, Events, create_supervised_trainer
-from disttrain.checkpoint import export_weights, left_out, load_weights
+from disttrain.checkpoint import export_weights, frozen_checksums, load_weights
 from disttrain.checkpoint.reading import Stored
 from disttrain.handlers import Checkpoint, EMAHandler
-from disttrain.shards import Place, Shard, whole_shard
+from disttrain.shards import Shard, ShardSpec, whole_shard
 from tests.layouts import BF16, CPU, DDP, EVERY, FSDP, ONE_SIM, SIM, ZERO3
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, weights_of
@@ -93,9 +93,9 @@ def test_whatever_needs_the_whole_model_says_so(tmp_path):
 def test_the_checksums_of_any_shards_add_up_to_the_wholes(cuts, dtype):
     whole = (torch.arange(40) * 1.7 - 9).to(dtype)
     edges = sorted([0, *cuts, 40])
-    shards = [Shard(Place("", (40,), a, b - a, True), whole[a:b]) for a, b in pairwise(edges)]
-    total = sum(left_out._checksum(shard, dtype).item() for shard in shards)
-    assert total % 2**48 == left_out.checksums_of([whole_shard(whole)])[""][str(dtype)]
+    shards = [Shard(ShardSpec("", (40,), a, b - a, True), whole[a:b]) for a, b in pairwise(edges)]
+    total = sum(frozen_checksums._checksum(shard, dtype).item() for shard in shards)
+    assert total % 2**48 == frozen_checksums.checksums_of([whole_shard(whole)])[""][str(dtype)]
 
 
 def test_the_checksum_that_stored_checkpoints_rely_on():
@@ -106,7 +106,7 @@ def test_the_checksum_that_stored_checkpoints_rely_on():
         mixed = [signed((index * 0x5851F42D4C957F2D + value) * 0x2545F4914F6CDD1D) for index, value in enumerate(bits)]
         return sum((value ^ (value >> 32)) * 0x5851F42D4C957F2D for value in mixed) % 2**48
 
-    found = left_out.checksums_of([whole_shard(torch.tensor([1.0, 2.0]))])[""]
+    found = frozen_checksums.checksums_of([whole_shard(torch.tensor([1.0, 2.0]))])[""]
     assert found == {
         "torch.float32": in_python([0x3F800000, 0x40000000]),
         "torch.bfloat16": in_python([0x3F80, 0x4000]),

@@ -17,8 +17,8 @@ from torch.optim.lr_scheduler import MultiStepLR
 from disttrain import CheckpointError, ConfigurationError, Events, create_supervised_trainer, find_lr
 from disttrain.checkpoint import export_pretrained, export_weights, streaming
 from disttrain.cli import main
+from disttrain.guards.health import Health
 from disttrain.handlers import Checkpoint, Profiler, RollBack, TensorboardLogger
-from disttrain.supervised.health import Health
 from tests.architectures import ARCHITECTURES
 from tests.forking import Forked, wait_for
 from tests.layouts import MAIN

@@ -185,7 +185,7 @@ def test_optimizer_state_comes_back_as_it_was(ranks, per_shard):
     train("broken", 2)
     resumed = train("broken", 4)
     assert_same_tensors(weights_of(resumed), weights_of(train("unbroken", 4)))
-    states = resumed.step.updaters.members[0].states
+    states = resumed.step.optimizers.members[0].states
     assert states["clock"]["calls"] == 4
     dtypes = {
         state[key].dtype

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset
 
 import disttrain
 from disttrain import ConfigurationError, Engine, Events, RankMismatchError, balanced, create_supervised_evaluator
+from disttrain.guards import guard_of
 from disttrain.handlers import Checkpoint, TensorboardLogger
 from disttrain.metrics import Loss
 from tests import ragged_text as text
@@ -274,7 +275,7 @@ def test_a_nan_is_blamed_on_the_regrouped_batch(ranks):
     trainer = trainer_of(Poisoned())
     reasons = record(trainer, "skip_reason")
     trainer.run(balanced_loader(samples, 40))
-    assert reasons == [None, "nonfinite", None] and 37 in trainer.guard.incidents[0].indices
+    assert reasons == [None, "nonfinite", None] and 37 in guard_of(trainer).incidents[0].indices
 
 
 @on_ranks([CPU, FSDP], collate=[text.pad, as_keywords])

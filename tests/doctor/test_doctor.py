@@ -16,9 +16,9 @@ from disttrain.backends import FileSettings
 from disttrain.cli import main
 from disttrain.doctor import machine
 from disttrain.doctor.config import check_config
-from disttrain.doctor.findings import Finding
+from disttrain.doctor.findings import Diagnosis
 from disttrain.doctor.keys import check_keys
-from disttrain.doctor.launch import Progress, conclude
+from disttrain.doctor.launch import TrialProgress, conclude
 from disttrain.doctor.launched import run_as_a_rank
 from disttrain.doctor.problem import Problem
 from disttrain.doctor.trial import Asked, Trial
@@ -87,16 +87,16 @@ def never_clip():
 
 
 def lose_the_momentum():
-    from disttrain.handlers.keeper import Keeper
+    from disttrain.handlers.checkpoint_manager import CheckpointManager
 
-    load = Keeper._load
-    Keeper._load = lambda self, path: (load(self, path), self.trainer.optimizer.state.clear())[0]
+    load = CheckpointManager._load
+    CheckpointManager._load = lambda self, path: (load(self, path), self.trainer.optimizer.state.clear())[0]
 
 
 def never_resume():
-    from disttrain.handlers.keeper import Keeper
+    from disttrain.handlers.checkpoint_manager import CheckpointManager
 
-    Keeper._resume_if_behind = lambda self: None
+    CheckpointManager._resume_if_behind = lambda self: None
 
 
 def fill_the_disk():
@@ -297,13 +297,13 @@ def test_a_gpu_that_torch_cannot_see(tmp_path, monkeypatch, capsys):
 
 # What the ranks left behind
 
-LAYOUT = Finding("ok", "layout", "DDP")
+LAYOUT = Diagnosis("ok", "layout", "DDP")
 
 
 def test_the_first_rank_to_fail_is_shown():
-    follower = Progress(None, [LAYOUT, Finding("FAIL", "update", "Connection closed")], True, 2.0)
-    cause = Progress(None, [LAYOUT, Finding("FAIL", "update", "the cause")], True, 1.0)
-    assert conclude([follower, cause], 1, "", 9) == [LAYOUT, Finding("FAIL", "update", "Rank 1: the cause")]
+    follower = TrialProgress(None, [LAYOUT, Diagnosis("FAIL", "update", "Connection closed")], True, 2.0)
+    cause = TrialProgress(None, [LAYOUT, Diagnosis("FAIL", "update", "the cause")], True, 1.0)
+    assert conclude([follower, cause], 1, "", 9) == [LAYOUT, Diagnosis("FAIL", "update", "Rank 1: the cause")]
 
 
 @pytest.mark.parametrize(
@@ -320,7 +320,7 @@ def test_the_first_rank_to_fail_is_shown():
     ],
 )
 def test_ranks_that_hang_or_die_are_no_pass(steps, status, output, expected):
-    ranks = [Progress(step, [LAYOUT], False, -rank) for rank, step in enumerate(steps)]
+    ranks = [TrialProgress(step, [LAYOUT], False, -rank) for rank, step in enumerate(steps)]
     first, last = conclude(ranks, status, output, 9)
     assert first == LAYOUT and all(part in str(last) for part in expected), last
 

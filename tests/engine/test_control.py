@@ -147,15 +147,15 @@ def test_other_data_for_each_epoch_resumes_from_an_epochs_end(ranks, stops):
 
 
 def test_set_data_lets_go_of_the_earlier_data_and_follows_its_batch_size():
-    trainer, feeds = trainer_of(Net()), []
+    trainer, iterators = trainer_of(Net()), []
 
     @trainer.on(Events.EPOCH_STARTED)
     def choose():
-        feeds.append(weakref.ref(trainer.feed))
+        iterators.append(weakref.ref(trainer.iterator))
         trainer.set_data(list(loader_of(*FIRST, batch_size=trainer.state.epoch + 1)))
 
     alive = []
-    trainer.add_event_handler(Events.COMPLETED, lambda: alive.extend(feed() is not None for feed in feeds))
+    trainer.add_event_handler(Events.COMPLETED, lambda: alive.extend(iterator() is not None for iterator in iterators))
     with told():
         trainer.run(loader_of(*FIRST, batch_size=12), max_epochs=3)
     check_windows(trainer, cut(FIRST) * 3)

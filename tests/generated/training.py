@@ -111,7 +111,7 @@ class _Training:
             max_grad_norm=script.kind("optimizer").max_grad_norm,
             seed=script.seed,
             **self.window(),
-            **self.recipe(model),
+            **self.adapter(model),
         )
         trainer.add_event_handler(Events.FORWARD_COMPLETED, self.note_ids)
         trainer.add_event_handler(Events.ITERATION_COMPLETED, self.note_update)
@@ -151,7 +151,7 @@ class _Training:
             return {"global_batch_size": script.batches_per_window * script.batch_size}
         return {"gradient_accumulation_steps": script.accumulation}
 
-    def recipe(self, model):
+    def adapter(self, model):
         """The arguments that the trainer and the evaluator share."""
         split, read = self.batch.split, self.batch.read
         arguments = {"model_fn": model.model_fn, "model_transform": model.model_transform}
@@ -197,7 +197,7 @@ class _Training:
             model,
             {"mean square": Loss(nn.MSELoss())},
             output_transform=lambda x, y, y_pred: (y_pred, torch.zeros_like(y_pred)),
-            **self.recipe(model),
+            **self.adapter(model),
         )
         self.seen.evaluation = evaluator.run(data).metrics["mean square"]
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer, on_plateau, sharded
 from disttrain.cli import main
+from disttrain.guards import guard_of
 from disttrain.handlers import Checkpoint, EarlyStopping, EMAHandler, ProgressBar, RollBack, TensorboardLogger
 from tests.event_logs import read_log
 from tests.layouts import BF16, CPU, DDP, FP16, FSDP, MAIN, SHIPPED, THREE_RANKS, ZERO2
@@ -323,4 +324,4 @@ def test_it_never_ends_a_run_that_heals_by_itself(tmp_path, kind):
     trainer = create_supervised_trainer(model, sgd(model, 0.05), nn.MSELoss())
     RollBack(Checkpoint(tmp_path).attach(trainer, Events.ITERATION_COMPLETED(every=40))).attach(trainer)
     state = trainer.run([batch(update) for update in range(850)])
-    assert state.iteration == 850 and state.loss < 0.1 and trainer.guard.recovery.count(850) == 3
+    assert state.iteration == 850 and state.loss < 0.1 and guard_of(trainer).recovery.count(850) == 3

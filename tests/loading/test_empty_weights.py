@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import disttrain
 from disttrain import ConfigurationError, create_supervised_evaluator, create_supervised_trainer, empty_weights
 from disttrain.runtime.rng import derive
-from disttrain.shards import Place, Shard, blocks
+from disttrain.shards import Shard, ShardSpec, blocks
 from tests.architectures import ARCHITECTURES
 from tests.layouts import BF16, CPU, DDP, EVERY, FSDP, ONE_SIM, SHIPPED, SIM, ZERO3
 from tests.ranks import on_ranks
@@ -302,7 +302,7 @@ def test_blocks_cover_a_shard_once_within_the_limit(shape, data):
     whole = torch.arange(int(np.prod(shape))).view(shape)
     start = data.draw(st.integers(0, whole.numel()))
     length, limit = data.draw(st.integers(0, whole.numel() - start)), data.draw(st.integers(1, 30))
-    shard = Shard(Place("", tuple(shape), start, length, True), torch.zeros(length, dtype=torch.long))
+    shard = Shard(ShardSpec("", tuple(shape), start, length, True), torch.zeros(length, dtype=torch.long))
     for offsets, block in blocks(shard, limit):
         assert block.numel() <= limit
         block += whole[tuple(slice(at, at + size) for at, size in zip(offsets, block.shape, strict=True))]

@@ -37,7 +37,7 @@ from disttrain.handlers import (
 )
 from disttrain.logs.sinks.event_file import DiskEvents
 from disttrain.metrics import Accuracy
-from disttrain.runtime import dry_run
+from disttrain.runtime import verifying
 from tests.checkpoint.test_checkpoint_folder import files_limited_to
 from tests.event_logs import Log, read_log
 from tests.launching import environment, run
@@ -211,7 +211,7 @@ def test_removing_a_handle_or_closing_detaches_and_a_rehearsal_writes_nothing(ra
             return None
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dry_run, "observer", Observer())
+        patch.setattr(verifying, "observer", Observer())
         with TensorboardLogger(ranks.tmp / "b") as logger:
             logger.watch(trainer)
             logger.writer.add_text("note", "text")

@@ -18,7 +18,7 @@ from torch import nn
 from disttrain import ConfigurationError, Events, create_accelerator, create_supervised_trainer
 from disttrain.handlers import Checkpoint, MLflowLogger, TensorboardLogger, WandBLogger
 from disttrain.logs.record import Record
-from disttrain.logs.sinks import backlog, courier, mlflow_run
+from disttrain.logs.sinks import backlog, mlflow_run, uploader
 from disttrain.logs.sinks.mlflow_run import MLflowRun
 from tests.event_logs import Log
 from tests.forking import Forked
@@ -130,7 +130,7 @@ def test_what_a_tracker_that_was_down_has_missed_comes_from_the_checkpoint(tmp_p
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     with monkeypatch.context() as patch:
         for name in ("RUN_END_SECONDS", "CLOSING_SECONDS"):
-            patch.setattr(courier, name, 1.5)
+            patch.setattr(uploader, name, 1.5)
         train(tmp_path, MLflowLogger(f"http://127.0.0.1:{free_port()}"), crash_at=6)
     output = capsys.readouterr().out
     assert output.count("cannot reach MLflow") == output.count("have not reached MLflow") == 1

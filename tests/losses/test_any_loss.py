@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, default_collate
 
 from disttrain import Events, create_supervised_evaluator, create_supervised_trainer, sharded
+from disttrain.guards import guard_of
 from disttrain.handlers import Checkpoint, NoiseScaleHandler, TensorboardLogger
 from disttrain.metrics import Average, Loss
 from tests.event_logs import read_log
@@ -392,7 +393,7 @@ def test_a_nan_is_traced_to_its_batch(ranks, loss, update):
     model = Net()
     trainer = create_supervised_trainer(model, sgd(model), loss, global_batch_size=12)
     state = trainer.run(loader_of(x, ZEROS, 3))
-    (incident,) = trainer.guard.incidents
+    (incident,) = guard_of(trainer).incidents
     assert state.skipped_updates == 1 and math.isfinite(state.loss)
     assert (incident.stage, incident.indices) == ("input", [12 * update + n for n in (3, 4, 5)])
 
@@ -471,7 +472,7 @@ def test_outputs_that_are_too_large_to_join_stop_the_run(monkeypatch):
 
 def test_large_outputs_are_examined_in_part_and_let_go(monkeypatch):
     monkeypatch.setattr("disttrain.losses.layouts.SMALL", 10)
-    monkeypatch.setattr("disttrain.supervised.batch_events._LARGE", 10)
+    monkeypatch.setattr("disttrain.supervised.step._LARGE", 10)
     for loss in (ignoring, dice):
         assert check_samples(Net(), loss, list(zip(X, ZEROS, strict=True))).state.micro_batch.y_pred is None
 

@@ -37,7 +37,7 @@ def check(ranks, model, windows, loss_fn=LOSS, lr=0.5, plain=None, tolerance=1e-
         trainer.run([batch for window in windows for batch in window])
     error = update_error(start, weights_of(trainer), dict(plain.named_parameters()))
     assert error < tolerance, error
-    found = {name: buffer.cpu().double() for name, buffer in trainer.backend.inventory.buffers().items()}
+    found = {name: buffer.cpu().double() for name, buffer in trainer.backend.info.buffers().items()}
     torch.testing.assert_close(found, {n: b.double() for n, b in plain.named_buffers()}, rtol=tolerance, atol=1e-5)
     return trainer
 
@@ -95,7 +95,7 @@ def test_a_large_mean_costs_no_more_digits_than_in_one_process(ranks):
 def test_torchs_sync_batch_norm_needs_no_argument(ranks):
     model = nn.SyncBatchNorm.convert_sync_batchnorm(Normed())
     trainer = check(ranks, model, windows_of_sizes(ranks, UNEVEN), plain=Normed(), sync_batchnorm=False)
-    assert type(trainer.backend.inventory.modules["first"]) is nn.SyncBatchNorm
+    assert type(trainer.backend.info.modules["first"]) is nn.SyncBatchNorm
     assert create_supervised_evaluator(model, {"loss": Loss(LOSS)}).run(loader_of(*ragged_data())).metrics["loss"] > 0
 
 

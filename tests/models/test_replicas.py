@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disttrain.models.replicas import checksums
+from disttrain.models.checksums import checksums
 
 FLOATS = [torch.float64, torch.float32, torch.bfloat16, torch.float16, torch.complex64, torch.complex128]
 # Less than a row of the grid, whole rows, and rows with a rest.

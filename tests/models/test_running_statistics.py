@@ -59,7 +59,7 @@ def test_weights_and_statistics_are_a_plain_loop_s(ranks):
     with told():
         trainer.run(loader_of(x, y))
     assert update_error(start, weights_of(trainer), dict(expected.named_parameters())) < 2e-5
-    for name, buffer in trainer.backend.inventory.buffers().items():
+    for name, buffer in trainer.backend.info.buffers().items():
         torch.testing.assert_close(buffer.cpu(), expected.get_buffer(name).to(buffer.dtype), msg=name)
 
 

@@ -62,7 +62,7 @@ def test_training_goes_on_to_the_same_bits_as_without_it(ranks, kind):
             if searches:
                 find_lr(trainer, feature.loader(), start=1e-2, end=1e30, updates=8)
             trainer.run(feature.loader(), max_epochs=EPOCHS, max_iters=max_iters)
-        return seen, weights_of(trainer) | trainer.backend.inventory.buffers(), trainer.backend.loss_scale.state()
+        return seen, weights_of(trainer) | trainer.backend.info.buffers(), trainer.backend.loss_scale.state()
 
     (seen, weights, scale), (expected_seen, expected, expected_scale) = train(True), train(False)
     assert (seen, scale) == (expected_seen, expected_scale)

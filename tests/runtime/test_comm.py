@@ -19,11 +19,11 @@ from disttrain import (
     create_accelerator,
     create_supervised_trainer,
 )
-from disttrain.checkpoint.folder import Position, folder_at
+from disttrain.checkpoint.folder import CheckpointId, folder_at
 from disttrain.checkpoint.reading import Stored
-from disttrain.checkpoint.saving import Saver, Snapshot
+from disttrain.checkpoint.saving import PendingSave, Saver
 from disttrain.runtime import comm
-from disttrain.shards import Place, Shard
+from disttrain.shards import Shard, ShardSpec
 from tests.checkpoint.test_checkpoint_folder import files_limited_to
 from tests.forking import Forked
 from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, windows_of
@@ -91,8 +91,8 @@ def only_rank_0_gets_the_plans_of_a_save(rank, path):
     keys, saver = [f"tensor {number}" for number in range(50)], Saver(folder_at(path))
 
     def save(iteration, background):
-        shards = {key: Shard(Place(key, (RANKS,), rank, 1, True), torch.tensor([rank])) for key in keys}
-        snapshot = Snapshot(Position(iteration, 1, False), shards, {}, {})
+        shards = {key: Shard(ShardSpec(key, (RANKS,), rank, 1, True), torch.tensor([rank])) for key in keys}
+        snapshot = PendingSave(CheckpointId(iteration, 1, False), shards, {}, {})
         saver.save_in_background(snapshot, lambda: None) if background else saver.save(snapshot)
         saver.wait()
         return path / snapshot.position.name

@@ -9,7 +9,7 @@ from accelerate import ParallelismConfig
 
 from disttrain import ConfigurationError, create_accelerator
 from disttrain.runtime import hardware, network
-from disttrain.runtime.hardware import Seat
+from disttrain.runtime.hardware import DeviceInfo
 from tests.scripts.exact_run import train_exactly
 from tests.starting import launch
 
@@ -68,15 +68,17 @@ def test_deepspeed_s_fp16_on_a_cpu_without_it():
 
 
 def test_ranks_that_are_each_shown_only_their_own_gpu_do_not_share_it():
-    seats = [Seat("a", "cuda", 0, f"GPU-{rank}", 1) for rank in range(8)]
-    hardware.check_seats(seats, may_share=False)
-    assert hardware.idle_gpus(seats) is None
+    device_infos = [DeviceInfo("a", "cuda", 0, f"GPU-{rank}", 1) for rank in range(8)]
+    hardware.check_devices(device_infos, may_share=False)
+    assert hardware.idle_gpus(device_infos) is None
 
 
 def test_one_machine_of_several_lacks_a_gpu():
-    seats = [Seat(host, "cuda", rank % gpus, "", gpus) for host, gpus in [("a", 8), ("b", 7)] for rank in range(8)]
+    device_infos = [
+        DeviceInfo(host, "cuda", rank % gpus, "", gpus) for host, gpus in [("a", 8), ("b", 7)] for rank in range(8)
+    ]
     with pytest.raises(ConfigurationError, match=r"b runs 8 ranks on 7 GPUs.*--num_processes 14"):
-        hardware.check_seats(seats, may_share=False)
+        hardware.check_devices(device_infos, may_share=False)
 
 
 LOOPBACK = next(name for name in psutil.net_if_addrs() if name in ("lo", "lo0"))

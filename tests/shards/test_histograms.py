@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from disttrain.logs.probes.update_ratio import strides_within
 from disttrain.logs.record import Record
 from disttrain.logs.sinks.encoding import to_event
-from disttrain.shards import Place, Shard
+from disttrain.shards import Shard, ShardSpec
 from disttrain.shards.histograms import global_histograms
 from tests.event_logs import assert_histogram_of
 
 
 def histogram_of(*parts, scale=1.0):
-    shards = [Shard(Place("t", (part.numel(),), 0, part.numel(), True), part, scale) for part in parts]
+    shards = [Shard(ShardSpec("t", (part.numel(),), 0, part.numel(), True), part, scale) for part in parts]
     (histogram,) = global_histograms([shards])
     return histogram
 

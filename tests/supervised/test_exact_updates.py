@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from disttrain import ConfigurationError, Events, create_supervised_trainer
+from disttrain.guards import guard_of
 from tests.exactness import ALL, WINDOW, check_against_reference
 from tests.ranks import on_ranks
 from tests.support import (
@@ -131,7 +132,7 @@ def test_batches_and_windows_without_targets(ranks, loss_fn):
     x, y = ragged_data()
     y[2:8] = y[24:48] = -100
     trainer = check_against_reference(Net(), (x, y), adamw_with_groups, loss_fn, lr_scheduler=linear_decay)
-    assert trainer.state.skipped_updates == 2 and not trainer.guard.incidents
+    assert trainer.state.skipped_updates == 2 and not guard_of(trainer).incidents
 
 
 @pytest.mark.contract

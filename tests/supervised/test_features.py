@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from disttrain import Events
+from disttrain.guards import guard_of
 from disttrain.handlers import Checkpoint, TensorboardLogger
 from tests import features
 from tests.event_logs import read_log
@@ -46,7 +47,7 @@ def test_the_update_is_that_of_one_large_batch(ranks, kind):
     error = error_of(trainer, expected)
     assert error < 1e-5, error
     note_error("fp32", error)
-    for name, buffer in trainer.backend.inventory.buffers().items():
+    for name, buffer in trainer.backend.info.buffers().items():
         torch.testing.assert_close(buffer.cpu().double(), expected.buffers[name].double(), rtol=1e-5, atol=1e-6)
 
 
@@ -59,7 +60,9 @@ def test_a_nan_is_blamed_on_its_batch_and_leaves_no_trace(ranks, kind):
     reasons = record(trainer, "skip_reason")
     trainer.run(feature.loader((x, y)), max_epochs=EPOCHS)
     assert reasons == [None, "nonfinite", None] * 2
-    assert [(incident.stage, 37 in incident.indices) for incident in trainer.guard.incidents] == [("input", True)] * 2
+    assert [(incident.stage, 37 in incident.indices) for incident in guard_of(trainer).incidents] == [
+        ("input", True)
+    ] * 2
     assert (error := error_of(trainer, expected)) < 1e-5, error
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from disttrain import Events, NonFiniteError, create_supervised_trainer
+from disttrain.guards import guard_of
 from disttrain.handlers import SpikeGuard
 from tests.exactness import ALL
 from tests.layouts import BF16, CPU, DDP, DEVICES, FP16, MAIN, MAIN_DEVICES, SHIPPED, ZERO3_TIGHT
@@ -112,7 +113,7 @@ def test_blame_sees_into_a_compiled_model():
     model = Planted("forward")
     trainer = create_supervised_trainer(torch.compile(model, backend="eager"), sgd(model), planted_loss)
     trainer.run(loader_of(x, y))
-    assert [(found.stage, found.module) for found in trainer.guard.incidents] == [("forward", "faulty")]
+    assert [(found.stage, found.module) for found in guard_of(trainer).incidents] == [("forward", "faulty")]
 
 
 def test_a_mask_of_minus_infinity_is_not_blamed():
@@ -128,7 +129,7 @@ def test_a_mask_of_minus_infinity_is_not_blamed():
     model[0].load_state_dict({"weight": torch.tensor([[1.0], [-1.0]]), "bias": torch.zeros(2)})
     trainer = create_supervised_trainer(model, sgd(model), lambda y_pred, y: y_pred.mean())
     trainer.run(toy_batches([1]))
-    assert trainer.guard.incidents[0].module == "3"
+    assert guard_of(trainer).incidents[0].module == "3"
 
 
 @on_ranks(MAIN)
@@ -136,7 +137,7 @@ def test_a_fault_that_does_not_recur_is_said_to_be_unknown(ranks):
     trainer = toy_trainer(2)
     trainer.add_event_handler(Events.GRADIENTS_COMPUTED(once=1), lambda: trainer.gradients.scale_(math.nan))
     trainer.run(toy_batches([[1, 2]]), max_epochs=2)
-    assert trainer.guard.incidents[0].stage == "unknown" and trainer.weights.full("w").tolist() == [-1, -2]
+    assert guard_of(trainer).incidents[0].stage == "unknown" and trainer.weights.full("w").tolist() == [-1, -2]
 
 
 @on_ranks([*MAIN, FP16[1], FP16[5], *MAIN_DEVICES])
@@ -197,7 +198,7 @@ def test_the_spike_guard_skips_a_spike_and_names_its_batch(ranks):
     trainer.run(toy_batches(*batches))
     assert reasons == [None] * 5 + ["spike", None, None]
     assert trainer.weights.full("weight").item() == pytest.approx(1 - 7 * 1.1e-3)
-    (incident,) = trainer.guard.incidents
+    (incident,) = guard_of(trainer).incidents
     assert (incident.kind, incident.rank, incident.micro_batch) == ("spike", ranks.size - 1, 12 // ranks.size - 1)
 
 

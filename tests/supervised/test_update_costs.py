@@ -135,7 +135,7 @@ def test_the_step_goes_through_accelerate(ranks):
 
 def test_copies_to_a_device_do_not_block_and_the_window_stays_on_the_host():
     from disttrain.data import MicroBatch
-    from disttrain.supervised.recipe import Recipe
+    from disttrain.supervised.batch_adapter import BatchAdapter
 
     class Copies(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -148,8 +148,8 @@ def test_copies_to_a_device_do_not_block_and_the_window_stays_on_the_host():
         def forward(self, model_fn, x):
             return x
 
-    copies, waiting, recipe = [], MicroBatch(ragged_data(2), 0), Recipe(None, None, None)
-    recipe.split(waiting, seed=0, data_pass=0)
+    copies, waiting, adapter = [], MicroBatch(ragged_data(2), 0), BatchAdapter(None, None, None)
+    adapter.split(waiting, seed=0, data_pass=0)
     with Copies():
-        moved = recipe.predict(OnAnotherDevice(), waiting)
+        moved = adapter.predict(OnAnotherDevice(), waiting)
     assert copies == [{"non_blocking": True}] * 2 and moved.x.is_meta and waiting.x.is_cpu and waiting.y.is_cpu

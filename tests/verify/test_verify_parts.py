@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 
 from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer
 from disttrain.handlers import Checkpoint, TensorboardLogger
-from disttrain.runtime import dry_run
-from disttrain.shards import Place, Shard
+from disttrain.runtime import verifying
+from disttrain.shards import Shard, ShardSpec
 from disttrain.verify import dropout, plain, sketch
 from disttrain.verify.compare import compare
 from disttrain.verify.record import Request
@@ -25,7 +25,7 @@ from tests.verifying import against_one_process, record, verify_here
 
 
 def sketch_of(values, start=0, numel=None):
-    return sketch.sketch(Place("w", (numel or len(values),), start, len(values), True), values)
+    return sketch.sketch(ShardSpec("w", (numel or len(values),), start, len(values), True), values)
 
 
 @given(st.integers(1, 200) | st.integers(2000, 9000), st.lists(st.floats(0, 1), max_size=4), st.booleans())
@@ -47,10 +47,10 @@ def test_a_sketch_keeps_distances(numel):
 
 
 def test_a_shard_is_read_unscaled_and_dense():
-    place, values = Place("w", (3,), 0, 3, True), torch.tensor([0.0, 2, 4])
-    assert sketch.values_of(Shard(place, values.half(), scale=2)).tolist() == [0, 1, 2]
-    assert sketch.values_of(Shard(place, values.to_sparse())).tolist() == [0, 2, 4]
-    assert sketch.values_of(Shard(place, None)).tolist() == [0, 0, 0]
+    spec, values = ShardSpec("w", (3,), 0, 3, True), torch.tensor([0.0, 2, 4])
+    assert sketch.values_of(Shard(spec, values.half(), scale=2)).tolist() == [0, 1, 2]
+    assert sketch.values_of(Shard(spec, values.to_sparse())).tolist() == [0, 2, 4]
+    assert sketch.values_of(Shard(spec, None)).tolist() == [0, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -215,7 +215,7 @@ def test_an_overflow_in_one_run_is_put_down_to_precision():
 def test_a_global_batch_that_the_reference_cannot_make_is_refused():
     with pytest.raises(ConfigurationError, match="cannot make the global batch of 9"):
         record(train, Request(1, global_batches=3, batch_size=3))
-    assert dry_run.observer is None
+    assert verifying.observer is None
 
 
 def test_the_scripts_checkpoints_and_logs_are_neither_read_nor_written(tmp_path):

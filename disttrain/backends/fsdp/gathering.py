@@ -23,7 +23,7 @@ from disttrain.backends import torch_compat
 from disttrain.backends.fsdp.units import Unit, is_freed
 from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
 from disttrain.errors import ConfigurationError
-from disttrain.models.layers import has_max_norm
+from disttrain.models.stateful_layers import has_max_norm
 from disttrain.models.usage import Usage
 
 
@@ -36,9 +36,9 @@ class _Call:
     end: float = math.inf
 
 
-class Gathering:
-    def __init__(self, root: Unit, units: list[Unit], usage: Usage, tell: Callable[[str, str], None]) -> None:
-        self.tell = tell
+class FsdpGathering:
+    def __init__(self, root: Unit, units: list[Unit], usage: Usage, report: Callable[[str, str], None]) -> None:
+        self.report = report
         # Called before a unit gathers its weights to run.
         self.on_call: Callable[[Unit], None] = lambda unit: None
         self.weights: dict[Unit, list[Weight]] = {unit: [] for unit in units}
@@ -46,7 +46,7 @@ class Gathering:
         self.in_window = False
         # Whether to compare the gathered weights with the shards. That reads from the device.
         self.looks_for_edits = False
-        # What this rank has found, as (check, message). The backend has all ranks tell it.
+        # What this rank has found, as (check, message). The backend has all ranks stop for it.
         self.findings: set[tuple[str, str]] = set()
         self._root, self._usage = root, usage
         self._awaits_backward = False

@@ -4,7 +4,7 @@ import copy
 import functools
 import math
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,20 +16,19 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from disttrain.backends import masters
-from disttrain.backends.fsdp.gathering import Gathering
+from disttrain.backends.fsdp.gathering import FsdpGathering
 from disttrain.backends.fsdp.scalars import Scalars
 from disttrain.backends.fsdp.units import Unit
 from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
 from disttrain.backends.fsdp.wrapping import Wrapping
-from disttrain.backends.inventory import Inventory
-from disttrain.backends.model import ON_META_DEVICE, DistributedModel, LossFn, ModelFn, Progress
+from disttrain.backends.model import ON_META_DEVICE, DistributedModel, LossFn, ModelFn, UpdateStage
+from disttrain.backends.model_info import ModelInfo
+from disttrain.backends.optimizers import trainers_optimizers
 from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError
-from disttrain.models import replicas
 from disttrain.runtime import capacity, comm
-from disttrain.runtime.checks import Checks
+from disttrain.runtime.checks import Checks, is_due
 
 # The windows in which a pass is checked for edits of the weights. The check reads from the device.
-_CHECKED_WINDOWS = (1, 2, *(10**power for power in range(2, 9)))
 
 
 class Fsdp(DistributedModel):
@@ -37,19 +36,19 @@ class Fsdp(DistributedModel):
     # Through Accelerate, the inf-norm raises on a rank with an empty shard while the others hang.
     accelerate_clips = (2.0,)
 
-    def __init__(self, accelerator: Accelerator, inventory: Inventory) -> None:
-        super().__init__(accelerator, inventory)
-        if self.inventory.sparse:
+    def __init__(self, accelerator: Accelerator, info: ModelInfo) -> None:
+        super().__init__(accelerator, info)
+        if self.info.sparse:
             raise ConfigurationError(
-                f"FSDP cannot reduce the sparse gradient of {min(self.inventory.sparse)}. Set sparse=False, or use DDP."
+                f"FSDP cannot reduce the sparse gradient of {min(self.info.sparse)}. Set sparse=False, or use DDP."
             )
         self._refuse_unusual_parameters()
         self.clear_gradients()
-        self._scalars = Scalars(inventory, self.device)
+        self._scalars = Scalars(info, self.device)
         self.left_whole = set(self._scalars.parameters)
         with self._own_plugin() as plugin:
             self._configure(plugin)
-            wrapping = Wrapping(inventory)
+            wrapping = Wrapping(info)
             if plugin.transformer_cls_names_to_wrap is None:
                 plugin.transformer_cls_names_to_wrap = wrapping.block_classes()
             by_size = plugin.auto_wrap_policy is size_based_auto_wrap_policy
@@ -69,7 +68,7 @@ class Fsdp(DistributedModel):
         self._note_placement()
 
     def _refuse_unusual_parameters(self) -> None:
-        for name, module in self.inventory.modules.items():
+        for name, module in self.info.modules.items():
             if isinstance(module, torch.jit.ScriptModule) and list(module.parameters()):
                 raise ConfigurationError(
                     f"FSDP cannot shard {name or 'the model'}, which is TorchScript. Pass the module from before "
@@ -89,7 +88,7 @@ class Fsdp(DistributedModel):
         return self.accelerator.prepare(self.model)
 
     def _mixed_types(self, names: Iterable[str]) -> ConfigurationError:
-        examples = {self.inventory.parameters()[name].dtype: name for name in names}
+        examples = {self.info.parameters()[name].dtype: name for name in names}
         found = " and ".join(f"{name} is {dtype}" for dtype, name in examples.items())
         return ConfigurationError(
             f"FSDP needs one dtype for the parameters of a unit, but {found}. Give them one dtype, or use DDP."
@@ -122,7 +121,7 @@ class Fsdp(DistributedModel):
         self.usage.watch(self._scalars.parameters)
 
     def _forget_unfinished_update(self) -> None:
-        if self._progress is Progress.ACCUMULATING:
+        if self._progress is UpdateStage.ACCUMULATING:
             raise DisttrainError(
                 "An exception ended the last update halfway, and FSDP still holds its gradients. Build the model "
                 "anew, or start the script again; a Checkpoint then resumes it."
@@ -131,18 +130,20 @@ class Fsdp(DistributedModel):
     def _watch_weights(self, originals: dict[str, nn.Parameter]) -> None:
         """Make the sharded parameters, and the `originals` that they replaced, behave like whole ones."""
         self._windows = 0
-        self.gathering = Gathering(self._units[""], list(dict.fromkeys(self._units.values())), self.usage, self._tell)
+        self.gathering = FsdpGathering(
+            self._units[""], list(dict.fromkeys(self._units.values())), self.usage, self._tell
+        )
         self._weights: dict[str, Weight] = {}
         names = {unit: path for path, unit in self._units.items() if unit is not self._units[""]}
         self.gathering.on_call = lambda unit: self.calls.note(names[unit]) if unit in names else None
-        owners: dict[str, list[tuple[nn.Module, str]]] = {name: [self.inventory.owner(name)] for name in self.places}
-        for alias, name in self.inventory.aliases.items():
-            owners[name].append(self.inventory.owner(alias))
-        for name, place in self.places.items():
+        owners: dict[str, list[tuple[nn.Module, str]]] = {name: [self.info.owner(name)] for name in self.specs}
+        for alias, name in self.info.aliases.items():
+            owners[name].append(self.info.owner(alias))
+        for name, spec in self.specs.items():
             if name in self.left_whole:
                 continue
             unit = self._units[self._unit_of(name)]
-            self._weights[name] = Weight(self.gathering, unit, place, owners[name], originals[name])
+            self._weights[name] = Weight(self.gathering, unit, spec, owners[name], originals[name])
             self.gathering.weights[unit].append(self._weights[name])
         self.gathering.install(self.model)
 
@@ -173,7 +174,7 @@ class Fsdp(DistributedModel):
         policy = plugin.mixed_precision_policy
         if self.low_dtype is not None and policy.param_dtype == policy.reduce_dtype == self.low_dtype:
             # Sum gradients in fp32, as DDP does. BatchNorm cannot mix cast weights with its fp32 statistics.
-            cast = None if self.inventory.has_running_statistics else self.low_dtype
+            cast = None if self.info.has_running_statistics else self.low_dtype
             plugin.mixed_precision_policy = type(policy)(param_dtype=cast, reduce_dtype=torch.float32)
 
     def _find_units(self) -> dict[str, Unit]:
@@ -184,7 +185,7 @@ class Fsdp(DistributedModel):
         return max((unit for unit in self._units if not unit or path.startswith(f"{unit}.")), key=len)
 
     def _untied(self) -> set[str]:
-        return self.inventory.parameters().keys() - self.parameters.keys()
+        return self.info.parameters().keys() - self.parameters.keys()
 
     # An update
 
@@ -199,7 +200,7 @@ class Fsdp(DistributedModel):
                 self.gathering.reset()
 
     def _check_other_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
-        if optimizer in replicas.trainers_optimizers or not self.checks.is_on("optimizers"):
+        if optimizer in trainers_optimizers or not self.checks.is_on("optimizers"):
             return
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             if weight := weight_behind(parameter, Role.REPLACED):
@@ -219,10 +220,10 @@ class Fsdp(DistributedModel):
 
     def must_reduce_each_batch(self) -> str | None:
         trainable = set(self.trainable_names())
-        whole = sum(self.places[name].numel * self.master_dtype(name).itemsize for name in trainable)
+        whole = sum(self.specs[name].numel * self.master_dtype(name).itemsize for name in trainable)
         # Beside a trainable shard lie its gradient and, with Adam, two moments.
         held = sum(
-            shard.data.nbytes * (4 if shard.place.name in trainable else 1)
+            shard.data.nbytes * (4 if shard.spec.name in trainable else 1)
             for shard in self.weights()
             if shard.data is not None and shard.data.device.type == self.device.type
         )
@@ -238,7 +239,7 @@ class Fsdp(DistributedModel):
         self._windows += 1
         self.gathering.reset()
         self.gathering.in_window = True
-        self.gathering.looks_for_edits = self._windows in _CHECKED_WINDOWS and self.checks.is_on("weight_edits")
+        self.gathering.looks_for_edits = is_due(self._windows) and self.checks.is_on("weight_edits")
 
     def _call(self, model_fn: ModelFn, x: Any) -> Any:
         return self.gathering.forward(functools.partial(super()._call, model_fn, x))
@@ -261,11 +262,12 @@ class Fsdp(DistributedModel):
                 self._run_accumulation_hooks(weight)
         self._share_findings()
 
-    def clip_with_accelerate(self, limit: float, norm_type: float, others: Sequence[Tensor] = ()) -> Tensor | None:
+    @contextmanager
+    def clipping(self) -> Iterator[None]:
         # Private: Accelerate finds the model by comparing lists of parameters, which raises at any other model's.
         everything, self.accelerator._models = self.accelerator._models, [self.module]
         try:
-            return super().clip_with_accelerate(limit, norm_type, others)
+            yield
         finally:
             self.accelerator._models = everything
 

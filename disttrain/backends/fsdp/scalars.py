@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
-from disttrain.backends.inventory import Inventory
+from disttrain.backends.model_info import ModelInfo
 from disttrain.models.buffers import copy_from_first_rank
 from disttrain.models.loss_parameters import sum_gradients
 from disttrain.models.memory import reserve
@@ -13,15 +13,15 @@ from disttrain.runtime import comm
 
 
 class Scalars:
-    def __init__(self, inventory: Inventory, device: torch.device) -> None:
+    def __init__(self, info: ModelInfo, device: torch.device) -> None:
         self.parameters = {
             name: parameter
-            for name, parameter in inventory.parameters().items()
+            for name, parameter in info.parameters().items()
             if not parameter.ndim or not parameter.numel()
         }
         self._device = device
-        names = {name: name for name in self.parameters} | inventory.aliases
-        self._slots = [(inventory.owner(path), name) for path, name in names.items() if name in self.parameters]
+        names = {name: name for name in self.parameters} | info.aliases
+        self._slots = [(info.owner(path), name) for path, name in names.items() if name in self.parameters]
 
     @contextmanager
     def hidden(self) -> Iterator[None]:

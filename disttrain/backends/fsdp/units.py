@@ -15,7 +15,7 @@ from torch.distributed.fsdp import _runtime_utils as runtime
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
 from disttrain.backends import torch_compat
-from disttrain.backends.inventory import plain_name, uncompiled
+from disttrain.backends.model_info import plain_name, uncompiled
 
 Hook = Callable[..., None]
 

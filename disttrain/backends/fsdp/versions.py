@@ -16,7 +16,7 @@ from disttrain.backends.fsdp.units import Unit, Unit1, Unit2
 from disttrain.backends.fsdp.weights import Weight
 from disttrain.backends.precision import LOW_PRECISION
 from disttrain.errors import ConfigurationError
-from disttrain.models.layers import has_max_norm
+from disttrain.models.stateful_layers import has_max_norm
 from disttrain.runtime import comm
 
 _HOST = torch.device("cpu")
@@ -87,7 +87,7 @@ class Fsdp1(Fsdp):
     def _configure(self, plugin: Any) -> None:
         # Without this, parameters lose their names and optimizer groups.
         plugin.use_orig_params = True
-        for name, module in self.inventory.modules.items():
+        for name, module in self.info.modules.items():
             if has_max_norm(module) and any(p.requires_grad for p in module.parameters()):
                 raise ConfigurationError(
                     f"FSDP1 cannot train {name or 'the model'}, whose max_norm rescales its weight as it runs. "
@@ -145,12 +145,12 @@ class Fsdp1(Fsdp):
 
     def _untied(self) -> set[str]:
         # Each unit flattens a copy of its own, while the names still show one parameter.
-        units, aliases = self._units, self.inventory.aliases
+        units, aliases = self._units, self.info.aliases
         flattened = [path for path, name in aliases.items() if name not in self.left_whole]
         return {path for path in flattened if units[self._unit_of(path)] is not units[self._unit_of(aliases[path])]}
 
     def stepped_tensor(self, name: str) -> Tensor | None:
-        return self.parameters[name] if self.places[name].length else None
+        return self.parameters[name] if self.specs[name].length else None
 
 
 def _load_own_part(
@@ -158,5 +158,5 @@ def _load_own_part(
 ) -> None:
     """Let `load_state_dict` take whole weights."""
     value = state.get(prefix + attribute)
-    if isinstance(value, Tensor) and value.shape == weight.place.shape != weight.current().shape:
+    if isinstance(value, Tensor) and value.shape == weight.spec.shape != weight.current().shape:
         state[prefix + attribute] = weight.own_part(value)

@@ -27,7 +27,7 @@ from disttrain.backends.fsdp import operations
 from disttrain.backends.fsdp.units import Unit
 from disttrain.errors import ConfigurationError
 from disttrain.runtime.user_collectives import refusing_collectives
-from disttrain.shards import Place
+from disttrain.shards import ShardSpec
 
 _ALIASES = ("data", "detach")
 # DTensor would give a copy for these, in which an edit is lost.
@@ -54,16 +54,16 @@ class Host(Protocol):
 
     def hold(self, unit: Unit) -> None: ...
     def shard_changed(self, unit: Unit) -> None: ...
-    def tell(self, check: str, message: str) -> None: ...
+    def report(self, check: str, message: str) -> None: ...
 
 
 class Weight:
     """One parameter of the model, in all its forms."""
 
     def __init__(
-        self, host: Host, unit: Unit, place: Place, owners: list[tuple[nn.Module, str]], original: nn.Parameter
+        self, host: Host, unit: Unit, spec: ShardSpec, owners: list[tuple[nn.Module, str]], original: nn.Parameter
     ) -> None:
-        self.host, self.unit, self.place, self.name = host, unit, place, place.name
+        self.host, self.unit, self.spec, self.name = host, unit, spec, spec.name
         # Each module that holds it, and under which attribute. A tied weight has several.
         self.owners = owners
         self._hidden: Tensor | None = None
@@ -134,9 +134,9 @@ class Weight:
             return (self.shard.to_local() if isinstance(self.shard, DTensor) else self.shard).detach()
 
     def own_part(self, whole: Tensor) -> Tensor:
-        local, start = self.local(), self.place.start
+        local, start = self.local(), self.spec.start
         with _plain_classes([whole]):
-            return whole.detach().reshape(-1)[start : start + self.place.length].view(local.shape).to(local.device)
+            return whole.detach().reshape(-1)[start : start + self.spec.length].view(local.shape).to(local.device)
 
     def store(self, whole: Tensor) -> None:
         """Write an edited copy back. Elements of a rounded copy that did not change keep their precision."""
@@ -261,7 +261,7 @@ def _describe(function: Any, name: str, args: Any, kwargs: Any) -> Any:
     if name == "grad=" and isinstance(args[1], Marked):
         args = (args[0], _call(Tensor.detach, args[1:], {}))
     if weight.host.in_pass and tensor is weight.shard and operations.asks_for_size(name):
-        tensor = torch.empty(weight.place.shape, device="meta")
+        tensor = torch.empty(weight.spec.shape, device="meta")
     with torch._C.DisableTorchFunctionSubclass():
         return function(tensor, *args[1:], **kwargs)
 
@@ -278,7 +278,7 @@ def _gathered(tensor: Tensor) -> Tensor:
 def _constant(tensor: Tensor) -> Tensor:
     """For the check of the loss, which may not gather. It varies only the samples, so any fixed values serve."""
     weight = weight_behind(tensor, Role.SHARD)
-    return tensor if weight is None else torch.ones(weight.place.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor if weight is None else torch.ones(weight.spec.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def _follow_edit(tensor: Any) -> None:
@@ -346,7 +346,7 @@ def _on_shard1(function: Any, name: str, args: Any, kwargs: Any, source: Any) ->
     if name == "data":
         return weight.mark(_call(function, args, kwargs), role)
     shapes = {tensor.shape for tensor in nested.tensors((args, kwargs))}
-    if name == "data=" and role is Role.SHARD and args[1].shape == weight.place.shape != source.shape:
+    if name == "data=" and role is Role.SHARD and args[1].shape == weight.spec.shape != source.shape:
         return weight.store(args[1])
     if name == "data=":
         return _call(function, args, kwargs)
@@ -366,7 +366,7 @@ def _on_shard1(function: Any, name: str, args: Any, kwargs: Any, source: Any) ->
     if not is_right and role is Role.GRADIENT:
         weight.host.findings.add(("gradients", message))  # A rank without a piece has no gradient to use.
     elif not is_right:
-        weight.host.tell("weight_edits", message)
+        weight.host.report("weight_edits", message)
     try:
         result = _call(function, args, kwargs)
     except (RuntimeError, IndexError) as error:

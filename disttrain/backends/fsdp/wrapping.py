@@ -6,22 +6,22 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from disttrain.backends.inventory import Inventory, plain_name, uncompiled
+from disttrain.backends.model_info import ModelInfo, plain_name, uncompiled
 
 _TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
 
 class Wrapping:
-    def __init__(self, inventory: Inventory) -> None:
-        self._model = inventory.model
+    def __init__(self, info: ModelInfo) -> None:
+        self._model = info.model
         # A shared module has several paths.
         self._paths: dict[nn.Module, set[str]] = defaultdict(set)
         for path, module in self._model.named_modules(remove_duplicate=False):
             self._paths[module].add(plain_name(path))
         # The names of each tied parameter.
-        self._ties: dict[str, set[str]] = {name: {name} for name in inventory.aliases.values()}
-        for alias, name in inventory.aliases.items():
+        self._ties: dict[str, set[str]] = {name: {name} for name in info.aliases.values()}
+        for alias, name in info.aliases.items():
             self._ties[name].add(alias)
 
     def block_classes(self) -> list[str]:

@@ -38,7 +38,7 @@ _RELAYS = (
 )
 
 
-class Gathering:
+class ZeroGathering:
     def __init__(self, offload: Any, compiled: bool) -> None:
         self.in_our_backward = False
         self._offload, self._compiled = offload, compiled
@@ -151,7 +151,7 @@ class _OnRead(TorchFunctionMode):
 
 
 class _GatherOnRead(_OnRead):
-    def __init__(self, gathering: Gathering) -> None:
+    def __init__(self, gathering: ZeroGathering) -> None:
         super().__init__()
         self._gathering = gathering
         self.gathered: dict[Any, None] = {}

@@ -13,13 +13,13 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from disttrain.backends.model import DistributedModel, ModelFn, Progress
+from disttrain.backends.model import DistributedModel, ModelFn, UpdateStage
 from disttrain.backends.zero import precision as zero_precision
 from disttrain.backends.zero.edits import Edits
 from disttrain.backends.zero.order import ReductionOrder
 from disttrain.errors import ConfigurationError, RankMismatchError
-from disttrain.models import replicas
 from disttrain.runtime import comm
+from disttrain.runtime.checks import is_due
 from disttrain.shards import Shard
 
 
@@ -42,7 +42,7 @@ class Zero(DistributedModel):
 
     def check_model(self, stepped: set[str]) -> None:
         """Refuse a model that the engine could not run, if it were to step these parameters."""
-        if sparse := self.inventory.sparse & stepped:
+        if sparse := self.info.sparse & stepped:
             raise ConfigurationError(
                 f"ZeRO cannot reduce the sparse gradient of {min(sparse)}. Set sparse=False, or use DDP."
             )
@@ -68,22 +68,22 @@ class Zero(DistributedModel):
         self._unfilled.clear()
         self._locate_shards()
         for shard in self.weights(exact_weights):
-            place = shard.place
+            spec = shard.spec
             assert shard.data is not None
-            shard.data.copy_(exact_weights[place.name].reshape(-1)[place.start : place.start + place.length])
+            shard.data.copy_(exact_weights[spec.name].reshape(-1)[spec.start : spec.start + spec.length])
         self._watch_gradients()
         self.edits.forget()
         for earlier in earlier_masters:
-            if earlier.place.name in stepped:
-                (shard,) = self.weights([earlier.place.name])
-                if shard.place == earlier.place and shard.data is not None and earlier.data is not None:
+            if earlier.spec.name in stepped:
+                (shard,) = self.weights([earlier.spec.name])
+                if shard.spec == earlier.spec and shard.data is not None and earlier.data is not None:
                     shard.data.copy_(earlier.data)
         self.edits.forget()
         self._note_placement()
 
     def _stop_engine(self) -> list[Shard]:
         """Return copies of its master weights."""
-        masters = [Shard(s.place, s.data.clone()) for s in self.weights(self.stepped) if s.data is not None]
+        masters = [Shard(s.spec, s.data.clone()) for s in self.weights(self.stepped) if s.data is not None]
         self.reshard()
         self.module.destroy()
         self.accelerator.deepspeed_engine_wrapped = None
@@ -126,7 +126,7 @@ class Zero(DistributedModel):
 
     def _note_gradient(self, name: str) -> None:
         # Between its windows, another trainer's loss may pass through this model.
-        if not self._in_backward and (self.in_window or self._progress is not Progress.BETWEEN_UPDATES):
+        if not self._in_backward and (self.in_window or self._progress is not UpdateStage.BETWEEN_UPDATES):
             self._stray_gradient = name
 
     def _follow_freezing(self) -> None:
@@ -195,7 +195,7 @@ class Zero(DistributedModel):
         self.usage.used = self.usage.used_on_any_rank(usage_agrees)
         self._tell_of_missed_gradients()
         self.edits.sync()
-        if replicas.is_due(number):
+        if is_due(number):
             self.edits.check()
         return nullcontext()
 
@@ -217,7 +217,7 @@ class Zero(DistributedModel):
         chosen = self.trainable_names() if names is None else names
         scale = float(self.zero.loss_scale)
         return [
-            Shard(self.places[n], self._gradient(n) if self.stepped_tensor(n) is not None else None, scale)
+            Shard(self.specs[n], self._gradient(n) if self.stepped_tensor(n) is not None else None, scale)
             for n in chosen
         ]
 

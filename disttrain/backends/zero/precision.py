@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from disttrain.backends.inventory import uncompiled
+from disttrain.backends.model_info import uncompiled
 from disttrain.backends.precision import AutocastForward, LossScale, run_in
-from disttrain.models.layers import power_iteration_vectors
+from disttrain.models.stateful_layers import power_iteration_vectors
 from disttrain.nested import map_tensors
 
 

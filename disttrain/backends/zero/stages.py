@@ -9,16 +9,16 @@ import deepspeed
 import torch
 from torch import Tensor, nn
 
-from disttrain.backends.inventory import compile_in_place
 from disttrain.backends.model import LossFn, ModelFn
+from disttrain.backends.model_info import compile_in_place
 from disttrain.backends.zero.config import without_auto
 from disttrain.backends.zero.edits import FIX
 from disttrain.backends.zero.encoders import keep_encoders_plain
-from disttrain.backends.zero.gathering import Gathering, RefusingFreedWeights
+from disttrain.backends.zero.gathering import RefusingFreedWeights, ZeroGathering
 from disttrain.backends.zero.model import Zero
 from disttrain.backends.zero.order import FullOrder
 from disttrain.errors import ConfigurationError
-from disttrain.models.layers import has_max_norm
+from disttrain.models.stateful_layers import has_max_norm
 from disttrain.runtime import comm
 
 # How torch's messages show the shape of a parameter that ZeRO-3 has freed.
@@ -114,7 +114,7 @@ class Zero3(Zero):
             raise ConfigurationError(
                 f"{empty} has no elements, and ZeRO-3 cannot gather such a parameter. Make it a buffer, or use FSDP."
             )
-        for name, module in self.inventory.modules.items():
+        for name, module in self.info.modules.items():
             if isinstance(module, torch.jit.ScriptModule):
                 raise ConfigurationError(
                     f"{name or 'The model'} is TorchScript, which takes none of the hooks that ZeRO-3 gathers weights "
@@ -133,7 +133,7 @@ class Zero3(Zero):
     def _engine_started(self) -> None:
         self._runs = self.module.module
         compiled = any(module._compiled_call_impl is not None for module in self._runs.modules())
-        self._gathering = Gathering(self.zero.parameter_offload, compiled)
+        self._gathering = ZeroGathering(self.zero.parameter_offload, compiled)
         self._compare_calls(self.zero.parameter_offload)
         self._slice_versions = {name: self._slice_version(name) for name in self.parameters}
         self.note_gradient_buffers()
@@ -143,7 +143,7 @@ class Zero3(Zero):
 
     def _compare_calls(self, offload: Any) -> None:
         fetch = offload.pre_sub_module_forward_function
-        names = {module: path for path, module in self.inventory.modules.items() if path and self.inventory.slots[path]}
+        names = {module: path for path, module in self.info.modules.items() if path and self.info.slots[path]}
 
         @torch.compiler.disable
         def note_and_fetch(module: nn.Module) -> None:
@@ -197,7 +197,7 @@ class Zero3(Zero):
         if (version := self._slice_version(name)) != self._slice_versions[name]:
             self._slice_versions[name] = version
             return name in self.stepped
-        if written and not has_max_norm(self.inventory.owner(name)[0]):
+        if written and not has_max_norm(self.info.owner(name)[0]):
             self.checks.stop_alone(
                 "weight_edits", f"{name} was edited in the model. ZeRO-3 has sharded it, so the edit is lost. {FIX}"
             )

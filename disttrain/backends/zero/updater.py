@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from disttrain.backends.optimizers import trainers_optimizers
 from disttrain.backends.updater import Idle, Updater, WholeState
 from disttrain.backends.zero import config as zero_config
 from disttrain.backends.zero.model import Zero
 from disttrain.backends.zero.stages import Zero3
 from disttrain.errors import ConfigurationError, NonFiniteError
-from disttrain.models import replicas
 from disttrain.runtime import comm
 from disttrain.shards import Shard
 
@@ -47,7 +47,7 @@ class ZeroUpdater(Updater):
         """Return the names of the parameters that the engine will step."""
         backend = self.backend
         grouped = [name for group in self._groups for name in group]
-        stepped = {n for n in grouped if backend.parameters[n].requires_grad and all(backend.inventory.shapes[n])}
+        stepped = {n for n in grouped if backend.parameters[n].requires_grad and all(backend.info.shapes[n])}
         backend.check_model(stepped)
         if outside := set(backend.trainable_names()) - set(grouped):
             raise ConfigurationError(
@@ -63,11 +63,11 @@ class ZeroUpdater(Updater):
         return stepped
 
     def _build_engine(self, module: nn.Module) -> Any:
-        accelerator, inventory = self.backend.accelerator, self.backend.inventory
+        accelerator, info = self.backend.accelerator, self.backend.info
         plugin = accelerator.deepspeed_plugin
         shared, steps = plugin.deepspeed_config, accelerator.gradient_accumulation_steps
-        padded_size = sum(math.prod(shape) + 2 * comm.world.size for shape in inventory.shapes.values())
-        config = zero_config.for_engine(shared, inventory.model, padded_size, self.backend.precision)
+        padded_size = sum(math.prod(shape) + 2 * comm.world.size for shape in info.shapes.values())
+        config = zero_config.for_engine(shared, info.model, padded_size, self.backend.precision)
         plugin.deepspeed_config = plugin.hf_ds_config.config = config
         # Otherwise Accelerate tells the user that it replaced their accumulation, which the trainer decides alone.
         accelerator.gradient_accumulation_steps = config["gradient_accumulation_steps"]
@@ -79,7 +79,7 @@ class ZeroUpdater(Updater):
             # The next trainer in this process starts from the user's config again.
             plugin.deepspeed_config = plugin.hf_ds_config.config = shared
             accelerator.gradient_accumulation_steps = steps
-        replicas.trainers_optimizers.add(engine.optimizer.optimizer)
+        trainers_optimizers.add(engine.optimizer.optimizer)
         # The reference is weak, so that an older trainer does not keep the memory of an engine that was replaced.
         self._engine = weakref.ref(engine)
         return engine

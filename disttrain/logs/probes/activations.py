@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import nested
-from disttrain.backends.inventory import plain_name
+from disttrain.backends.model_info import plain_name
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events
 from disttrain.logs import tags

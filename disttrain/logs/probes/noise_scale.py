@@ -56,15 +56,14 @@ class NoiseScaleHandler(Probe):
         self.tag, self._smoothing = tag, smoothing
         # Running sums of the variance of one sample's gradient, and of the true gradient's squared norm.
         self._noise = self._signal = 0.0
-        # By a batch's position: its route, and the norms of the pieces of its gradient.
+        # By a batch's position: its reduction, and the norms of the pieces of its gradient.
         self._batches: dict[int, tuple[object, list[Tensor]]] = {}
         self._arrives_in_parts = False
 
     def check_run(self, trainer: Trainer) -> None:
-        assert trainer.feed is not None
         if isinstance(trainer.loss_fn, GlobalLoss):
             raise ConfigurationError(_JOINED)
-        if comm.world.size * trainer.feed.batches_per_rank < 2:
+        if comm.world.size * trainer.iterator.batches_per_rank < 2:
             raise ConfigurationError(
                 "NoiseScaleHandler compares the batches of an update, but there is only one. Use more ranks, or "
                 "halve the loader's batch size and pass gradient_accumulation_steps=2."
@@ -73,30 +72,26 @@ class NoiseScaleHandler(Probe):
     def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
         backend, self._batches, self._arrives_in_parts = trainer.backend, {}, False
 
-        def observe(gradient: Tensor) -> None:
+        def observe(gradient: Tensor | None) -> None:
             micro = trainer.state.micro_batch
-            if micro is not None and not micro.is_filler:
-                # A window that runs again has another route.
-                if self._batches.get(micro.position, (None,))[0] is not (route := trainer.step.passes.route):
-                    self._batches[micro.position] = route, []
+            if gradient is not None and micro is not None and not micro.is_filler:
+                # A window that runs again has another reduction.
+                if self._batches.get(micro.position, (None,))[0] is not (reduction := trainer.step.loss.reduction):
+                    self._batches[micro.position] = reduction, []
                 self._batches[micro.position][1].extend(LocalNorms([whole_shard(gradient)], 2).tensors)
 
         def check_parts() -> None:
             self._arrives_in_parts |= len(set(backend.usage.visited)) < len(backend.usage.visited)
 
-        if backend.usage.observer is not None:
-            raise ConfigurationError("A trainer takes one NoiseScaleHandler. Attach it once, to `A | B` if need be.")
-        backend.observe_gradients(observe)
-        cleanup.callback(backend.observe_gradients, None)
+        cleanup.enter_context(backend.observing_gradients(observe))
         cleanup.enter_context(trainer.add_event_handler(Events.BACKWARD_COMPLETED, check_parts))
 
     def measure(self, trainer: Trainer) -> Record:
         state, window = trainer.state, trainer.window
-        assert window is not None
-        if trainer.step.passes.route.joins:
+        if trainer.step.loss.reduction.joins:
             raise ConfigurationError(_JOINED)
         # What a backend shows is not yet divided by the ranks or by the loss scale.
-        factor = trainer.step.factor / (comm.world.size * trainer.backend.loss_scale.value())
+        factor = trainer.step.loss.factor / (comm.world.size * trainer.backend.loss_scale.value())
         shares = {micro.position: _share_of(micro, trainer) for micro in window.local_batches if not micro.is_filler}
         parts = [(shares[position], norms) for position, (_, norms) in self._batches.items() if shares[position]]
         read = iter(read_together([norm for _, norms in parts for norm in norms]))

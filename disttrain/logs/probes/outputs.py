@@ -116,7 +116,7 @@ class OptimizerParamsHandler(Reading):
 
     def read(self, engine: Engine, event_name: Any) -> Record:
         values = [group[self.param_name] for group in self.optimizer.param_groups]
-        optimizers = engine.step.updaters.optimizers if isinstance(engine, Trainer) else []
+        optimizers = engine.step.optimizers.plain if isinstance(engine, Trainer) else []
         if self.param_name == "lr" and self.optimizer in optimizers and event_name in _AFTER_THE_STEP:
             first = sum(len(earlier.param_groups) for earlier in optimizers[: optimizers.index(self.optimizer)])
             used = engine.state.learning_rates[first : first + len(values)]

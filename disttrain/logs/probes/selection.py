@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import backends, wording
-from disttrain.backends import DistributedModel, Parameters, parts
-from disttrain.backends.inventory import plain_name, refuse_wrapped
+from disttrain.backends import DistributedModel, Parameters, submodules
+from disttrain.backends.model_info import plain_name, refuse_wrapped
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.logs.tags import told_apart
@@ -31,7 +31,7 @@ def require_module(model: Any) -> nn.Module:
 def path_in(backend: DistributedModel, model: nn.Module) -> str | None:
     """Where `model` lies in the backend's model, as a prefix for names; None if it is no part of it."""
     unwrapped = {id(module) for name, module in model.named_modules() if not plain_name(name)}
-    found = (name for name, module in backend.inventory.modules.items() if id(module) in unwrapped)
+    found = (name for name, module in backend.info.modules.items() if id(module) in unwrapped)
     return next((f"{name}." if name else "" for name in found), None)
 
 
@@ -92,7 +92,9 @@ class Selection:
             parameters = next((found for found in trainers if found.backend is own.backend), own)
         else:
             around = (getattr(found.step, "backend", None) for found in (engine, *Engine.running))
-            others = [found for found in around if isinstance(found, DistributedModel)] + parts.owners_of(self._model)
+            others = [found for found in around if isinstance(found, DistributedModel)] + submodules.owners_of(
+                self._model
+            )
             candidates = [*trainers, *map(Parameters, others)]
             parameters = next((found for found in candidates if self._path_in(found) is not None), None)
         if parameters != self._parameters or not self._names:
@@ -117,14 +119,14 @@ class Selection:
     def _select(self) -> None:
         parameters = self._parameters
         if parameters is None:
-            parts.refuse_shards(self._model, "Pass the trainer's model, and choose with a whitelist.")
+            submodules.refuse_shards(self._model, "Pass the trainer's model, and choose with a whitelist.")
             refuse_wrapped(self._model)
             first = {id(parameter): name for name, parameter in self._model.named_parameters()}
             found = self._model.named_parameters(remove_duplicate=False)
             stored = {plain_name(name): first[id(parameter)] for name, parameter in found}
         else:
             prefix = self._path_in(parameters) or ""
-            everything = {name: name for name in parameters.by_name} | parameters.backend.inventory.aliases
+            everything = {name: name for name in parameters.by_name} | parameters.backend.info.aliases
             stored = {path.removeprefix(prefix): name for path, name in everything.items() if path.startswith(prefix)}
         asks = callable(self._whitelist)
         candidates = {shown: self._stand_in_for(name) if asks else None for shown, name in stored.items()}
@@ -149,7 +151,7 @@ class Selection:
         if (parameters := self._parameters) is None:
             real = self._model.get_parameter(name)
             return _stand_in(real.shape, real.dtype, real.requires_grad)
-        shape, dtype = parameters.place(name).shape, parameters.master_dtype(name)
+        shape, dtype = parameters.spec(name).shape, parameters.master_dtype(name)
         return _stand_in(shape, dtype, parameters.by_name[name].requires_grad)
 
     def names(self) -> list[str]:
@@ -174,7 +176,7 @@ class Selection:
         """By the name that is logged, the positions of its shards."""
         groups: dict[str, list[int]] = {}
         for index, shard in enumerate(shards):
-            shown = self._names[shard.place.name]
+            shown = self._names[shard.spec.name]
             if self._depth is not None:
                 shown = ".".join(shown.split(".")[:-1][: self._depth]) or shown
             groups.setdefault(shown, []).append(index)

@@ -4,14 +4,15 @@ import math
 import sys
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import psutil
 import torch
 
 from disttrain.engine import Collective
-from disttrain.events import Events, Priority
+from disttrain.events import Events, InnerEvents, Priority
+from disttrain.guards import guard_of
 from disttrain.logs import tags
 from disttrain.logs.probes.attempts import Attempts
 from disttrain.logs.probes.padding import Padding
@@ -52,6 +53,7 @@ class TrainingSignals:
             peak_flops or self._flops.take(None, peak_flops_of, backend.device, backend.precision)
         )
         self._counter: FlopCounter | None = None
+        self._counting = ExitStack()
         self._padding = Padding()
         self._waiting: Waiting | None = None
         undo.callback(self._stop_counting)
@@ -96,12 +98,19 @@ class TrainingSignals:
 
     def _start_counting(self) -> None:
         torch_compat.require_countable()
-        self._counter = FlopCounter(self._flops)
-        self._trainer.step.passes.around_computing = self._counter.counting
+        counter, step = FlopCounter(self._flops), self._trainer.step
+        self._counter = counter
+
+        def count(is_backward: bool) -> None:
+            step.phase.enter_context(counter.counting(is_backward))
+
+        for event in (InnerEvents.FORWARD_STARTED, InnerEvents.LOSS_STARTED, InnerEvents.BACKWARD_STARTED):
+            last, is_backward = event(priority=Priority.LAST), event is InnerEvents.BACKWARD_STARTED
+            self._counting.enter_context(self._trainer.add_event_handler(last, count, is_backward))
 
     def _stop_counting(self) -> None:
-        if self._counter is not None:
-            self._counter, self._trainer.step.passes.around_computing = None, nullcontext
+        self._counter = None
+        self._counting.close()
         if self._waiting is not None:
             self._waiting.close()
             self._waiting = None
@@ -115,7 +124,6 @@ class TrainingSignals:
         self._updates += 1
         self._samples += state.samples
         self._targets += state.targets
-        assert self._trainer.window is not None
         # A rank that waits for another's handlers does not wait for data.
         self._waited += state.data_seconds - self._trainer.window.waited_seconds
         # The time runs from the request for data to the step, so that evaluations and checkpoints do not dent the
@@ -147,7 +155,7 @@ class TrainingSignals:
             if not math.isnan(rate):  # The optimizer chooses that one itself.
                 scalars[f"{tags.LEARNING_RATE}/{tags.group(index)}"] = rate
         scalars[tags.SKIPPED_UPDATES] = state.skipped_updates
-        if (recovery := self._trainer.guard.recovery) is not None:
+        if (recovery := guard_of(self._trainer).recovery) is not None:
             scalars[tags.ROLLBACKS] = recovery.count(state.iteration)
         if state.skip_reason is None and options.max_grad_value is None:
             limit = options.max_grad_norm

@@ -119,8 +119,8 @@ class _Scalars(_TensorHandler):
                     values[name] = math.nan if moments.nonfinite else _FROM_MOMENTS[self._reduction](moments)
         else:
             for name, (index,) in groups.items():
-                if shards[index].place.numel:
-                    values[name] = float(self._reduction(whole(shards[index].place.name)))
+                if shards[index].spec.numel:
+                    values[name] = float(self._reduction(whole(shards[index].spec.name)))
         record.scalars |= {tag_for(self.tag, self._label, name): value for name, value in values.items()}
         return record
 

@@ -57,9 +57,9 @@ class UpdateRatioHandler(Probe):
     def begin(self, trainer: Trainer, cleanup: ExitStack) -> None:
         self._selection.locate(trainer)
         shards = trainer.step.parameters.weights(self._selection.trainable_names())
-        strides = strides_within([shard.place.numel for shard in shards], self._max_elements)
+        strides = strides_within([shard.spec.numel for shard in shards], self._max_elements)
         self._before = [
-            (Shard(shard.place, _sample(shard, stride).clone() if shard.place.owned else None), stride)
+            (Shard(shard.spec, _sample(shard, stride).clone() if shard.spec.owned else None), stride)
             for shard, stride in zip(shards, strides, strict=True)
         ]
         cleanup.callback(self._before.clear)
@@ -70,7 +70,7 @@ class UpdateRatioHandler(Probe):
         if not copies:
             return Record()
         sizes = global_norms(copies, 2)
-        after = trainer.step.parameters.weights([copy.place.name for copy in copies])
+        after = trainer.step.parameters.weights([copy.spec.name for copy in copies])
         for (copy, stride), shard in zip(self._before, after, strict=True):
             if copy.data is not None:
                 copy.data.sub_(_sample(shard, stride))
@@ -104,4 +104,4 @@ def strides_within(sizes: Sequence[int], budget: int) -> list[int]:
 
 def _sample(shard: Shard, stride: int) -> Tensor:
     assert shard.data is not None
-    return shard.data if stride == 1 else shard.data.reshape(-1)[-shard.place.start % stride :: stride]
+    return shard.data if stride == 1 else shard.data.reshape(-1)[-shard.spec.start % stride :: stride]

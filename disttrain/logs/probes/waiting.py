@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from disttrain.events import Events, Priority
+from disttrain.events import Events, InnerEvents, Priority
 from disttrain.logs import tags
 from disttrain.logs.probes.attempts import Attempts
 from disttrain.runtime import comm
@@ -26,8 +26,7 @@ class Waiting:
     """Create it on all ranks as an update starts. It has hooks until `close`."""
 
     def __init__(self, trainer: Trainer, attempts: Attempts) -> None:
-        assert trainer.window is not None
-        self._window, passes, backend = trainer.window, trainer.step.passes, trainer.backend
+        self._window, backend = trainer.window, trainer.backend
         self._device, self._attempts = backend.device, attempts
         # For each micro-batch and for the end of the window, the marks at which each stretch began and ended.
         self._stretches: list[list[tuple[Any, Any]]] = [[]]
@@ -37,17 +36,14 @@ class Waiting:
         self._called: Any = None
         self._gradient: Any = None
         self._undo = undo = ExitStack()
-        backend.usage.on_visit = self._note_gradient
-        undo.callback(setattr, backend.usage, "on_visit", None)
-        passes.on_backward_start, passes.on_backward_end = self._start_backward, self._end_backward
-        undo.callback(setattr, passes, "on_backward_start", None)
-        undo.callback(setattr, passes, "on_backward_end", None)
+        undo.enter_context(backend.observing_gradients(self._note_gradient))
+        undo.enter_context(trainer.add_event_handler(InnerEvents.BACKWARD_STARTED, self._start_backward))
         undo.enter_context(trainer.add_event_handler(Events.GRADIENTS_COMPUTED(priority=Priority.FIRST), self._end))
         if not backend.whole_weights:
             # A backend gathers in a hook of the module, or in a wrapper around it.
             for module in _hookable(backend.module.modules()):
                 undo.enter_context(module.register_forward_pre_hook(self._note_call, prepend=True))
-            for module in _hookable(backend.inventory.modules.values()):
+            for module in _hookable(backend.info.modules.values()):
                 undo.enter_context(module.register_forward_pre_hook(self._note_weights))
 
     def close(self) -> None:
@@ -68,10 +64,11 @@ class Waiting:
             self._stretches[-1].append((self._called, self._mark()))
             self._called = None
 
-    def _note_gradient(self) -> None:
+    def _note_gradient(self, _: object) -> None:
         self._gradient = self._mark()
 
-    def _start_backward(self) -> None:
+    def _start_backward(self, trainer: Trainer) -> None:
+        trainer.step.phase.callback(self._end_backward)
         # A sharded teacher makes the ranks meet within the forward pass.
         self._stretches[-1].append((self._served, comm.Service.waited_seconds))
         self._forwards.append(((self._ended, self._mark()), list(self._stretches[-1])))

@@ -8,7 +8,7 @@ from disttrain.engine import Engine
 from disttrain.logs.record import Record
 from disttrain.logs.sinks.backlog import Backlog, Entry
 from disttrain.logs.sinks.base import Sink
-from disttrain.logs.sinks.courier import Courier, deliver_after_runs
+from disttrain.logs.sinks.uploader import Uploader, deliver_after_runs
 from disttrain.runtime import comm
 from disttrain.wording import masked
 
@@ -21,20 +21,20 @@ class AccelerateSink(Sink):
     def __init__(self) -> None:
         self._accelerator: Accelerator | None = None
         self._backlog = Backlog(_WHERE)
-        self._courier: Courier | None = None
+        self._uploader: Uploader | None = None
         self._is_prompt = True
         self._have_failed: set[str] = set()
 
     def join(self, engine: Engine, leads: bool, undo: ExitStack) -> None:
         if leads:
             self._accelerator = engine.accelerator
-        deliver_after_runs(engine, lambda: self._courier, undo)
+        deliver_after_runs(engine, lambda: self._uploader, undo)
 
     def write(self, record: Record, step: int) -> None:
         if record.scalars and self._accelerator is not None and self._accelerator.trackers:
             self._backlog.add(step, Record(dict(record.scalars)))
-            self._courier = self._courier or Courier(_WHERE, self._deliver, every_seconds=0.5)
-            self._is_prompt = self._is_prompt and self._courier.wait(_PROMPT_SECONDS)
+            self._uploader = self._uploader or Uploader(_WHERE, self._deliver, every_seconds=0.5)
+            self._is_prompt = self._is_prompt and self._uploader.wait(_PROMPT_SECONDS)
 
     def _deliver(self) -> None:
         while entries := self._backlog.oldest(1):
@@ -55,6 +55,6 @@ class AccelerateSink(Sink):
                     comm.announce(f"the tracker {tracker.name} misses values ({reason:.200}); training goes on")
 
     def close(self) -> None:
-        courier, self._courier = self._courier, None
-        if courier is not None:
-            courier.close()
+        uploader, self._uploader = self._uploader, None
+        if uploader is not None:
+            uploader.close()

@@ -28,7 +28,7 @@ Span = list[Any]
 class DiskEvents:
     """An event is with the operating system when `append` returns."""
 
-    courier = None
+    uploader = None
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

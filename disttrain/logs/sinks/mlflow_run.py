@@ -7,8 +7,8 @@ from typing import Any
 from urllib.parse import urlparse
 
 from disttrain.logs.sinks.backlog import Entry
-from disttrain.logs.sinks.courier import Refused
 from disttrain.logs.sinks.tracker import Ending
+from disttrain.logs.sinks.uploader import Refused
 from disttrain.runtime import comm
 from disttrain.wording import masked
 

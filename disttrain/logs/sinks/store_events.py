@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
-from disttrain.logs.sinks.courier import Courier
 from disttrain.logs.sinks.event_file import PREFIX, Span, first_record, next_name, to_record
+from disttrain.logs.sinks.uploader import Uploader
 from disttrain.stores import RemotePath
 
 UPLOAD_SECONDS = 10.0
@@ -32,7 +32,7 @@ class _File:
 class StoreEvents:
     def __init__(self, folder: RemotePath) -> None:
         self._folder = folder
-        self.courier: Courier | None = None
+        self.uploader: Uploader | None = None
         self._files: dict[str, _File] = {}
         self._current = ""
         self._earlier: list[str] = []
@@ -40,14 +40,14 @@ class StoreEvents:
 
     def open(self) -> None:
         """As on a disk, the file comes with the first event."""
-        if self.courier is None:
+        if self.uploader is None:
             self._folder.mkdir()
             self._earlier = [path.name for path in self._folder.glob(f"{PREFIX}*")]
             (trial := self._folder / f".disttrain.{uuid.uuid4().hex[:8]}").write_bytes(b"")
             with suppress(OSError):  # Logs need no right to delete.
                 trial.unlink()
             self._current = ""
-            self.courier = Courier(str(self._folder), self._upload, UPLOAD_SECONDS)
+            self.uploader = Uploader(str(self._folder), self._upload, UPLOAD_SECONDS)
 
     def withdraw(self) -> None:
         with self._mutex:
@@ -108,6 +108,6 @@ class StoreEvents:
                     self._files.setdefault(posixpath.basename(name), _File(bytearray(data.tobytes()), sent=None))
 
     def close(self) -> None:
-        courier, self.courier = self.courier, None
-        if courier is not None:
-            courier.close()
+        uploader, self.uploader = self.uploader, None
+        if uploader is not None:
+            uploader.close()

@@ -17,11 +17,11 @@ from disttrain.events import Events, InnerEvents, Priority
 from disttrain.logs.record import Record
 from disttrain.logs.sinks.base import Sink
 from disttrain.logs.sinks.charts import layout_event
-from disttrain.logs.sinks.courier import deliver_after_runs
 from disttrain.logs.sinks.encoding import settings_event, to_event
 from disttrain.logs.sinks.event_file import DiskEvents, Span, events_in
 from disttrain.logs.sinks.store_events import StoreEvents
-from disttrain.runtime import comm, dry_run
+from disttrain.logs.sinks.uploader import deliver_after_runs
+from disttrain.runtime import comm, verifying
 from disttrain.stores import Location
 
 
@@ -53,7 +53,7 @@ class TensorboardSink(Sink):
         if leads:
             self._trainer = engine
         if isinstance(self._files, StoreEvents):
-            deliver_after_runs(engine, lambda: self._files.courier, undo)
+            deliver_after_runs(engine, lambda: self._files.uploader, undo)
         if engine.step.continues:
             undo.enter_context(engine.add_event_handler(InnerEvents.PREPARED, self._expect_start))
             undo.enter_context(engine.add_event_handler(Events.STARTED, self._catch_up))
@@ -79,7 +79,7 @@ class TensorboardSink(Sink):
             return
         self._has_run = True
         if restored is not None:
-            if dry_run.writes_logs():
+            if verifying.writes_logs():
                 self._files.send_again(restored.get("unsent", {}))
             self._restart(step, restored["spans"] if restored["step"] == step else [])
         elif first and step:
@@ -93,7 +93,7 @@ class TensorboardSink(Sink):
         self.flush()
 
     def _restart(self, step: int, spans: list[Span]) -> None:
-        if not dry_run.writes_logs():
+        if not verifying.writes_logs():
             return
         earlier: list[Event] = []
         for name, start, stop in spans:

@@ -11,8 +11,8 @@ from disttrain.logs import tags
 from disttrain.logs.record import Record
 from disttrain.logs.sinks.backlog import Backlog, Entry
 from disttrain.logs.sinks.base import Sink
-from disttrain.logs.sinks.courier import Courier, deliver_after_runs
-from disttrain.runtime import dry_run
+from disttrain.logs.sinks.uploader import Uploader, deliver_after_runs
+from disttrain.runtime import verifying
 
 _EVERY_SECONDS = 1.0
 _VALUES_PER_REQUEST = 1000
@@ -47,7 +47,7 @@ class TrackerSink(Sink):
     def __init__(self, tracker: Tracker) -> None:
         self._tracker, self._backlog = tracker, Backlog(tracker.name)
         self._run_id = uuid.uuid4().hex
-        self._courier: Courier | None = None
+        self._uploader: Uploader | None = None
         self._settings: dict[str, Any] | None = None
         # Until its first run has started, an engine that can resume may yet bring another run's name.
         self._awaited: Engine | None = None
@@ -58,9 +58,9 @@ class TrackerSink(Sink):
         self._written: dict[str, float] = {}
 
     def join(self, engine: Engine, leads: bool, undo: ExitStack) -> None:
-        deliver_after_runs(engine, lambda: self._courier, undo)
+        deliver_after_runs(engine, lambda: self._uploader, undo)
         if engine.step.continues:
-            self._awaited = engine if self._courier is None and engine not in Engine.running else None
+            self._awaited = engine if self._uploader is None and engine not in Engine.running else None
             first = Priority.FIRST
             undo.enter_context(engine.add_event_handler(Events.STARTED(priority=first), self._start))
             undo.enter_context(engine.add_event_handler(Events.ROLLED_BACK, self._tracker.expect_earlier_steps))
@@ -78,9 +78,9 @@ class TrackerSink(Sink):
         self._begin_delivering()
 
     def _begin_delivering(self) -> None:
-        if self._courier is None and dry_run.writes_logs():
+        if self._uploader is None and verifying.writes_logs():
             self._is_closing = False
-            self._courier = Courier(self._tracker.name, self._deliver, _EVERY_SECONDS)
+            self._uploader = Uploader(self._tracker.name, self._deliver, _EVERY_SECONDS)
 
     def describe(self, settings: dict[str, Any], step: int) -> None:
         self._settings = {name: value for name, value in settings.items() if not name.startswith(tags.MODULES)}
@@ -114,25 +114,25 @@ class TrackerSink(Sink):
             self._is_open = False
 
     def withdraw(self) -> None:
-        if self._courier is None:
+        if self._uploader is None:
             self._backlog = Backlog(self._tracker.name)
 
     def close(self) -> None:
         if self._backlog.oldest(1):
             self._begin_delivering()
-        courier, self._courier, self._is_closing = self._courier, None, True
-        if courier is not None:
-            courier.close()
+        uploader, self._uploader, self._is_closing = self._uploader, None, True
+        if uploader is not None:
+            uploader.close()
 
     def state_dict(self) -> dict[str, Any]:
         waiting = self._backlog.oldest(_VALUES_IN_A_CHECKPOINT)
         return {"run_id": self._run_id, "unsent": [[entry.step, entry.record.to_plain()] for entry in waiting]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._courier is not None or self._is_open or state["run_id"] == self._run_id:
+        if self._uploader is not None or self._is_open or state["run_id"] == self._run_id:
             return
         # What was logged before the run began, the first job has logged too.
         self._run_id, self._backlog = state["run_id"], Backlog(self._tracker.name)
-        if dry_run.writes_logs():
+        if verifying.writes_logs():
             for step, record in state["unsent"]:
                 self._backlog.add(step, Record.from_plain(record))

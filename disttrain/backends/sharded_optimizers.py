@@ -1,0 +1,188 @@
+"""Optimizers that step apart from a sharded backend, on tensors of their own that stand for the parameters.
+
+They need nothing of the backend but its shards, so they serve FSDP and ZeRO alike.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from disttrain.backends.references import attributes_of, redirect
+from disttrain.backends.step_counts import one_step_in_pieces
+from disttrain.backends.updater import Updater, WholeState
+from disttrain.errors import ConfigurationError
+from disttrain.runtime import comm
+from disttrain.shards import ShardSpec
+from disttrain.shards.routes import Routes, choose_owners
+
+# The elements of whole tensors that a rank steps at a time. It holds about six times as many while they travel.
+BUCKET_ELEMENTS = 2**24
+
+
+class _Apart(Updater):
+    def _adopt(self, before: WholeState | None) -> None:
+        if before is None:
+            before = WholeState.of(self.optimizer, self.parameters.by_name)
+            if before.state and not self.backend.whole_weights:
+                raise ConfigurationError(
+                    f"This {type(self.optimizer).__name__} has made its state from shards, which it cannot step here. "
+                    "Build it before the model's first trainer, or use one that makes its state in the first step."
+                )
+        self._groups: list[list[str]] = []
+        self._tensors: dict[str, nn.Parameter] = {}
+        self._take_groups(before.groups)
+        self._drop_state_of_tensors(self.states)
+        self._shard_state(before)
+        # A schedule-free optimizer moves the weights in these two.
+        for name in ("train", "eval"):
+            if callable(method := getattr(self.optimizer, name, None)):
+                setattr(self.optimizer, name, self._on_the_weights(method))
+
+    def _take_groups(self, added: list[list[str]]) -> None:
+        for group, names in zip(self.optimizer.param_groups[len(self._groups) :], added, strict=True):
+            self._tensors |= {name: self._tensor_for(name) for name in names}
+            tensors = [self._tensors[name] for name in names]
+            for parameter, tensor in zip(group["params"], tensors, strict=True):
+                vars(tensor).update(attributes_of(parameter))
+            redirect(self.optimizer, dict(zip(map(id, group["params"]), tensors, strict=True)))
+            group["params"][:] = tensors
+        self._groups += added
+
+    def _tensor_for(self, name: str) -> nn.Parameter:
+        raise NotImplementedError
+
+    def begin_update(self) -> None:
+        if len(self.optimizer.param_groups) > len(self._groups):
+            self._take_groups(self._names_in(self.optimizer.param_groups[len(self._groups) :]))
+
+    def group_names(self) -> list[list[str]]:
+        self.begin_update()
+        return self._groups
+
+    def _on_the_weights(self, method: Callable[..., Any]) -> Callable[..., None]:
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> None:
+            comm.meet(f"call the optimizer's {method.__name__}")
+            self.backend.reshard()
+            self._apply(functools.partial(method, *args, **kwargs), is_step=False)
+            self.backend.weights_changed()
+
+        return call
+
+    def step(self) -> None:
+        self._apply(self.optimizer.step, is_step=True)
+
+    def _apply(self, method: Callable[[], Any], is_step: bool) -> None:
+        raise NotImplementedError
+
+    def _local_part(self, name: str, tensor: Tensor) -> Tensor:
+        return tensor
+
+
+class ShardUpdater(_Apart):
+    """For an optimizer that treats each element alone. Its tensors share the memory of this rank's master weights."""
+
+    def _tensor_for(self, name: str) -> nn.Parameter:
+        if self.parameters.is_beside_the_backend(name):
+            return self.parameters.by_name[name]
+        (shard,) = self.parameters.weights([name])
+        assert shard.data is not None
+        return nn.Parameter(shard.data, requires_grad=shard.data.is_floating_point() or shard.data.is_complex())
+
+    def _stepped(self, name: str) -> Tensor | None:
+        return self._tensors[name] if self.spec(name).length else None
+
+    @torch.no_grad()
+    def _apply(self, method: Callable[[], Any], is_step: bool) -> None:
+        parameters = self.parameters
+        names = [name for name in self._tensors if self.spec(name).length]
+        names = [name for name in names if not parameters.is_beside_the_backend(name)]
+        masters = {shard.spec.name: shard.data for shard in parameters.weights(names) if shard.data is not None}
+        for name, master in masters.items():
+            if not self._tensors[name].is_set_to(master):  # FSDP allocates its shards anew as it starts.
+                self._tensors[name].data = master
+        for shard in parameters.gradients(filter(parameters.has_gradient, names)) if is_step else []:
+            tensor = self._tensors[shard.spec.name]
+            if shard.data is not None:
+                gradient = shard.data.to(tensor).view(tensor.shape)
+                tensor.grad = gradient if shard.scale == 1 else gradient / shard.scale
+        method()
+        for name, master in masters.items():
+            self._tensors[name].grad = None
+            if not self._tensors[name].is_set_to(master):  # The optimizer has assigned to `.data`.
+                master.copy_(self._tensors[name])
+
+
+class OwnerUpdater(_Apart):
+    """For an optimizer that needs whole tensors. Each tensor has one owner, which keeps its state and steps it.
+
+    Between steps, the optimizer's tensors have the parameters' shapes, but no values.
+    """
+
+    def _adopt(self, before: WholeState | None) -> None:
+        self._home = torch.device("cpu") if self.backend.is_offloaded else self.backend.device
+        self._owners: dict[str, int] = {}
+        self._loads = [0] * comm.world.size
+        super()._adopt(before)
+
+    @property
+    def holds_whole_tensors(self) -> bool:
+        return True
+
+    def _take_groups(self, added: list[list[str]]) -> None:
+        super()._take_groups(added)
+        parameters, trainable = self.parameters, set(self.parameters.trainable_names())
+        sizes = {name: parameters.spec(name).numel for names in added for name in names}
+        self._owners |= choose_owners({n: size for n, size in sizes.items() if n in trainable}, self._loads)
+        self._owners |= choose_owners({n: size for n, size in sizes.items() if n not in trainable}, self._loads[:])
+        dtypes = {name: parameters.master_dtype(name) for name in self._owners}
+        self._routes = Routes([parameters.spec(name) for name in self._owners], dtypes, self._owners, BUCKET_ELEMENTS)
+
+    def _tensor_for(self, name: str) -> nn.Parameter:
+        outline = self._outline(name)
+        return nn.Parameter(outline, requires_grad=outline.is_floating_point() or outline.is_complex())
+
+    def _outline(self, name: str) -> Tensor:
+        zero = torch.zeros((), dtype=self.parameters.master_dtype(name), device=self._home)
+        return zero.expand(self.parameters.spec(name).shape)
+
+    def spec(self, name: str) -> ShardSpec:
+        whole, is_owner = self.parameters.spec(name), self._owners[name] == comm.world.rank
+        return ShardSpec(name, whole.shape, 0, whole.numel if is_owner else 0, is_owner)
+
+    def _stepped(self, name: str) -> Tensor | None:
+        return self._tensors[name] if self._owners[name] == comm.world.rank else None
+
+    def speaker_of(self, names: list[str]) -> int:
+        return next((self._owners[name] for name in names if self.parameters.by_name[name].requires_grad), 0)
+
+    @torch.no_grad()
+    def _apply(self, method: Callable[[], Any], is_step: bool) -> None:
+        parameters, device = self.parameters, self.backend.device
+        with one_step_in_pieces(self.optimizer) as call:
+            # Every rank makes one call at least, so that its scheduler and the optimizer's own counts see a step.
+            has_called = False
+            for bucket in self._routes.buckets:
+                names = list(filter(parameters.has_gradient, bucket)) if is_step else bucket
+                if not names:
+                    continue
+                masters = parameters.weights(names)
+                sources = [masters, parameters.gradients(names)] if is_step else [masters]
+                own = self._fill(self._routes.collect(list(zip(*sources, strict=True)), device))
+                if own:
+                    call(method, own.values())
+                    has_called = True
+                self._routes.deliver(own, masters, device)
+                for name, tensor in own.items():
+                    tensor.grad, tensor.data = None, self._outline(name)
+            if not has_called:
+                call(method, [])
+
+    def _fill(self, wholes: dict[str, list[Tensor]]) -> dict[str, nn.Parameter]:
+        for name, (weight, *gradient) in wholes.items():
+            self._tensors[name].data = weight.to(self._home)
+            self._tensors[name].grad = gradient[0].to(self._home) if gradient else None
+        return {name: self._tensors[name] for name in wholes}

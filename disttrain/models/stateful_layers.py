@@ -1,0 +1,50 @@
+"""Layers whose forward pass changes their own state: `spectral_norm` and `Embedding(max_norm=)`."""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+
+
+def power_iteration_vectors(module: nn.Module) -> list[str]:
+    """The names of the buffers that `spectral_norm` keeps on this module, in its older or its newer form."""
+    # Private: the parametrization's class and buffers, and the table in which the older form is a hook.
+    if type(module).__name__ == "_SpectralNorm":
+        return [name for name in ("_u", "_v") if hasattr(module, name)]
+    hooks = [hook for hook in module._forward_pre_hooks.values() if type(hook).__name__ == "SpectralNorm"]
+    return [f"{hook.name}_{vector}" for hook in hooks for vector in "uv"]  # type: ignore[attr-defined]
+
+
+class PowerIteration:
+    """`spectral_norm` iterates once per forward pass. A window's micro-batches must start from the same vectors."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self.slots = [(module, name) for module in modules.values() for name in power_iteration_vectors(module)]
+        self._before: list[Tensor] = []
+        self._after: list[Tensor] = []
+
+    def begin_window(self) -> None:
+        self._before = self._after = [getattr(*slot).clone() for slot in self.slots]
+
+    def after_batch(self) -> None:
+        now = [getattr(*slot) for slot in self.slots]
+        # A micro-batch that did not call the layer leaves the result of one that did.
+        self._after = [
+            vector.where((vector != before).any(), after)
+            for vector, before, after in zip(now, self._before, self._after, strict=True)
+        ]
+        self.rewind()
+
+    def rewind(self) -> None:
+        self._put(self._before)
+
+    def end_window(self) -> None:
+        self._put(self._after)
+
+    def _put(self, vectors: list[Tensor]) -> None:
+        for slot, vector in zip(self.slots, vectors, strict=True):
+            getattr(*slot).copy_(vector)
+
+
+def has_max_norm(module: nn.Module) -> bool:
+    """Whether looking a row up rescales it. Those edits have a check and a fix of their own."""
+    return isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.max_norm is not None
