@@ -19,6 +19,8 @@ markdown_extensions:
   - pymdownx.superfences
   - toc: {permalink: true}
 
+hooks: [tools/messages.py]
+
 plugins:
   - search
   - mkdocstrings:

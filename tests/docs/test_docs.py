@@ -15,6 +15,7 @@ from tests import stores
 from tests.docs.manual import DOCS, PAGES, blocks_of, commands_of
 from tests.launching import ROOT, environment, launch_command, run
 from tests.support import loader_of
+from tools import messages
 
 # test_tutorial.py and test_migration.py run the first two, and the tests below the others.
 OWN_TESTS = ["tutorial.md", "migration.md", "stores.md", "development.md", "fine-tune.md", "find-a-nan.md"]
@@ -117,7 +118,7 @@ def test_links_lead_somewhere(page):
     prose = "".join(page.read_text(encoding="utf-8").split("```")[::2])
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
-        assert target.exists(), path
+        assert target.exists() or target == DOCS / messages.PAGE, path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]

@@ -1,6 +1,4 @@
-"""Each warning and error can be looked up in docs/messages.md."""
-
-import re
+"""Each warning and error can be looked up on the page that tools/messages.py generates."""
 
 import pytest
 import torch
@@ -11,9 +9,28 @@ from disttrain.handlers import Checkpoint
 from tests.docs.test_docs import what_the_reader_has
 from tools import messages
 
+SOURCE = '''
+def check(size):
+    """A docstring is not a message."""
+    advice = "Give a *smaller* batch instead."
+    html = "<p>Some words of a web page</p>"
+    raise ValueError(f"The size {size} is too large. {advice}")
+'''
 
-def test_the_page_is_current():
-    assert messages.PAGE.read_text(encoding="utf-8") == messages.page(), "Run python -m tools.messages"
+
+@pytest.fixture(scope="module")
+def page():
+    return messages.page()
+
+
+def test_a_new_folder_gets_a_section_with_its_messages(tmp_path):
+    folder = tmp_path / "package" / "new" / "deeper"
+    folder.mkdir(parents=True)
+    (folder / "module.py").write_text(SOURCE)
+    (tmp_path / "package" / "__init__.py").write_text("")
+    assert messages.page(tmp_path / "package").split("\n## ")[1:] == [
+        "`package.new`\n\n- Give a \\*smaller\\* batch instead.\n- The size … is too large. …\n"
+    ]
 
 
 def train(**changes):
@@ -44,9 +61,9 @@ MISTAKES = {
 
 @pytest.mark.filterwarnings("error::disttrain.DisttrainWarning")
 @pytest.mark.parametrize("mistake", MISTAKES)
-def test_six_words_of_a_real_message_find_it(mistake, tmp_path, monkeypatch):
+def test_six_words_of_a_real_message_find_it(mistake, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises((disttrain.DisttrainError, disttrain.DisttrainWarning)) as raised:
         MISTAKES[mistake]()
-    words, page = re.findall(r"\S+", str(raised.value)), messages.PAGE.read_text(encoding="utf-8")
+    words = str(raised.value).split()
     assert any(" ".join(words[start : start + 6]) in page for start in range(len(words) - 5)), raised.value
