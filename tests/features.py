@@ -1,7 +1,7 @@
 """Small scripts that go beyond one mean and one elementwise optimizer, each with its twin in plain float64 PyTorch."""
 
 import copy
-import math
+import itertools
 import os
 from dataclasses import dataclass, field
 from unittest.mock import patch
@@ -14,6 +14,7 @@ from torch.optim import lr_scheduler
 import disttrain
 from disttrain import create_supervised_trainer
 from disttrain.handlers import EMAHandler
+from tests.reference import copies_of, named_parameters, plain_updates
 from tests.support import CLASSES, FEATURES, Block, Net, loader_of, ragged_data, sgd, windows_of
 
 # 51 samples make three updates per epoch, the last one of 3 samples.
@@ -92,33 +93,25 @@ def in_plain_torch(kind, skipped=(), data=None):
     feature = kind()
     model = feature.model(0).double()
     loss_fn = feature.loss(model)
-    named = dict(model.named_parameters())
-    if isinstance(loss_fn, nn.Module):
-        named |= dict(loss_fn.double().named_parameters("loss_fn"))
+    named = named_parameters(model, loss_fn.double() if isinstance(loss_fn, nn.Module) else None)
     optimizers = feature.optimizers(model, loss_fn)
     feature.plain_start(model, optimizers)
-    expected, number = Expected({name: p.detach().clone() for name, p in named.items()}), 0
+    expected, numbers = Expected(copies_of(named)), itertools.count(1)
+
+    def loss_of(window):
+        return feature.plain_loss(model, loss_fn, window[0].double(), window[1])
+
     for epoch in range(1, EPOCHS + 1):
-        for x, y in windows_of(*data or ragged_data(), WINDOW):
-            if (number := number + 1) in skipped:
-                continue
-            for optimizer in optimizers:
-                optimizer.zero_grad()
-            loss = feature.plain_loss(model, loss_fn, x.double(), y)
-            terms = {n: t for n, t in loss.items() if not t.isnan()} if isinstance(loss, dict) else {"loss": loss}
-            total = terms.pop("loss") if "loss" in terms else sum(terms.values())
-            total.backward()
-            expected.losses.append(total.item())
-            expected.terms.append({name: term.item() for name, term in terms.items()})
-            expected.gradients.append({name: p.grad.clone() for name, p in named.items() if p.grad is not None})
-            expected.norms.append(nn.utils.clip_grad_norm_(named.values(), MAX_NORM).item())
-            rates = (group["lr"] for optimizer in optimizers for group in optimizer.param_groups)
-            expected.rates.append([math.nan if rate is None else rate for rate in rates])
-            for optimizer in optimizers:
-                optimizer.step()
+        windows = [window for window in windows_of(*data or ragged_data(), WINDOW) if next(numbers) not in skipped]
+        for update in plain_updates(named, optimizers, loss_of, windows, MAX_NORM):
+            expected.losses.append(update.loss)
+            expected.terms.append(update.terms)
+            expected.gradients.append(update.gradients)
+            expected.norms.append(update.grad_norm)
+            expected.rates.append(update.rates)
             feature.plain_after_step(model)
         feature.plain_after_epoch(epoch)
-    expected.weights = {name: p.detach() for name, p in named.items()}
+    expected.weights = copies_of(named)
     expected.buffers = dict(model.named_buffers())
     return expected
 

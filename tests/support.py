@@ -5,7 +5,6 @@ import math
 import re
 import warnings
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import pytest
 import torch
@@ -13,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from disttrain import DisttrainError, DisttrainWarning, Events, create_supervised_trainer
+from tests.reference import named_parameters, plain_updates
 
 FEATURES, CLASSES, TOKENS = 6, 5, 4
 
@@ -114,49 +114,24 @@ def toy_trainer(size=1, lr=1.0, **kwargs):
     return create_supervised_trainer(model, sgd(model, lr), lambda y_pred, y: y_pred.mean(), **kwargs)
 
 
-@dataclass
-class Update:
-    loss: float
-    grad_norm: float
-    # Before clipping; absent where plain PyTorch has none.
-    gradients: dict
-    # After the step.
-    weights: dict
-
-
-def reference_run(model, make_optimizer, loss_fn, windows, max_grad_norm=None, norm_type=2.0, max_grad_value=None,
-                  lr_scheduler=None, before_update=None):  # fmt: skip
-    """Train a float64 copy of `model` with one large batch per update. Call it before `model` is distributed."""
+def reference_run(model, make_optimizer, loss_fn, windows, lr_scheduler=None, before_update=None, **clipping):
+    """Train a float64 copy of `model` on these pairs (x, y). Call it before `model` is distributed."""
     model = copy.deepcopy(model).double()
     loss_fn = copy.deepcopy(loss_fn).double() if isinstance(loss_fn, nn.Module) else loss_fn
     optimizer = make_optimizer(model)
     scheduler = lr_scheduler and lr_scheduler(optimizer, len(windows))
     updates = []
-    for number, window in enumerate(windows, 1):
+
+    def loss_of(window):
         if before_update:
-            before_update(model, number)
+            before_update(model, len(updates) + 1)
         x, y = (part.double() if part.is_floating_point() else part for part in window)
-        model.zero_grad()
-        loss = loss_fn(model(x), y)
-        loss = loss["loss"] if isinstance(loss, dict) else loss
-        gradients, norm = {}, 0.0
-        if not loss.isnan():
-            loss.backward()
-            gradients = {n: p.grad.to_dense().clone() for n, p in model.named_parameters() if p.grad is not None}
-            flat = torch.cat([gradient.flatten() for gradient in gradients.values()])
-            norm = torch.linalg.vector_norm(flat, float(norm_type)).item()
-            for name, gradient in gradients.items():
-                gradient = model.get_parameter(name).grad = gradient.clone()
-                if max_grad_norm:
-                    gradient.mul_(min(1.0, max_grad_norm / (norm + 1e-6)))
-                if max_grad_value:
-                    gradient.clamp_(-max_grad_value, max_grad_value)
-            optimizer.step()
-            if scheduler:
-                scheduler.step()
-        updates.append(
-            Update(loss.item(), norm, gradients, {n: p.detach().clone() for n, p in model.named_parameters()})
-        )
+        return loss_fn(model(x), y)
+
+    for update in plain_updates(named_parameters(model), [optimizer], loss_of, windows, **clipping):
+        updates.append(update)
+        if scheduler and not math.isnan(update.loss):
+            scheduler.step()
     return updates
 
 

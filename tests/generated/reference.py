@@ -1,6 +1,7 @@
 """The script in plain PyTorch: one process, and one large batch per update. Nothing here comes from disttrain."""
 
 import copy
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from tests.generated.handlers import EVALUATED_UPDATE
 from tests.generated.models import TEACHERS_MOMENTUM
 from tests.generated.samples import sample
+from tests.reference import copies_of, named_parameters, plain_updates
 
 
 @dataclass
@@ -34,25 +36,22 @@ def train(script, epochs, evaluated_ids, dtype=torch.float64, batches=None):
         if handler.when == when:
             handler.edit(model, optimizer)
 
-    expected = Expected(_weights(model, loss_fn))
+    def loss_of(ids):
+        fire("ITERATION_STARTED")
+        if model.has_teacher and not any(expected.losses):
+            model.teachers = []
+            model.teachers = [copy.deepcopy(model).requires_grad_(False)]
+        return _loss(script, model, loss_fn, batches[len(expected.losses)] if batches else [ids], dtype)
+
+    named, limit = named_parameters(model, loss_fn), script.kind("optimizer").max_grad_norm
+    expected = Expected(copies_of(named))
     fire("before_run")
     for windows in epochs:
-        for ids in windows:
-            fire("ITERATION_STARTED")
-            if model.has_teacher and not any(expected.losses):
-                model.teachers = []
-                model.teachers = [copy.deepcopy(model).requires_grad_(False)]
-            model.zero_grad()
-            optimizer.zero_grad()
-            loss = _loss(script, model, loss_fn, batches[len(expected.losses)] if batches else [ids], dtype)
-            if loss.isnan():
-                expected.losses.append(None)
-            else:
-                expected.losses.append(loss.item())
-                loss.backward()
-                fire("GRADIENTS_COMPUTED")
-                _clip(optimizer, script.kind("optimizer").max_grad_norm)
-                optimizer.step()
+        for update in plain_updates(
+            named, [optimizer], loss_of, windows, limit, before_clipping=lambda: fire("GRADIENTS_COMPUTED")
+        ):
+            expected.losses.append(None if math.isnan(update.loss) else update.loss)
+            if expected.losses[-1] is not None:
                 if per == "update":
                     scheduler.step()
                 fire("STEP_COMPLETED")
@@ -66,7 +65,7 @@ def train(script, epochs, evaluated_ids, dtype=torch.float64, batches=None):
         fire("EPOCH_COMPLETED")
         if per == "epoch":
             scheduler.step()
-    expected.weights = _weights(model, loss_fn)
+    expected.weights = copies_of(named)
     return expected
 
 
@@ -85,15 +84,6 @@ def _loss(script, model, loss_fn, batches, dtype):
     return loss + model.penalty if model.has_penalty else loss
 
 
-def _clip(optimizer, limit):
-    if limit is None:
-        return
-    gradients = [p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
-    norm = torch.cat([gradient.to_dense().flatten() for gradient in gradients]).norm()
-    for gradient in gradients:
-        gradient.mul_(min(1.0, limit / (norm.item() + 1e-6)))
-
-
 @torch.no_grad()
 def _mean_square_output(script, model, ids, dtype):
     modes = {module: module.training for module in model.modules()}
@@ -101,10 +91,3 @@ def _mean_square_output(script, model, ids, dtype):
     for module, training in modes.items():
         module.training = training
     return result
-
-
-def _weights(model, loss_fn):
-    named = dict(model.named_parameters())
-    if isinstance(loss_fn, nn.Module):
-        named |= dict(loss_fn.named_parameters("loss_fn"))
-    return {name: parameter.detach().clone() for name, parameter in named.items()}

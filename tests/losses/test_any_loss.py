@@ -1,6 +1,7 @@
 """A loss as people write it gives the update of the whole batch, with all of the trainer's features."""
 
 import copy
+import functools
 import math
 import random
 
@@ -19,6 +20,7 @@ from tests.event_logs import read_log
 from tests.exactness import WINDOW, check_against_reference
 from tests.layouts import CPU, DDP, FSDP, FSDP1, MAIN, ZERO1, ZERO2, ZERO3, Layout
 from tests.ranks import on_ranks
+from tests.reference import named_parameters, plain_updates
 from tests.support import CLASSES, Net, distance, loader_of, ragged_data, record, sgd, stops, told, weights_of
 
 pytestmark = pytest.mark.per_backend
@@ -80,14 +82,10 @@ def test_it_is_exact(ranks, loss):
 
 def plain_run(model, loss_of, windows, extra=(), rate=0.1):
     """`loss_of(model, window)` in float64. Returns the losses, and the last weights."""
-    model, losses = copy.deepcopy(model).double(), []
+    model = copy.deepcopy(model).double()
     optimizer = torch.optim.SGD([*model.parameters(), *extra], rate)
-    for window in windows:
-        optimizer.zero_grad()
-        losses.append(loss_of(model, window))
-        losses[-1].backward()
-        optimizer.step()
-    return [loss.item() for loss in losses], dict(model.named_parameters())
+    updates = list(plain_updates(named_parameters(model), [optimizer], functools.partial(loss_of, model), windows))
+    return [update.loss for update in updates], updates[-1].weights
 
 
 def check(model, loss_fn, data, expected, steps, **options):

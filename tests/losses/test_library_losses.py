@@ -12,6 +12,7 @@ from disttrain import create_supervised_trainer
 from tests import third_party
 from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO1, ZERO2, ZERO3
 from tests.ranks import on_ranks
+from tests.reference import named_parameters, plain_updates
 from tests.support import distance, loader_of, record, weights_of
 
 SAMPLES, WINDOW, CLASSES = 20, 8, 3
@@ -94,18 +95,17 @@ def script(name):
 def check(model, loss_fn, loader, windows):
     """Against one large batch in float32, since several of these losses refuse float64."""
     plain, plain_loss = copy.deepcopy((model, loss_fn))
-    optimizer, expected = torch.optim.SGD([*plain.parameters(), *plain_loss.parameters()], 0.05), []
+    optimizer = torch.optim.SGD([*plain.parameters(), *plain_loss.parameters()], 0.05)
     start = copy.deepcopy(plain.state_dict())
-    for x, y in windows:
-        optimizer.zero_grad()
-        expected.append(plain_loss(plain(x), y))
-        expected[-1].backward()
-        optimizer.step()
+    updates = plain_updates(
+        named_parameters(plain), [optimizer], lambda pair: plain_loss(plain(pair[0]), pair[1]), windows
+    )
+    expected = [update.loss for update in updates]
     optimizer = torch.optim.SGD([*model.parameters(), *loss_fn.parameters()], 0.05)
     trainer = create_supervised_trainer(model, optimizer, loss_fn, gradient_accumulation_steps=4 // loader.ranks)
     losses = record(trainer, "loss")
     trainer.run(loader)
-    assert losses == pytest.approx([loss.item() for loss in expected], rel=1e-4, abs=1e-6)
+    assert losses == pytest.approx(expected, rel=1e-4, abs=1e-6)
     found = {name: weight for name, weight in weights_of(trainer).items() if name in start}
     assert distance(found, plain.state_dict()) < 1e-4 * distance(start, plain.state_dict()) + 3e-7
 
