@@ -21,7 +21,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 
 from benchmarks.traffic import counting_traffic
 from disttrain import create_accelerator
-from disttrain.checkpoint import tensors
+from disttrain.checkpoint import dcp_format
 from disttrain.checkpoint.saving import PendingSave, Saver
 from disttrain.runtime import comm, torch_compat
 
@@ -67,7 +67,7 @@ def _stand_in_for_the_other_writers(saver: Saver, snapshot: PendingSave, everyon
     global _seconds_of_simulation
     began = time.process_time()
     for rank, (blocks, _) in enumerate(everyone[1:], 1):
-        (saver._folder.unfinished(snapshot.position) / tensors.file_of_rank(rank)).write_bytes(b"")
+        (saver._folder.unfinished(snapshot.position) / dcp_format.file_of_rank(rank)).write_bytes(b"")
         sharded = (block for block in blocks if block.sizes != block.shape)
         blocks[:] = [block._replace(offsets=(rank * block.sizes[0], *block.offsets[1:])) for block in sharded]
     _seconds_of_simulation += time.process_time() - began

@@ -14,12 +14,12 @@ from disttrain.wording import shown
 # One slash is enough, since Path("s3://x") has already dropped the other. One letter is a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:(:|[/\\])")
 _WHOLE_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+://.+")
-# What a user may pass as a location.
-GIVEN = (str, os.PathLike, RemotePath)
+# The types that a user may pass as a location.
+PATH_TYPES = (str, os.PathLike, RemotePath)
 
 
 def local_path(name: str, value: Any) -> Path:
-    """Expand `~`, and fix the place now, so that a later `chdir` moves nothing. `name` is the argument's."""
+    """Expand `~`, and make the path absolute now, so that a later `chdir` moves nothing. `name` is the argument's."""
     if not isinstance(value, (str, os.PathLike)) or _URL.match(os.fspath(value)):
         raise ConfigurationError(
             f"{name} must be the path of a local or mounted folder or file, but is {shown(value)}."
@@ -45,7 +45,7 @@ def typed_location(name: str, value: Any) -> Location:
 def _at_a_url(name: str, value: Any) -> Location | None:
     if isinstance(value, RemotePath):
         return value
-    if not isinstance(value, GIVEN) or not _URL.match(text := str(value)):
+    if not isinstance(value, PATH_TYPES) or not _URL.match(text := str(value)):
         return None
     if not isinstance(value, str) or not _WHOLE_URL.fullmatch(text):
         raise ConfigurationError(
@@ -57,7 +57,7 @@ def _at_a_url(name: str, value: Any) -> Location | None:
 
 
 def require_replaceable(path: Location, mark: str) -> None:
-    """Before a file is written: one that is there must be ours, which its `mark` shows."""
+    """Raise if a file is there that we did not write, which its `mark` would show."""
     if path.is_file() and (content := path.read_bytes()) and mark.encode() not in content:
         raise ConfigurationError(
             f"{path} exists, and disttrain did not write it. Move it away, or choose another name."

@@ -1,4 +1,4 @@
-"""A place in an object store, with the few methods of `Path` that disttrain uses. fsspec's clients do the work."""
+"""A path in an object store, with the few methods of `Path` that disttrain uses. fsspec's clients do the work."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ class StoreError(OSError):
 
 
 def _answer_of(request: Callable[[], Any], seconds: float) -> Any:
-    """Each client has exceptions of its own, few of them are an OSError, and some hold a URL with its password."""
+    """Make a request with a time limit, and raise any failure as a `StoreError`.
+
+    Each client has exceptions of its own, few of them are an OSError, and some hold a URL with its password.
+    """
     answer: Future[Any] = Future()
 
     def ask() -> None:
@@ -70,7 +73,7 @@ class RemotePath:
 
     @classmethod
     def of(cls, name: str, url: str) -> RemotePath:
-        """`name` is the argument's."""
+        """Open `url`. An error calls it `name`."""
         # Cloudflare's R2 takes only uploads in parts of one size.
         options = {"fixed_upload_size": True} if url.startswith(("s3://", "s3a://")) else {}
         try:
@@ -138,14 +141,14 @@ class RemotePath:
         return int(self._ask("size", self.key))
 
     def iterdir(self) -> list[RemotePath]:
-        """A folder without objects does not exist, so it is empty."""
+        """List the folder. One without objects does not exist, and counts as empty."""
         with suppress(FileNotFoundError):
             keys = {key.rstrip("/") for key in self._ask("ls", self.key, detail=False, size=_LISTING_BYTES)}
             return sorted(self / posixpath.basename(key) for key in keys - {self.key})
         return []
 
     def glob(self, pattern: str) -> list[RemotePath]:
-        """Among the folder's own entries. Unlike fsspec's, it takes brackets in the folder's name as text."""
+        """Match the folder's own entries. Unlike fsspec's, this takes brackets in the folder's name as text."""
         return [path for path in self.iterdir() if fnmatch.fnmatchcase(path.name, pattern)]
 
     def objects(self) -> list[str]:
@@ -177,7 +180,7 @@ class RemotePath:
             self._ask("rm_file", self.key)
 
     def copy(self, target: RemotePath) -> None:
-        """Within the store, without a download. It returns once the copy is whole."""
+        """Copy within the store, without a download, and return once the copy is whole."""
         size = self.size()
         deadline = time.monotonic() + _seconds_for(size)
         self._ask("cp_file", self.key, target.key, size=size)
@@ -188,12 +191,12 @@ class RemotePath:
             time.sleep(0.2)
 
     def replace(self, target: RemotePath) -> None:
-        """For a moment both exist."""
+        """Move the object. For a moment both exist."""
         self.copy(target)
         self.unlink()
 
     def abort_uploads(self, prefix: str) -> None:
-        """S3 keeps the parts of an upload that a kill cut short, and bills for them, although no listing shows them."""
+        """Delete the parts of uploads that a kill cut short. S3 bills for them, although no listing shows them."""
         if not hasattr(self.client, "call_s3"):
             return
         bucket, key, _ = self.client.split_path(f"{self.key}/{prefix}")

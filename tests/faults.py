@@ -171,8 +171,8 @@ FAULTS = [
     ),
     Fault(
         "A resume starts the scheduler anew",
-        "optim/schedule_part.py",
-        "self._schedule.restore(stored.state[self._entry])",
+        "optim/schedule.py",
+        'timing.load_state(self._scheduler, saved["state"])',
         "pass",
         "cpu-1",
         "checkpoint/test_resume.py optim",
@@ -187,7 +187,7 @@ FAULTS = [
     ),
     Fault(
         "The last healthy checkpoint is pruned",
-        "checkpoint/retention.py",
+        "checkpoint/folder.py",
         "kept.add(max(healthy - 1, 0))",
         "pass",
         "cpu-1",

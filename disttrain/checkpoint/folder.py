@@ -1,17 +1,19 @@
-"""A folder of checkpoints: their names, and how they come and go. Only rank 0 changes it."""
+"""A folder of checkpoints: how they are named, committed and deleted. Only rank 0 changes it."""
 
 from __future__ import annotations
 
 import errno
 import itertools
+import math
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from disttrain.checkpoint.manifest import MANIFEST, OUR_FILES, read_manifest
-from disttrain.checkpoint.retention import Retention
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 from disttrain.stores import Location, RemotePath
@@ -45,6 +47,38 @@ def position_of_path(path: Location) -> CheckpointId:
     return position
 
 
+@dataclass(frozen=True)
+class Retention:
+    """Which of a folder's checkpoints stay after a save."""
+
+    keep_last: int | None = None
+    keep_best: int = 0
+    # The last update whose weights are known to be healthy, and whether the run may yet roll back to it.
+    healthy_until: float = math.inf
+    may_roll_back: bool = False
+    # Keep the last healthy checkpoint, and the first one after it.
+    keeps_healthy: bool = False
+    keeps_successor: bool = False
+
+    def survivors(self, iterations: Sequence[int], scores: Sequence[float | None]) -> set[int]:
+        """Return the indices of the checkpoints that stay. They are given oldest first."""
+        indices = range(len(iterations))
+        if self.keep_last is None:
+            return set(indices)
+        kept = set(indices[-self.keep_last :])
+        healthy = sum(iteration <= self.healthy_until for iteration in iterations)
+        if self.keeps_healthy:
+            # Without a healthy one, the oldest is the best hope.
+            kept.add(max(healthy - 1, 0))
+        if self.keeps_successor:
+            kept.add(healthy)
+        # The best must still be there if a rollback deletes everything from any doubtful checkpoint on.
+        for end in range(healthy if self.may_roll_back else len(iterations), len(iterations) + 1):
+            scored = [(-score, index) for index, score in enumerate(scores[:end]) if score is not None]
+            kept.update(index for _, index in sorted(scored)[: self.keep_best])
+        return kept.intersection(indices)
+
+
 class _Folder(Generic[P]):
     """A save is `begin`, the files in `unfinished`, of which the manifest is the last, and `commit`."""
 
@@ -73,8 +107,8 @@ class _Folder(Generic[P]):
             return
         scores = self._scores()
         kept = retention.survivors([position_of_path(path).iteration for path in scores], list(scores.values()))
-        for place, path in enumerate(scores):
-            if place in kept or path in self._reported:
+        for index, path in enumerate(scores):
+            if index in kept or path in self._reported:
                 continue
             if self._is_all_ours(path):
                 self._discard(path)
@@ -82,8 +116,8 @@ class _Folder(Generic[P]):
                 self._reported.add(path)
                 comm.announce(f"keeping {path}, since it is a link or holds files that disttrain did not write")
 
-    def give_up_after(self, position: CheckpointId) -> None:
-        """The newest go first, so that a kill leaves a run that once existed."""
+    def delete_after(self, position: CheckpointId) -> None:
+        """Delete all later checkpoints. The newest go first, so that a kill leaves a run that once existed."""
         for path in reversed(self.checkpoints()):
             if position_of_path(path) <= position:
                 return
@@ -92,19 +126,19 @@ class _Folder(Generic[P]):
             else:
                 comm.announce(f"renamed {path.name} to {self.set_aside(path).name}")
 
-    def _name_for_a_damaged(self, damaged: P) -> P:
+    def _free_name_for(self, damaged: P) -> P:
         names = (self.path / f"{damaged.name}{_DAMAGED}{f'-{n}' if n > 1 else ''}" for n in itertools.count(1))
         return next(path for path in names if not path.exists())
 
     def set_aside(self, damaged: P) -> P:
-        """Keep it for a look, under a name that neither blocks a new save nor counts towards `keep_last`."""
+        """Rename a checkpoint, so that it neither blocks a new save nor counts towards `keep_last`."""
         raise NotImplementedError
 
     def _is_all_ours(self, checkpoint: P) -> bool:
         raise NotImplementedError
 
     def _discard(self, checkpoint: P) -> None:
-        """A kill must never leave half a checkpoint that looks like one."""
+        """Delete a checkpoint, such that a kill never leaves half of it looking complete."""
         raise NotImplementedError
 
 
@@ -135,7 +169,7 @@ class DiskFolder(_Folder[Path]):
         return [path.stem for path in left if path.suffix == _UNFINISHED]
 
     def set_aside(self, damaged: Path) -> Path:
-        return damaged.rename(self._name_for_a_damaged(damaged))
+        return damaged.rename(self._free_name_for(damaged))
 
     def _is_all_ours(self, checkpoint: Path) -> bool:
         return not checkpoint.is_symlink() and set(checkpoint.iterdir()) == set(_our_files(checkpoint))
@@ -147,12 +181,12 @@ class DiskFolder(_Folder[Path]):
 class StoreFolder(_Folder[RemotePath]):
     """A store cannot rename, so a checkpoint counts once its manifest is there.
 
-    While one is written or deleted, an empty object `NAME.partial` lies beside it. That tells the remains of a kill,
-    which are deleted, from a checkpoint that has lost its manifest, which is damaged.
+    While one is written or deleted, an empty object `NAME.partial` lies beside it. That distinguishes the remains
+    of a kill, which are deleted, from a checkpoint that has lost its manifest, which is damaged.
     """
 
     def _listing(self) -> tuple[dict[CheckpointId, list[str]], set[CheckpointId]]:
-        """Each checkpoint's own files, and those that are marked."""
+        """List each checkpoint's own files, and the checkpoints that are marked as partial."""
         files: dict[CheckpointId, list[str]] = {}
         marked = set()
         for key in self.path.objects():
@@ -198,7 +232,7 @@ class StoreFolder(_Folder[RemotePath]):
         return [position.name for position in remains if newest is None or position > newest]
 
     def set_aside(self, damaged: RemotePath) -> RemotePath:
-        target = self._name_for_a_damaged(damaged)
+        target = self._free_name_for(damaged)
         target.mkdir()
         for name in filter(OUR_FILES.fullmatch, damaged.objects()):
             (damaged / name).copy(target / name)

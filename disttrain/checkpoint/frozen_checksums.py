@@ -1,4 +1,4 @@
-"""Frozen weights that a checkpoint leaves out, and the checksums by which it knows them again on any layout."""
+"""Checksums of the frozen weights that a checkpoint leaves out. They are the same on any layout."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -6,15 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 from disttrain.runtime.devices import read_together
 from disttrain.shards import Shard
 from disttrain.wording import some
 
-_PIECE = 2**20
-_WHOLE_NUMBERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_CHUNK = 2**20
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # ZeRO keeps a frozen weight only in the 16 bits that it computes with.
 _ROUNDINGS = (torch.bfloat16, torch.float16)
 # Odd numbers with evenly mixed bits. Stored checkpoints resume on these and on `_checksum`, so they must not change.
@@ -25,7 +24,7 @@ Checksums = dict[str, int]
 
 
 def checksums_of(shards: Iterable[Shard], with_roundings: bool = True) -> dict[str, Checksums]:
-    """All ranks call this, with the same weights."""
+    """Return the checksums by name. All ranks call this, with the same weights."""
     parts: dict[tuple[str, str], Tensor] = {}
     for shard in shards:
         assert shard.data is not None
@@ -49,42 +48,44 @@ def _checksum(shard: Shard, dtype: torch.dtype) -> Tensor:
     assert shard.data is not None
     spec, flat = shard.spec, shard.data.reshape(-1)
     total = torch.zeros((), dtype=torch.int64, device=flat.device)
-    for start in range(0, spec.length if spec.owned else 0, _PIECE):
-        piece = flat[start : start + _PIECE].to(dtype)
-        bits = piece.view(_WHOLE_NUMBERS[min(piece.element_size(), 8)]).long()
-        if len(bits) > len(piece):
-            bits = bits.view(len(piece), -1).sum(1)
-        mixed = torch.arange(spec.start + start, spec.start + start + len(piece), device=flat.device)
+    for start in range(0, spec.length if spec.owned else 0, _CHUNK):
+        chunk = flat[start : start + _CHUNK].to(dtype)
+        bits = chunk.view(_INTEGERS[min(chunk.element_size(), 8)]).long()
+        if len(bits) > len(chunk):
+            bits = bits.view(len(chunk), -1).sum(1)
+        mixed = torch.arange(spec.start + start, spec.start + start + len(chunk), device=flat.device)
         mixed.mul_(_MIXERS[0]).add_(bits).mul_(_MIXERS[1])
         total += mixed.bitwise_xor_(mixed >> 32).mul_(_MIXERS[0]).sum()
     return total
 
 
-def left_out_of(stored: Stored) -> dict[str, dict[str, Any]]:
-    """By name, the "shape" and "checksums" of each weight that the checkpoint does not hold."""
-    found: dict[str, dict[str, Any]] = stored.state.get("model", {}).get("left_out", {})
-    return found
+def stored_in(described: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """From a model's entry in state.json, the "shape" and "checksums" of each weight that was not saved, by name."""
+    return dict(described.get("left_out", {}))
 
 
-def require_same_body(stored: Stored, ours: Mapping[str, Checksums]) -> None:
-    different = []
-    for name, described in left_out_of(stored).items():
-        theirs = described["checksums"]
+def require_same(origin: str, described: Mapping[str, Any], weights: Iterable[Shard]) -> None:
+    """Raise unless `weights` have the stored checksums. All ranks call this."""
+    if not (frozen := stored_in(described)):
+        return
+    ours, different = checksums_of(shard for shard in weights if shard.spec.name in frozen), []
+    for name, entry in frozen.items():
+        theirs = entry["checksums"]
         shared = next((kind for kind in ours[name] if kind in theirs), None)
         if shared is None:
             raise CheckpointError(
-                f"{stored.path} knows the frozen {name} only in {some(theirs)}, so it cannot be compared with this "
+                f"{origin} knows the frozen {name} only in {some(theirs)}, so it cannot be compared with this "
                 f"run's {some(ours[name])}. Go on in the precision that the run was saved in."
             )
         if ours[name][shared] != theirs[shared]:
             different.append(name)
     if different:
         raise CheckpointError(
-            f"{stored.path} holds only what trains, and was trained on other frozen weights: {some(different)}. "
+            f"{origin} holds only what trains, and was trained on other frozen weights: {some(different)}. "
             "Start from the same pretrained weights, in the same type, or from the same seed."
         )
 
 
-def require_whole(stored: Stored, fix: str) -> None:
-    if missing := left_out_of(stored):
-        raise CheckpointError(f"{stored.path} holds only what trains, and not {some(missing)}. {fix}")
+def require_all_weights(origin: str, described: Mapping[str, Any], fix: str) -> None:
+    if missing := stored_in(described):
+        raise CheckpointError(f"{origin} holds only what trains, and not {some(missing)}. {fix}")

@@ -1,4 +1,4 @@
-"""Keeps two jobs out of one folder of checkpoints. Rank 0 holds the claim.
+"""Keeps two jobs out of one folder of checkpoints. Rank 0 holds the lock.
 
 A disk has the system's lock, which ends with its process. A store has none, and NFS may keep that of a machine that
 crashed. So the owner also renews a lease: a newcomer that sees it renewed gives up, and otherwise takes over. No two
@@ -29,7 +29,7 @@ _APPEAR_SECONDS = 10.0
 _held_here: set[Location] = set()
 
 
-class Displaced(CheckpointError):
+class LockLost(CheckpointError):
     """The folder is another job's now, so nothing in it may be touched."""
 
 
@@ -59,7 +59,7 @@ class FolderLock:
         _held_here.add(resolved)
         try:
             self._take()
-            threading.Thread(target=self._keep, args=(released,), name="disttrain-lease", daemon=True).start()
+            threading.Thread(target=self._keep_renewing, args=(released,), name="disttrain-lease", daemon=True).start()
             try:
                 yield
             finally:
@@ -91,7 +91,7 @@ class FolderLock:
                 self._renew()
 
     def require_shared(self) -> None:
-        """All ranks call this, once rank 0 holds the claim."""
+        """Raise unless every rank sees the lease. All ranks call this, once rank 0 holds the lock."""
         token = comm.broadcast_object("name the folder's owner", self._owner.get("token") if self._renewals else None)
         if token is None or comm.world.size == 1:
             return
@@ -113,13 +113,13 @@ class FolderLock:
         if not is_free:
             lease = self._read()
             if lease is not None:
-                self._outwait(lease)
+                self._wait_for_the_lease(lease)
             if is_free is False:
                 self._break_the_lock(has_lapsed=lease is not None)
         self._write()
 
     def _wait_for_an_orphan(self) -> None:
-        """A job that has lost its launcher is saving, and about to end."""
+        """Wait for a job that has lost its launcher, since it is saving and about to end."""
         lease = self._read()
         if lease is None or not lease.get("launcher") or processes.find(lease["launcher"]) or not _is_running(lease):
             return
@@ -129,7 +129,7 @@ class FolderLock:
             time.sleep(0.2)
             progress.beat()
 
-    def _outwait(self, lease: dict[str, Any]) -> None:
+    def _wait_for_the_lease(self, lease: dict[str, Any]) -> None:
         if lease["host"] == self._owner["host"]:
             if _is_running(lease):
                 raise self._in_use(_describe(lease))
@@ -147,7 +147,7 @@ class FolderLock:
         return InUse(f"Another run ({owner}) is using {self._path}. Stop it, or choose another folder.{advice}")
 
     def _try_to_lock(self) -> bool | None:
-        """None where there are no locks. Unlike `flock`, this one is not inherited by forked loader workers."""
+        """Take the system's lock, or return None if there is none. Unlike `flock`, loader workers do not inherit it."""
         if not isinstance(self._path, Path) or not hasattr(os, "lockf"):
             return None
         self._unlock()
@@ -174,21 +174,21 @@ class FolderLock:
         if lock is not None:
             lock.close()
 
-    def _keep(self, released: threading.Event) -> None:
+    def _keep_renewing(self, released: threading.Event) -> None:
         while not released.wait(RENEW_SECONDS):
-            # The next save meets the same failure, and can tell all ranks.
+            # The next save meets the same failure, and can raise on all ranks.
             with self._mutex, suppress(OSError, CheckpointError):
                 if not released.is_set():
                     self._renew()
 
     def _renew(self) -> None:
         if (lease := self._read()) is not None and not self._is_ours(lease):
-            raise Displaced(f"another run ({_describe(lease)}) has taken the folder over")
+            raise LockLost(f"another run ({_describe(lease)}) has taken the folder over")
         if self._renewals and lease is None and not (self._path / _LEASE).exists():
             comm.announce(f"{self._path} was deleted or emptied during the run; it is written anew")
             self._path.mkdir(parents=True, exist_ok=True)
             if self._try_to_lock() is False:
-                raise Displaced("another run has taken the folder over")
+                raise LockLost("another run has taken the folder over")
         self._write()
 
     def _is_ours(self, lease: dict[str, Any] | None) -> bool:
@@ -216,5 +216,5 @@ def _describe(owner: dict[str, Any]) -> str:
 
 
 def _is_running(owner: dict[str, Any]) -> bool:
-    """A lease of this very process is one that an outage kept it from deleting."""
+    """Whether another process holds the lease. One of this process was left behind during an outage."""
     return owner["pid"] != os.getpid() and processes.find(owner) is not None

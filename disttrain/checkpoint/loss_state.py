@@ -6,22 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from disttrain.backends import Parameters, submodules
-from disttrain.checkpoint import serialization
-from disttrain.checkpoint.part import Contents, Part
+from disttrain.checkpoint.part import Contents, Part, require_serializable
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.models.buffers import Buffers, is_sparse
 from disttrain.models.checksums import checksums
-from disttrain.runtime import comm
 from disttrain.shards import Shard
 
 
 def key_of(parameters: Parameters, name: str) -> str:
-    """A weight's key. The loss's lie apart from the model's, which is exported and loaded without them."""
+    """Return a weight's key. The loss has a prefix of its own, since the model is exported and loaded without it."""
     return f"loss/{name}" if name in parameters.of_loss else f"model/{name}"
 
 
 class LossPart(Part):
+    """The loss's parameters that an optimizer holds."""
+
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self._trainable_at_first = self._trainable()
@@ -55,14 +55,14 @@ class LossPart(Part):
             self._parameters.of_loss[name].requires_grad_(trainable)
 
     def restore(self, stored: Stored) -> None:
-        with comm.failing_together(f"load {stored.path}", CheckpointError):
+        with stored.loading():
             stored.tensors.read_into(self._shards())
             for name, trainable in stored.state.get("loss_requires_grad", {}).items():
                 self._parameters.of_loss[name].requires_grad_(trainable)
 
 
 class LossStatePart(Part):
-    """Buffers, extra state and further parameters, as rank 0 has them.
+    """The loss's buffers, extra state and further parameters, as rank 0 has them.
 
     A resume restores only the tensors that the run has changed. The others, such as class weights or a teacher, are
     the script's to choose.
@@ -90,9 +90,8 @@ class LossStatePart(Part):
     def _extra_state(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self._with_extra_state.items()}
 
-    def require_plain(self) -> None:
-        with comm.failing_together("check the state to save", CheckpointError):
-            serialization.encode(self._extra_state(), "The loss's extra state", {})
+    def start_run(self, only_trainable: bool) -> None:
+        require_serializable(self._extra_state(), "The loss's extra state")
 
     def capture(self, contents: Contents) -> None:
         tensors, extra = self._tensors(), self._extra_state()
@@ -115,8 +114,8 @@ class LossStatePart(Part):
     def restore(self, stored: Stored) -> None:
         if (state := stored.state.get("loss")) is None:
             return
-        with comm.failing_together(f"load {stored.path}", CheckpointError):
-            for name in state["tensors"] if stored.is_own_past else state["changed"]:
+        with stored.loading():
+            for name in state["tensors"] if stored.is_rollback else state["changed"]:
                 if name in self._parameters:
                     self._parameters[name].copy_(state["tensors"][name])
                 else:

@@ -1,4 +1,4 @@
-"""The files of one checkpoint, and the manifest that vouches for them."""
+"""The files of one checkpoint, and the manifest that lists their sizes and checksums."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def describe_file(path: Location) -> dict[str, int]:
 
 
 def write_json(path: Location, value: Any, indent: int | None = None) -> dict[str, int]:
-    """Returns what `describe_file` would."""
+    """Write and sync a file, and return what `describe_file` would."""
     data = (json.dumps(value, indent=indent) + "\n").encode()
     if isinstance(path, Path):
         with path.open("wb") as file:
@@ -55,7 +55,7 @@ def write_manifest(folder: Location, summary: dict[str, Any], files: dict[str, d
 
 
 def _checksum(manifest: dict[str, Any]) -> int:
-    """It leaves out the files' sizes and checksums, which the files themselves confirm."""
+    """Sum up the manifest, except for the files' sizes and checksums, which the files themselves confirm."""
     covered = {key: value for key, value in manifest.items() if key != "checksum"}
     if isinstance(covered.get("files"), dict):
         covered["files"] = sorted(covered["files"])
@@ -94,14 +94,14 @@ def read_manifest(folder: Location) -> dict[str, Any]:
 
 
 def _each_key_once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """One flipped bit gives a rank's file the name of another's."""
+    """Refuse a repeated key. One flipped bit gives a rank's file the name of another's."""
     if len(found := dict(pairs)) < len(pairs):
         raise Damaged(f"{MANIFEST} has an entry twice")
     return found
 
 
 def _had_a_known_version(manifest: dict[str, Any]) -> bool:
-    """Every later version is written with a checksum."""
+    """Whether only the version number was damaged. Every later version is written with a checksum."""
     if "checksum" not in manifest:
         return manifest.keys() == {"format", "format_version", "files", *_SUMMARY}
     return any(manifest["checksum"] == _checksum(manifest | {"format_version": known}) for known in _KNOWN_VERSIONS)

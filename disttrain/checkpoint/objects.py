@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from disttrain.backends import prepared
 from disttrain.checkpoint import serialization
-from disttrain.checkpoint.part import Contents, Part
+from disttrain.checkpoint.part import Contents, Part, require_serializable
 from disttrain.checkpoint.reading import Stored
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
@@ -37,28 +37,26 @@ class ObjectsPart(Part):
             contents.state["objects"][name], shards = _capture(name, found, self._accelerator)
             contents.shards |= shards | _own_shards(name, found)
 
-    def _in(self, stored: Stored) -> dict[str, Any]:
+    def _stored_in(self, stored: Stored) -> dict[str, Any]:
         return {name: found for name, found in self._objects.items() if name in stored.state["objects"]}
 
     def check(self, stored: Stored) -> None:
-        for name, found in self._in(stored).items():
+        for name, found in self._stored_in(stored).items():
             _require_same_layout(name, found, stored, self._accelerator)
 
     def restore(self, stored: Stored) -> None:
         shards: dict[str, Shard] = {}
-        for name, found in self._in(stored).items():
+        for name, found in self._stored_in(stored).items():
             _restore(name, found, stored, self._accelerator)
             shards |= _own_shards(name, found)
-        with comm.failing_together(f"load {stored.path}", CheckpointError):
+        with stored.loading():
             stored.tensors.read_into(shards)
 
 
-def require_plain(to_save: Mapping[str, Any], accelerator: Accelerator | None) -> None:
-    """As `Part.require_plain`, for the user's own objects. Asking a handler for its state may change that state."""
-    states = {name: _capture(name, found, accelerator)[0] for name, found in to_save.items()}
-    with comm.failing_together("check the state to save", CheckpointError):
-        for name, state in states.items():
-            serialization.encode(state, f"to_save[{name!r}].state_dict()", {})
+def check_to_save(to_save: Mapping[str, Any], accelerator: Accelerator | None) -> None:
+    """Raise if a checkpoint cannot hold the user's objects. Asking a handler might change its state."""
+    for name, found in to_save.items():
+        require_serializable(_capture(name, found, accelerator)[0], f"to_save[{name!r}].state_dict()")
 
 
 def _own_shards(name: str, found: Any) -> dict[str, Shard]:
@@ -73,14 +71,14 @@ def _capture(name: str, found: Any, accelerator: Accelerator | None) -> tuple[An
         return capture_by_rank(f"objects/{name}", own.capture(), own.layout)
     shards: dict[str, Shard] = {}
 
-    def take(path: _Path, tensor: Any) -> Any:
+    def mark(path: _Path, tensor: Any) -> Any:
         key = "/".join(["objects", name, *map(str, path)])
         shard = prepared.shard_of(key, tensor) or whole_shard(tensor.full_tensor(), key, comm.world.rank == 0)
         assert shard.data is not None
         shards[key] = Shard(shard.spec, shard.data.contiguous())
         return {_SHARDED: key}
 
-    return _replace(found.state_dict(), prepared.is_dtensor, take), shards
+    return _replace(found.state_dict(), prepared.is_dtensor, mark), shards
 
 
 def _require_same_layout(name: str, found: Any, stored: Stored, accelerator: Accelerator | None) -> None:
@@ -103,24 +101,26 @@ def _restore(name: str, found: Any, stored: Stored, accelerator: Accelerator | N
         state, templates = _renamed(state, current), {(key,): value for key, value in current.items()}
     elif isinstance(found, Optimizer):
         templates = _optimizer_templates(found, state, stored)
-    elif stored.tensors.holds(f"objects/{name}/") and not hasattr(found, "checkpoint_shards"):
+    elif any(key.startswith(f"objects/{name}/") for key in stored.tensors.shapes) and not hasattr(
+        found, "checkpoint_shards"
+    ):
         _replace(found.state_dict(), prepared.is_dtensor, templates.__setitem__)
     wanted: dict[str, Shard] = {}
 
-    def give(path: _Path, value: Any) -> Any:
+    def load(path: _Path, value: Any) -> Any:
         template: Any = templates.get(path)
         if not prepared.is_dtensor(template):
-            return value if isinstance(value, Tensor) else _read_whole(value, stored)
+            return value if isinstance(value, Tensor) else stored.tensors.read(value[_SHARDED])
         if isinstance(value, Tensor):
             return prepared.distribute_like(value, template)
-        tensor = torch.empty_like(template, dtype=stored.tensors.dtype_of(value[_SHARDED]))
+        tensor = torch.empty_like(template, dtype=stored.tensors.dtypes[value[_SHARDED]])
         if (shard := prepared.shard_of(value[_SHARDED], tensor)) is None:
-            return prepared.distribute_like(_read_whole(value, stored), template)
+            return prepared.distribute_like(stored.tensors.read(value[_SHARDED]), template)
         wanted[value[_SHARDED]] = shard
         return tensor
 
     with comm.failing_together(f"load to_save[{name!r}]", CheckpointError):
-        state = _replace(state, lambda value: isinstance(value, Tensor) or _is_marked(value, _SHARDED), give)
+        state = _replace(state, lambda value: isinstance(value, Tensor) or _is_marked(value, _SHARDED), load)
         stored.tensors.read_into(wanted)
     found.load_state_dict(state)
     if own is not None:
@@ -142,11 +142,11 @@ def layout_of(state: Any) -> str | None:
 
 
 def read_by_rank(state: dict[str, Any], stored: Stored) -> Any:
-    return read_plain(stored, f"{state['prefix']}/rank {comm.world.rank}/", state[_BY_RANK][comm.world.rank])
+    return read_encoded(stored, f"{state['prefix']}/rank {comm.world.rank}/", state[_BY_RANK][comm.world.rank])
 
 
-def read_plain(stored: Stored, prefix: str, text: str) -> Any:
-    """A value that was kept as JSON text, with its arrays under `prefix`."""
+def read_encoded(stored: Stored, prefix: str, text: str) -> Any:
+    """Read a value that was kept as JSON text, with its arrays under `prefix`."""
     arrays = stored.tensors.read_whole([key for key in stored.tensors.shapes if key.startswith(prefix)])
     by_key = {key.removeprefix(prefix): array for key, array in arrays.items()}
     return serialization.decode(json.loads(text), by_key, stored.device)
@@ -156,12 +156,8 @@ def _is_marked(value: Any, mark: str) -> bool:
     return isinstance(value, dict) and mark in value
 
 
-def _read_whole(marker: dict[str, str], stored: Stored) -> Tensor:
-    return stored.tensors.read_whole([marker[_SHARDED]])[marker[_SHARDED]]
-
-
 def _replace(value: Any, matches: Callable[[Any], bool], swap: Callable[[_Path, Any], Any], path: _Path = ()) -> Any:
-    """Containers in which nothing matches stay the same objects."""
+    """Swap whatever matches. Containers in which nothing does stay the same objects."""
     if matches(value):
         return swap(path, value)
     if isinstance(value, dict):
@@ -174,7 +170,7 @@ def _replace(value: Any, matches: Callable[[Any], bool], swap: Callable[[_Path, 
 
 
 def _renamed(state: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
-    """A wrapper may have put `module.` before every key, on one side only."""
+    """Add or remove `module.`, which a wrapper may have put before every key on one side only."""
     for keys in ([f"module.{key}" for key in state], [key.removeprefix("module.") for key in state]):
         if state.keys() != current.keys() and set(keys) == current.keys():
             return dict(zip(keys, state.values(), strict=True))
@@ -182,7 +178,7 @@ def _renamed(state: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
 
 
 def _optimizer_templates(optimizer: Optimizer, state: dict[str, Any], stored: Stored) -> dict[_Path, Any]:
-    """A new optimizer has no state to look at. What is shaped like its parameter is sharded like it."""
+    """Say how to shard the state of a new optimizer: what has its parameter's shape is sharded like it."""
     parameters = dict(enumerate(parameter for group in optimizer.param_groups for parameter in group["params"]))
     templates: dict[_Path, Any] = {}
     for index, parameter in parameters.items():

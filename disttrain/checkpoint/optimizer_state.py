@@ -1,4 +1,4 @@
-"""An optimizer's part of a checkpoint, by plain parameter name."""
+"""An optimizer's part of a checkpoint, by parameter name."""
 
 import json
 from typing import Any
@@ -9,10 +9,10 @@ from torch import Tensor
 from disttrain import nested
 from disttrain.backends import Optimizers, Updater, prepared
 from disttrain.checkpoint import objects, serialization
-from disttrain.checkpoint.differences import differences
 from disttrain.checkpoint.loss_state import key_of
-from disttrain.checkpoint.part import Contents, Part, numbered
+from disttrain.checkpoint.part import Contents, Part, numbered, union
 from disttrain.checkpoint.reading import Stored
+from disttrain.checkpoint.serialization import differences
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 from disttrain.shards import Shard, whole_shard
@@ -49,12 +49,12 @@ class _OptimizerPart(Part):
 
     def restore(self, stored: Stored) -> None:
         _add_groups(stored.state[self._entry], self._updater)
-        with comm.failing_together(f"load {stored.path}", CheckpointError):
+        with stored.loading():
             _restore(stored, stored.state[self._entry], self._updater)
 
 
 def _capture(updater: Updater, entry: str) -> tuple[dict[str, Any], dict[str, Shard]]:
-    """Call on all ranks."""
+    """Return the optimizer's entry in state.json, and this rank's shards of its state. All ranks call this."""
     shards: dict[str, Shard] = {}
     local: dict[str, dict[str, Any]] = {}
     own = {}
@@ -74,21 +74,21 @@ def _capture(updater: Updater, entry: str) -> tuple[dict[str, Any], dict[str, Sh
             for key, array in arrays.items():
                 shards[_whole_prefix(name) + key] = whole_shard(array.contiguous(), key, spec.owned)
         if others := {
-            key: value for key, value in values.items() if key not in _COUNTERS and serialization.is_plain(value)
+            key: value for key, value in values.items() if key not in _COUNTERS and serialization.is_serializable(value)
         }:
             own[name] = others
-        # The owner of a parameter's first element speaks for it; other ranks may hold nothing of it.
+        # The owner of a parameter's first element reports its state, since other ranks may hold nothing of it.
         if state and spec.owned and spec.start == 0 and (spec.length or not spec.numel):
             local[name] = entry_of_name | {"values": nested.to_device(values, torch.device("cpu"))}
-    merged = comm.merge_objects("collect the optimizer state", local, _union)
+    merged = comm.merge_objects("collect the optimizer state", local, union)
     groups = [
-        {"names": names, "settings": _as_on(updater.speaker_of(names), _settings_of(group))}
+        {"names": names, "settings": _from_rank(updater.speaker_of(names), _settings_of(group))}
         for group, names in zip(updater.optimizer.param_groups, members, strict=True)
     ]
     shared = _shared_state(updater)
     described = {"class": type(updater.optimizer).__name__, "groups": groups, "state": merged, "shared": shared}
-    if left_out := [repr(key) for key in updater.states if not isinstance(key, Tensor) and key not in shared]:
-        described["left_out"] = left_out
+    if unsaved := [repr(key) for key in updater.states if not isinstance(key, Tensor) and key not in shared]:
+        described["left_out"] = unsaved
     if not updater.holds_whole_tensors:
         # Values such as a quantisation scale describe one rank's shard, so each rank needs its own back.
         first = comm.broadcast_object("compare the optimizer state", nested.to_device(shared, torch.device("cpu")))
@@ -102,7 +102,7 @@ def _capture(updater: Updater, entry: str) -> tuple[dict[str, Any], dict[str, Sh
 
 
 def _has_arrays(value: Any) -> bool:
-    return any(tensor.ndim for tensor in nested.tensors(value)) and serialization.is_plain(value)
+    return any(tensor.ndim for tensor in nested.tensors(value)) and serialization.is_serializable(value)
 
 
 def _whole_prefix(name: str) -> str:
@@ -113,14 +113,10 @@ def _settings_of(group: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in group.items() if key not in _NOT_RESTORED}
 
 
-def _as_on(rank: int, settings: dict[str, Any]) -> dict[str, Any]:
+def _from_rank(rank: int, settings: dict[str, Any]) -> dict[str, Any]:
     if rank == 0:
         return settings
     return comm.broadcast_object("collect a group's settings", nested.to_device(settings, torch.device("cpu")), rank)
-
-
-def _union(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    return {name: entry for part in parts for name, entry in part.items()}
 
 
 def _shared_state(updater: Updater) -> dict[Any, Any]:
@@ -129,7 +125,7 @@ def _shared_state(updater: Updater) -> dict[Any, Any]:
     for key, value in updater.states.items():
         if isinstance(key, Tensor):
             continue
-        if serialization.is_plain((key, value)):
+        if serialization.is_serializable((key, value)):
             shared[key] = value
         else:
             comm.warn(
@@ -160,7 +156,7 @@ def _require_same_optimizer(stored: Stored, described: dict[str, Any], updater: 
 
 
 def _add_groups(described: dict[str, Any], updater: Updater) -> None:
-    """Those that the saved run added as it went. All ranks call this."""
+    """Add the parameter groups that the saved run added as it went. All ranks call this."""
     for group in described["groups"][len(updater.group_names()) :]:
         updater.optimizer.add_param_group({"params": [updater.parameters.by_name[name] for name in group["names"]]})
     updater.group_names()
@@ -187,12 +183,12 @@ def _restore(stored: Stored, described: dict[str, Any], updater: Updater) -> Non
         entry = described["state"].get(name, {"per_element": (), "values": {}})
         for key in entry["per_element"]:
             # State in the weight's own dtype follows the weight, which the script may now keep in another.
-            dtype = stored.tensors.dtype_of(f"optimizer/{name}/{key}")
-            follows = dtype == stored.tensors.dtype_of(key_of(updater.parameters, name))
+            dtype = stored.tensors.dtypes[f"optimizer/{name}/{key}"]
+            follows = dtype == stored.tensors.dtypes[key_of(updater.parameters, name)]
             shards[f"optimizer/{name}/{key}"] = updater.allocate_state(name, key, None if follows else dtype)
         whole = {}
         if "whole" in entry and updater.spec(name).length:
-            whole = objects.read_plain(stored, _whole_prefix(name), entry["whole"])
+            whole = objects.read_encoded(stored, _whole_prefix(name), entry["whole"])
         for key, value in (entry["values"] | whole | own["values"].get(name, {})).items():
             updater.set_state_value(name, key, value)
     stored.tensors.read_into(shards)

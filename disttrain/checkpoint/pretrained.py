@@ -1,9 +1,12 @@
 """What a Hugging Face folder holds beside the values: its configs, and the keys of its tensors."""
 
 import copy
+import functools
 import json
+import re
 import tempfile
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +17,21 @@ from disttrain.backends import state_dicts
 from disttrain.backends.model_info import ModelInfo, uncompiled
 from disttrain.errors import CheckpointError
 from disttrain.models.pretrained import is_peft, is_pretrained
+from disttrain.runtime import comm
 from disttrain.wording import some
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_UP_TO_THE_LAYER = re.compile(r".*?\.\d+\.")
 
 
-def describe(info: ModelInfo, outlines: Mapping[str, Tensor]) -> dict[str, Any] | None:
-    """Plain data: the text of the "files", and the plain name behind each of the "keys". None for any other model."""
+def has_config(info: ModelInfo) -> bool:
+    return is_pretrained(uncompiled(info.model)) or is_peft(uncompiled(info.model))
+
+
+def describe(info: ModelInfo, weights: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Return the text of the folder's "files", and the name of the tensor behind each of its "keys"."""
     model = uncompiled(info.model)
-    if not is_pretrained(model) and not is_peft(model):
-        return None
-    tensors = {name: torch.empty_like(found, device="meta") for name, found in {**outlines, **info.buffers()}.items()}
+    tensors = {name: torch.empty_like(found, device="meta") for name, found in {**weights, **info.buffers()}.items()}
     with state_dicts.holding(info, tensors):
         state = model.state_dict()
         files, saved = _of_adapters(model, state) if is_peft(model) else _of_model(model, state)
@@ -90,10 +97,80 @@ def _of_adapters(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, str], 
 
 
 def with_dtype(config: str, dtype: torch.dtype) -> str:
-    """from_pretrained loads in the type that the config names."""
+    """Name `dtype` in the config, since from_pretrained loads in that type."""
 
     def mark(section: dict[str, Any]) -> dict[str, Any]:
         return section | {"dtype": name} if "dtype" in section else section
 
     name = str(dtype).removeprefix("torch.")
     return json.dumps(json.loads(config, object_hook=mark) | {"dtype": name}, indent=2, sort_keys=True) + "\n"
+
+
+class PublishedTensors:
+    """The tensors under the keys and in the shapes of published files, as other programs expect them.
+
+    Transformers renames some as it loads them, and joins others, such as a layer's experts. Those are split again one
+    layer at a time. `meta` and `chunks` give the model's tensors by name, and `keys` is from `describe`.
+    """
+
+    def __init__(
+        self,
+        meta: Mapping[str, Tensor],
+        chunks: Callable[[str], Iterator[Tensor]],
+        keys: Mapping[str, str],
+        config: str | None,
+    ) -> None:
+        self._meta, self._chunks, self._keys = meta, chunks, keys
+        self._model = None if config is None else _empty_model(config)
+        ours = {key: meta[name].detach() for key, name in keys.items()}
+        self.meta = self._revert(ours)
+        key_of = {id(tensor): key for key, tensor in ours.items()}
+        self._renamed = {key: key_of[id(found)] for key, found in self.meta.items() if id(found) in key_of}
+        layers: dict[str, list[str]] = defaultdict(list)
+        for key in sorted(ours.keys() - self._renamed.values()):
+            layers[found[0] if (found := _UP_TO_THE_LAYER.match(key)) else ""].append(key)
+        # For each key that is computed, the model's keys that it is computed with.
+        self._made_from = {
+            published: tuple(members)
+            for members in layers.values()
+            for published in self._revert({key: ours[key] for key in members})
+        }
+        self._compute = functools.lru_cache(1)(self._compute_layer)
+
+    def _revert(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        if self._model is None:
+            return state
+        # Private: the step of save_pretrained that does this.
+        from transformers.core_model_loading import revert_weight_conversion
+
+        return dict(revert_weight_conversion(self._model, state))
+
+    def _compute_layer(self, keys: tuple[str, ...]) -> dict[str, Tensor]:
+        return self._revert({key: self._whole(self._keys[key]) for key in keys})
+
+    def _whole(self, name: str) -> Tensor:
+        """Join a tensor's chunks on rank 0's CPU. The other ranks get a meta tensor."""
+        meta, done = self._meta[name], 0
+        whole = torch.empty(meta.shape, dtype=meta.dtype, device="meta" if comm.world.rank else "cpu")
+        for chunk in self._chunks(name):
+            whole.view(-1)[done : done + len(chunk)].copy_(chunk)
+            done += len(chunk)
+        return whole
+
+    def chunks(self, name: str) -> Iterator[Tensor]:
+        if name in self._renamed:
+            yield from self._chunks(self._keys[self._renamed[name]])
+        else:
+            yield self._compute(self._made_from[name])[name].reshape(-1)
+
+
+def _empty_model(config: str) -> Any:
+    """Build the model on the meta device. None for a class of the user's own, whose keys stay as they are."""
+    import transformers
+
+    settings = json.loads(config)
+    kind = getattr(transformers, settings["architectures"][0], None)
+    if kind is None or "auto_map" in settings:
+        return None
+    with torch.device("meta"):
+        return kind(kind.config_class.from_dict(settings))

@@ -2,39 +2,39 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from disttrain.checkpoint import serialization
+from disttrain.checkpoint.dcp_format import INDEX, DcpReader
 from disttrain.checkpoint.folder import CheckpointId, Folder, folder_at
 from disttrain.checkpoint.manifest import MANIFEST, STATE, Damaged, check_file, read_manifest
-from disttrain.checkpoint.tensors import INDEX, TensorReader
+from disttrain.checkpoint.source import TensorSource
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 from disttrain.stores import Location
 
 
 class Stored:
-    """A checkpoint whose files were checked. Opening and reading it need no other rank."""
+    """An open checkpoint, whose files were checked. Opening and reading it need no other rank."""
 
     # Whether the script's settings win over the stored ones where they differ. None if the script does not say.
     prefer_script: bool | None = None
-    # Whether the running job has left this checkpoint behind, and now goes back to it.
-    is_own_past = False
+    # Whether the running job goes back to a state that it has saved itself.
+    is_rollback = False
 
     def __init__(self, path: Location, device: torch.device) -> None:
         self.path, self.device = path, device
         self.manifest = read_manifest(path)
-        self.tensors = TensorReader(path, self.manifest["files"])
+        self.tensors: TensorSource = DcpReader(path, self.manifest["files"])
         arrays = self.tensors.read_whole([key for key in self.tensors.shapes if key.startswith("state/")])
         self.state: dict[str, Any] = serialization.decode(json.loads((path / STATE).read_bytes()), arrays, device)
 
-
-CHOOSE_A_WINNER = (
-    "Undo the change, or say which is to win: Checkpoint(..., prefer_script=True) for the script, "
-    "prefer_script=False for the checkpoint."
-)
+    def loading(self) -> AbstractContextManager[None]:
+        """For a block without collectives, whose failure on one rank raises on all."""
+        return comm.failing_together(f"load {self.path}", CheckpointError)
 
 
 def damage_of(path: Location) -> str | None:
@@ -53,7 +53,7 @@ def damage_of(path: Location) -> str | None:
 
 
 def list_checkpoints(folder: Folder) -> list[Location]:
-    """As rank 0 sees them, oldest first."""
+    """List the checkpoints that rank 0 sees, oldest first."""
     names: list[str] = []
     with comm.failing_together(f"list {folder.path}", CheckpointError):
         if comm.world.rank == 0:
@@ -76,7 +76,7 @@ def newest_sound(checkpoints: Sequence[Location]) -> Location:
 
 
 def find(path: Location) -> Location:
-    """`path` names a checkpoint, or a folder of them whose newest sound one is meant."""
+    """Return `path` if it is a sound checkpoint, or the newest sound one if it is a folder of them."""
     with comm.failing_together(f"read {path}", CheckpointError):
         is_one = (path / MANIFEST).exists() or (path.is_dir() and CheckpointId.parse(path.name) is not None)
     if comm.broadcast_object("find a checkpoint", is_one):

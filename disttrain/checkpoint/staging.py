@@ -3,8 +3,6 @@
 The metadata of each safetensors file marks it as ours, and holds the checksums of the text files beside it.
 """
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -16,7 +14,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
-from disttrain.checkpoint.safetensors_header import read_header
+from torch import Tensor
+
+from disttrain.checkpoint.safetensors_format import read_header, write_chunk, write_header
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm, processes
 from disttrain.stores import Location, RemotePath
@@ -29,10 +29,13 @@ _OWNER = "owner.json"
 
 
 class Staging:
-    """Rank 0's files in a scratch folder. All ranks make the same calls.
+    """Lets rank 0 write files into a scratch folder, and then moves them to `folder`. All ranks make the same calls.
 
-    `texts` are by name, and `weights` names the safetensors files that the caller will write. `is_outdated` tells
-    the folder's other files that would be taken for a part of these, and so have to go.
+    Args:
+        folder: Where the files belong.
+        weights: The names of the safetensors files that the caller will write.
+        texts: The content of the other files, by name.
+        is_outdated: Whether a further file of that name would be taken for a part of this export, and so has to go.
     """
 
     def __init__(
@@ -48,48 +51,65 @@ class Staging:
         self._names = [*texts, *weights]
         self._scratch = folder / f".unfinished.{uuid.uuid4().hex[:8]}"
         self._open_files = ExitStack()
-        self.is_on_disk = isinstance(folder, Path)
 
     @contextmanager
     def published(self, overwrite: bool) -> Iterator[None]:
-        """Write the weights inside this block."""
+        """Publish the files at the end of this block, in which the caller writes the weights."""
         if not overwrite:
-            self.on_first_rank(self._require_only_our_files)
+            self._on_first_rank(self._require_only_our_files)
         try:
             with self._open_files:
-                self.on_first_rank(self._begin)
+                self._on_first_rank(self._begin)
                 yield
         except BaseException:
             if comm.world.rank == 0:
                 _delete(self._scratch)
             raise
         # If this fails, the scratch folder stays, since a store may still be copying from it.
-        self.on_first_rank(self._publish)
+        self._on_first_rank(self._publish)
 
-    def on_first_rank(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """If it fails, all ranks raise."""
+    def write_weights(self, name: str, meta: Mapping[str, Tensor], chunks: Callable[[str], Iterator[Tensor]]) -> None:
+        """Write a safetensors file with the shapes and types of `meta`. `chunks(key)` gives rank 0 the values."""
+        # Wider types come first, which keeps every tensor aligned.
+        keys = sorted(meta, key=lambda key: -meta[key].element_size())
+        file = self._on_first_rank(self._begin_file, name, {key: meta[key] for key in keys})
+        for key in keys:
+            for chunk in chunks(key):
+                self._on_first_rank(write_chunk, file, key, chunk, meta[key].dtype)
+        self._on_first_rank(self._end_file, file)
+
+    def _on_first_rank(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `action` on rank 0. If it fails, all ranks raise."""
         result = None
         with comm.failing_together(f"write to {self._folder}", CheckpointError):
             if comm.world.rank == 0:
                 result = action(*arguments)
         return result
 
-    def mark(self) -> dict[str, str]:
-        return {_MARK: json.dumps({name: zlib.crc32(text) for name, text in self._texts.items()})}
+    def _checksums(self) -> dict[str, int]:
+        return {name: zlib.crc32(text) for name, text in self._texts.items()}
 
-    def open(self, name: str) -> BinaryIO:
-        return cast(BinaryIO, self._open_files.enter_context((self._scratch / name).open("wb")))
+    def _begin_file(self, name: str, meta: Mapping[str, Tensor]) -> BinaryIO:
+        file = cast(BinaryIO, self._open_files.enter_context((self._scratch / name).open("wb")))
+        write_header(file, meta, {_MARK: json.dumps(self._checksums())})
+        return file
+
+    def _end_file(self, file: BinaryIO) -> None:
+        if isinstance(self._folder, Path):
+            file.flush()
+            os.fsync(file.fileno())
+        file.close()
 
     def _entries(self) -> list[Location]:
         return list(self._folder.iterdir()) if self._folder.is_dir() else []
 
-    def _in_the_way(self) -> list[Location]:
+    def _replaced_files(self) -> list[Location]:
         return [path for path in self._entries() if path.name in self._names or self._is_outdated(path.name)]
 
     def _require_only_our_files(self) -> None:
-        found = self._in_the_way()
+        found = self._replaced_files()
         marks = {path.name: _mark_of(path) for path in found if path.suffix == ".safetensors" or not self._texts}
-        known = [mark for mark in marks.values() if mark] + [json.loads(self.mark()[_MARK])]
+        known = [mark for mark in marks.values() if mark] + [self._checksums()]
 
         def is_ours(path: Location) -> bool:
             if path.name in marks:
@@ -112,7 +132,7 @@ class Staging:
             (self._scratch / name).write_bytes(text)
 
     def _is_abandoned(self, scratch: Location) -> bool:
-        """Another machine may be writing other files into the same folder."""
+        """Whether no export still writes to `scratch`. Another machine may export other files to the same folder."""
         names = [path.name for path in scratch.iterdir()]
         with suppress(FileNotFoundError, ValueError):
             owner = json.loads((scratch / _OWNER).read_bytes())
@@ -122,7 +142,7 @@ class Staging:
         return not set(names).isdisjoint(self._names)
 
     def _publish(self) -> None:
-        outdated = [path for path in self._in_the_way() if path.name not in self._names]
+        outdated = [path for path in self._replaced_files() if path.name not in self._names]
         for name in self._names:
             cast(Any, self._scratch / name).replace(self._folder / name)
         for path in outdated:

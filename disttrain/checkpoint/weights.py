@@ -1,21 +1,111 @@
-"""Only the weights of a checkpoint, into a model."""
+"""Reads a model's weights from a checkpoint: for a resume, `load_weights`, `weights=` and the exports."""
 
 import os
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from disttrain import backends
-from disttrain.backends import submodules
+from disttrain.backends import state_dicts, submodules
 from disttrain.backends.model_info import ModelInfo, refuse_wrapped
-from disttrain.checkpoint import frozen_checksums, model_state
-from disttrain.checkpoint.reading import find, open_checkpoint
+from disttrain.checkpoint import frozen_checksums
+from disttrain.checkpoint.reading import Stored, find, open_checkpoint
+from disttrain.checkpoint.source import TensorSource
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.paths import location
 from disttrain.runtime import comm, private_names
-from disttrain.shards import whole_shard
+from disttrain.shards import Shard, whole_shard
 
-_HOST = torch.device("cpu")
+
+class SavedWeights(TensorSource):
+    """The dense parameters and buffers of a checkpoint's model, by name.
+
+    Args:
+        stored: The checkpoint.
+        ema: As for `load_weights`.
+        with_aliases: Offer a tied weight under each of its names, not only under the first.
+    """
+
+    def __init__(self, stored: Stored, ema: bool | str = False, with_aliases: bool = False) -> None:
+        if "model" not in stored.state:
+            raise CheckpointError(f"{stored.path} was saved by a plain Engine, and holds no model.")
+        self.name, self._stored = str(stored.path), stored
+        # What `model_state.describe` gave.
+        self.described: dict[str, Any] = stored.state["model"]
+        tensors = stored.tensors
+        keys = {key.removeprefix("model/"): key for key in tensors.shapes if key.startswith("model/")}
+        if (average := average_named(ema)) is not None:
+            if average not in stored.state["objects"]:
+                raise CheckpointError(
+                    f"{stored.path} holds no average named {average!r}. Attach an EMAHandler when training."
+                )
+            keys |= {name: key for name in keys if (key := f"objects/{average}/{name}") in tensors.shapes}
+        if with_aliases:
+            keys |= {alias: keys[name] for alias, name in self.described["aliases"].items() if name in keys}
+        self._keys = keys
+        self.shapes = {name: tensors.shapes[key] for name, key in keys.items()}
+        self.dtypes = {name: tensors.dtypes[key] for name, key in keys.items()}
+
+    def read_into(self, shards: Mapping[str, Shard]) -> None:
+        self._stored.tensors.read_into({self._keys[name]: shard for name, shard in shards.items()})
+
+    def are_equal(self, key: str, other: str) -> bool:
+        return self._keys[key] == self._keys[other] or super().are_equal(key, other)
+
+    def _sparse_buffers(self) -> dict[str, Tensor]:
+        return {
+            name: torch.sparse_coo_tensor(parts["indices"], parts["values"], parts["shape"], check_invariants=True)
+            for name, parts in self.described.get("sparse", {}).items()
+        }
+
+    def require_same_model(self, info: ModelInfo) -> None:
+        described = self.described
+        others = described.get("sparse", {}) | frozen_checksums.stored_in(described)
+        theirs = self.shapes | {name: tuple(entry["shape"]) for name, entry in others.items()}
+        # A module may resize a buffer as it trains, or fill one that was None. Older checkpoints lack those that a hook
+        # keeps out of the state dict.
+        slots = info.buffer_table.slots
+        needed = set() if state_dicts.saves_in_its_own_way(info) else info.buffer_table.at_first
+        ours = info.shapes | {name: theirs.get(name, ()) for name in slots if name in theirs or name in needed}
+        faults = [f"it lacks {name}" for name in ours if name not in theirs]
+        faults += [f"the model lacks {name}" for name in theirs if name not in ours]
+        faults += [
+            f"{name} is {list(theirs[name])} there but {list(shape)} here"
+            for name, shape in ours.items()
+            if theirs.get(name, shape) != shape
+        ]
+        same_extra_state = described["extra"].keys() == info.extra_state().keys()
+        if not faults and (described["aliases"] != info.aliases or not same_extra_state):
+            faults = ["it ties other weights, or has other extra state"]
+        if faults:
+            more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+            raise CheckpointError(
+                f"{self.name} is another model's checkpoint: {'; '.join(faults[:3])}{more}. Build the model that was "
+                "saved, or choose another folder."
+            )
+
+    def restore(self, info: ModelInfo, weights: list[Shard]) -> None:
+        """Load everything into the model that was saved, of which this rank holds `weights`."""
+        frozen = frozen_checksums.stored_in(self.described)
+        self.read_into({shard.spec.name: shard for shard in weights if shard.spec.name not in frozen})
+        dense = self.read_whole(name for name in info.buffer_table.slots if name in self.shapes)
+        info.restore_buffers(dense | self._sparse_buffers())
+        info.load_extra_state(self.described["extra"])
+        custom = self.described.get("custom", {})
+        if custom.get("values") and state_dicts.loads_in_its_own_way(info):
+            # The hooks made their entries for the weights themselves, not for an average.
+            tensors = SavedWeights(self._stored).read_whole(self.shapes) | self._sparse_buffers()
+            entries = custom["values"] | {key: tensors[name] for key, name in custom["sources"].items()}
+            state_dicts.run_load_hooks(info, tensors, {key: entries[key] for key in custom["keys"]})
+
+    def restore_extras(self, info: ModelInfo) -> None:
+        """Load the sparse buffers and the extra state where they fit, since `weights=` may load another model."""
+        slots, extra = info.buffer_table.slots, self.described["extra"]
+        info.restore_buffers({name: buffer for name, buffer in self._sparse_buffers().items() if name in slots})
+        if extra.keys() >= info.extra_state().keys():
+            info.load_extra_state(extra)
 
 
 @private_names.explained()
@@ -42,18 +132,17 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
     else:
         backend.reshard()
     info = ModelInfo(model) if backend is None else backend.info
-    stored = open_checkpoint(find(path), _HOST if backend is None else backend.device)
-    with comm.failing_together(f"load {stored.path}", CheckpointError):
-        model_state.require_same_model(stored, info)
+    stored = open_checkpoint(find(path), torch.device("cpu") if backend is None else backend.device)
+    with stored.loading():
+        saved = SavedWeights(stored, ema)
+        saved.require_same_model(info)
         whole = (whole_shard(p, name, comm.world.rank == 0) for name, p in info.parameters().items())
         weights = backend.weights() if backend else list(whole)
         if any(shard.data is not None and shard.data.is_meta for shard in weights):
             raise CheckpointError("The model is on the meta device. Pass the checkpoint to the trainer as weights=.")
-    if frozen := frozen_checksums.left_out_of(stored):
-        body = [shard for shard in weights if shard.spec.name in frozen]
-        frozen_checksums.require_same_body(stored, frozen_checksums.checksums_of(body))
-    with comm.failing_together(f"load {stored.path}", CheckpointError):
-        model_state.restore(stored, info, weights, average_named(ema))
+    frozen_checksums.require_same(saved.name, saved.described, weights)
+    with stored.loading():
+        saved.restore(info, weights)
     if backend is not None:
         backend.weights_changed()
     comm.announce(f"loaded the {kind_of_weights(ema)} of {stored.path}")

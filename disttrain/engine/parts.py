@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from disttrain.checkpoint import serialization
-from disttrain.checkpoint.differences import differences
 from disttrain.checkpoint.folder import CheckpointId
 from disttrain.checkpoint.objects import ObjectsPart
 from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
+from disttrain.checkpoint.serialization import differences
 from disttrain.data.iterator import GlobalBatch
 from disttrain.engine.loop import Engine, Meter
 from disttrain.errors import CheckpointError
@@ -28,7 +28,7 @@ def parts_of(engine: Engine) -> list[Part]:
 
 
 def position_of(engine: Engine) -> CheckpointId:
-    """Call on all ranks."""
+    """Name the point that the run has reached. All ranks call this."""
     counters = engine.capture()
     return CheckpointId(counters["iteration"], counters["epoch"], counters["in_epoch"] is None)
 
@@ -37,7 +37,7 @@ class _PositionPart(Part):
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    def require_plain(self) -> None:
+    def start_run(self, only_trainable: bool) -> None:
         self._engine.iterator.note_contents()
 
     def capture(self, contents: Contents) -> None:
@@ -52,7 +52,7 @@ class _PositionPart(Part):
     def compare(self, stored: Stored) -> None:
         engine, iterator = self._engine, self._engine.iterator
         then, now = _global_batch_of(stored), iterator.global_batch()
-        if then is None or stored.is_own_past or engine.is_past_its_limits(stored.state["engine"]):
+        if then is None or stored.is_rollback or engine.is_past_its_limits(stored.state["engine"]):
             return
         if then.samples and now.samples:
             sizes, fix = (then.samples, now.samples), f"global_batch_size={then.samples}"
@@ -77,7 +77,7 @@ class _PositionPart(Part):
             )
 
     def restore(self, stored: Stored) -> None:
-        with comm.failing_together(f"load {stored.path}", CheckpointError):
+        with stored.loading():
             self._engine.restore(stored.state["engine"])
 
 
@@ -93,7 +93,7 @@ def _global_batch_of(stored: Stored) -> GlobalBatch | None:
 
 
 class _SettingsPart(Part):
-    """The script's settings win over these, which only tell one run from another."""
+    """Settings such as clipping. They are only compared, and the script's win."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -105,7 +105,7 @@ class _SettingsPart(Part):
 
     def compare(self, stored: Stored) -> None:
         engine = self._engine
-        if stored.is_own_past:
+        if stored.is_rollback:
             return
         if (unsaved := stored.state.get("unsaved")) and not engine.is_past_its_limits(stored.state["engine"]):
             engine.step.checks.stop(
@@ -116,9 +116,6 @@ class _SettingsPart(Part):
         if engine.other_setting:
             comm.announce(f"{engine.other_setting}; the script's setting wins over that of {stored.path}")
 
-    def restore(self, stored: Stored) -> None:
-        pass
-
 
 class _MetricsPart(Part):
     """The metrics' results, and what each metric was. Their running state is stored with the other objects."""
@@ -128,7 +125,9 @@ class _MetricsPart(Part):
 
     def capture(self, contents: Contents) -> None:
         results, meters = self._engine.state.metrics, self._engine.meters
-        contents.state["metrics"] = {name: value for name, value in results.items() if serialization.is_plain(value)}
+        contents.state["metrics"] = {
+            name: value for name, value in results.items() if serialization.is_serializable(value)
+        }
         contents.state["objects"][_PARTIAL] = [meter.name for meter in meters if meter.is_partial]
         contents.state["objects"][_SETTINGS] = {meter.name: dict(getattr(meter, "attached_as", {})) for meter in meters}
 
@@ -164,7 +163,7 @@ def _why_another(meter: Meter, state: dict[str, Any]) -> str | None:
     if (settings := state["objects"].get(_SETTINGS, {}).get(meter.name)) is not None:
         found = next(differences(settings, getattr(meter, "attached_as", {})), None)
         return None if found is None else str(found)
-    # Older checkpoints tell only by the names in the state.
+    # Older checkpoints can be compared only by the names in the state.
     if (theirs := state["objects"].get(f"metric {meter.name}")) is None:
         return None
     ours = meter.state_dict().keys()

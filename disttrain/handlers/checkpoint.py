@@ -4,31 +4,14 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from disttrain.checkpoint import objects
-from disttrain.checkpoint.checkpointer import Checkpointer
-from disttrain.checkpoint.folder import folder_at
-from disttrain.checkpoint.retention import Retention
-from disttrain.engine import Engine, RemovableEventHandle
-from disttrain.engine.parts import parts_of
+from disttrain.checkpoint.folder import Retention, folder_at
+from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count, require_flag, require_positive
-from disttrain.events import Events, EventSpec, InnerEvents, Priority, expand
-from disttrain.handlers.checkpoint_manager import CheckpointManager, CheckpointSettings, managers_of
-from disttrain.optim import in_handlers
-from disttrain.paths import GIVEN, location
-from disttrain.runtime import comm, verifying
+from disttrain.events import Events, EventSpec, expand
+from disttrain.handlers.checkpoint_manager import BETWEEN_UPDATES, CheckpointManager, CheckpointSettings
+from disttrain.paths import PATH_TYPES, location
 from disttrain.stores import Location
-from disttrain.supervised import Trainer
 from disttrain.wording import shown
-
-_BETWEEN_UPDATES = (
-    Events.STARTED,
-    Events.EPOCH_STARTED,
-    Events.ITERATION_COMPLETED,
-    Events.EPOCH_COMPLETED,
-    Events.TERMINATE,
-    Events.INTERRUPT,
-    Events.COMPLETED,
-)
 
 
 class Checkpoint:
@@ -68,12 +51,12 @@ class Checkpoint:
         prefer_script: bool | None = None,
         outage_seconds: float = 1800,
     ) -> None:
-        if not isinstance(dirname, GIVEN):
+        if not isinstance(dirname, PATH_TYPES):
             raise ConfigurationError(
                 f"Checkpoint takes a folder or a URL first, but got {shown(dirname)}. It finds the model and "
                 "the optimizer by itself; pass other objects as to_save=."
             )
-        if not isinstance(resume, (bool, *GIVEN)) or resume == "":
+        if not isinstance(resume, (bool, *PATH_TYPES)) or resume == "":
             raise ConfigurationError(f"resume must be True, False or a checkpoint's path, but is {shown(resume)}.")
         if score_function is not None and not callable(score_function):
             raise ConfigurationError(
@@ -83,8 +66,8 @@ class Checkpoint:
             raise ConfigurationError(f"keep_best is {keep_best}, but no checkpoint has a score. Pass a score_function.")
         if not isinstance(to_save, Mapping | None):
             raise ConfigurationError(f"to_save must be a dict of objects by name, but is a {type(to_save).__name__}.")
-        self._to_save = dict(to_save or {})
-        for name, found in self._to_save.items():
+        to_save = dict(to_save or {})
+        for name, found in to_save.items():
             if not hasattr(found, "state_dict") or not hasattr(found, "load_state_dict"):
                 raise ConfigurationError(f"to_save[{name!r}] needs the methods state_dict and load_state_dict.")
         self._folder = folder_at(location("dirname", dirname))
@@ -98,13 +81,10 @@ class Checkpoint:
             background=require_flag("background", background),
             prefer_script=None if prefer_script is None else require_flag("prefer_script", prefer_script),
             outage_seconds=require_positive("outage_seconds", outage_seconds),
-            own_objects=list(self._to_save),
+            only_trainable=require_flag("only_trainable", only_trainable),
+            to_save=to_save,
         )
-        self._only_trainable = require_flag("only_trainable", only_trainable)
         self._manager: CheckpointManager | None = None
-        # Those that handlers step, from the start of a run until its first update has ended.
-        self._schedulers: list[Any] | None = None
-        self._handles: list[RemovableEventHandle] = []
 
     @property
     def last_checkpoint(self) -> Location | None:
@@ -126,100 +106,17 @@ class Checkpoint:
         if self._manager is not None:
             raise ConfigurationError("This Checkpoint is attached already. Join several events with |.")
         for when in expand(event):
-            if when.event not in _BETWEEN_UPDATES:
+            if when.event not in BETWEEN_UPDATES:
                 raise ConfigurationError(
                     f"A run cannot resume from {when.event.name}. Save at ITERATION_COMPLETED or EPOCH_COMPLETED."
                 )
-        earlier = self._detach_earlier(trainer)
-        self._register_objects(trainer)
-        checkpointer = Checkpointer(parts_of(trainer)) if earlier is None else earlier.checkpointer
-        manager = self._manager = CheckpointManager(trainer, self._folder, checkpointer, self._settings)
-        manager.saver.latest = None if earlier is None else earlier.saver.latest
-        if verifying.observer is None:
-            trainer.resumable = True
-            self._handles = [
-                *(trainer.add_event_handler(e(priority=Priority.LAST), self._save_if_due) for e in _BETWEEN_UPDATES),
-                trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.EARLY), self._prepare),
-                trainer.add_event_handler(InnerEvents.PREPARED, manager.start),
-                trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.LAST), manager.make_up_for_a_kill),
-                # The request must precede the save, whatever priority the event was given.
-                *(
-                    trainer.add_event_handler(when.at(max(when.priority, Priority.NORMAL)), self)
-                    for when in expand(event)
-                ),
-                trainer.add_event_handler(Events.TERMINATE, manager.saver.wait),
-                trainer.add_event_handler(InnerEvents.CHECK_FAILED, lambda: self._save_and_say_so(" before stopping")),
-            ]
+        manager = CheckpointManager(trainer, self._folder, self._settings)
+        manager.attach(event, self)
+        self._manager = manager
         return self
-
-    def _detach_earlier(self, trainer: Engine) -> CheckpointManager | None:
-        """A notebook cell that runs again attaches a second Checkpoint for the same folder."""
-        for handler in trainer.handlers_of(InnerEvents.PREPARED):
-            earlier = getattr(handler, "__self__", None)
-            if isinstance(earlier, Checkpoint) and earlier._folder.path.resolve() == self._folder.path.resolve():
-                comm.announce(f"this Checkpoint replaces the trainer's earlier one for {self._folder.path}")
-                for handle in earlier._handles:
-                    handle.remove()
-                for name in earlier._to_save:
-                    trainer.stateful.pop(name, None)
-                return earlier._manager
-        return None
-
-    def _register_objects(self, trainer: Engine) -> None:
-        for name, found in self._to_save.items():
-            if any(found is other for other in [*_included_in(trainer), *trainer.stateful.values()]):
-                if trainer.stateful.get(name) is not found:
-                    raise ConfigurationError(f"Every checkpoint holds to_save[{name!r}] already. Leave it out.")
-            elif name in trainer.stateful:
-                raise ConfigurationError(f"The name {name!r} in to_save is taken. Choose another.")
-        trainer.stateful.update(self._to_save)
 
     def __call__(self, trainer: Engine) -> None:
         """Ask for a save, which follows once the current event's other handlers have run."""
         if self._manager is None or trainer is not self._manager.trainer:
             raise ConfigurationError("Use Checkpoint(...).attach(trainer, event), which also resumes.")
         self._manager.is_due = True
-
-    def _prepare(self, trainer: Engine) -> None:
-        assert self._manager is not None
-        objects.require_plain(self._to_save, trainer.accelerator if trainer.step.script_prepares else None)
-        self._manager.checkpointer.start(self._only_trainable)
-        if isinstance(trainer, Trainer):
-            known = [*_included_in(trainer), *trainer.stateful.values()]
-            self._schedulers = in_handlers.keep_in_checkpoints(trainer, trainer.step.optimizers.plain, known)
-            if self._settings.prefer_script and in_handlers.NAME in trainer.stateful:
-                raise ConfigurationError(
-                    f"prefer_script cannot replay the {type(self._schedulers[0]).__name__} that a handler steps. Pass "
-                    "it as lr_scheduler, with disttrain.per_epoch or on_plateau if need be."
-                )
-
-    def _look_for_late_schedulers(self, trainer: Engine) -> None:
-        found, self._schedulers = self._schedulers, None
-        if found is not None and isinstance(trainer, Trainer) and managers_of(trainer)[0] is self._manager:
-            known = [*_included_in(trainer), *trainer.stateful.values(), *found]
-            in_handlers.tell_of_latecomers(trainer, trainer.step.optimizers.plain, known)
-
-    def _save_if_due(self, trainer: Engine) -> None:
-        manager = self._manager
-        assert manager is not None
-        if self._schedulers is not None and trainer.last_event_name is Events.ITERATION_COMPLETED:
-            self._look_for_late_schedulers(trainer)
-        if trainer.last_event_name is not Events.INTERRUPT:
-            manager.save_what_is_due(is_last=trainer.last_event_name is Events.COMPLETED)
-        else:
-            self._save_and_say_so("; run the same command to go on")
-
-    def _save_and_say_so(self, advice: str) -> None:
-        manager = self._manager
-        assert manager is not None
-        manager.is_due = False
-        manager.save_now()
-        assert manager.saver.latest is not None
-        comm.announce(f"saved {self._folder.path / manager.saver.latest.name}{advice}")
-
-
-def _included_in(trainer: Engine) -> list[Any]:
-    included: list[Any] = [trainer]
-    for own in (getattr(trainer, name, None) for name in ("model", "optimizer", "lr_scheduler")):
-        included += own if isinstance(own, (list, tuple)) else [own]
-    return included

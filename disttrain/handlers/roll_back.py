@@ -1,4 +1,4 @@
-"""Takes a run that diverges back to healthy weights, and round the data that led there."""
+"""Takes a run that diverges back to healthy weights, and skips the data that led there."""
 
 import dataclasses
 import json
@@ -34,7 +34,7 @@ _TO_RECOVER, _TO_RECOVER_AT_THE_END = 100, 10
 
 @dataclass(frozen=True)
 class _Decision:
-    """It speaks only of updates, so the run's course does not depend on which checkpoints happened to exist."""
+    """One rollback. It names only updates, so the run's course does not depend on which checkpoints existed."""
 
     # The updates that are left out, and the first that was bad.
     first: int
@@ -81,7 +81,7 @@ class RollBack:
         self._undo = ExitStack()
 
     def attach(self, trainer: Trainer) -> "RollBack":
-        """Look after `trainer`, in place of any earlier RollBack. All ranks call this."""
+        """Watch `trainer`, in place of any earlier RollBack. All ranks call this."""
         if not isinstance(trainer, Trainer):
             raise ConfigurationError("RollBack needs a trainer from create_supervised_trainer.")
         if self._patience >= trainer.options.max_consecutive_skips:
@@ -93,25 +93,25 @@ class RollBack:
             raise ConfigurationError('With on_nonfinite="raise", the run ends before RollBack can act. Use "skip".')
         if verifying.observer is not None:
             return self
-        if isinstance(earlier := trainer.stateful.get(ROLL_BACK), _Watch):
+        if isinstance(earlier := trainer.stateful.get(ROLL_BACK), _DivergenceMonitor):
             earlier.settings._undo.close()
-        watch = trainer.stateful[ROLL_BACK] = guard_of(trainer).recovery = _Watch(self, trainer)
+        monitor = trainer.stateful[ROLL_BACK] = guard_of(trainer).recovery = _DivergenceMonitor(self, trainer)
         handlers: list[tuple[EventSpec, Any]] = [
-            (InnerEvents.PREPARED(priority=Priority.FIRST), watch.prepare),
-            (InnerEvents.PREPARED(priority=Priority.LATE), watch.recall),
-            (Events.STARTED(priority=Priority.LAST), watch.secure_a_way_back),
-            (InnerEvents.UPDATE_MEASURED(priority=Priority.FIRST), watch.leave_out_if_marked),
-            (InnerEvents.STEP_STARTED, watch.lower_the_rates),
-            (Events.ITERATION_COMPLETED(priority=Priority.FIRST), watch.observe),
-            (Events.COMPLETED(priority=Priority.LAST - 1), watch.look_at_the_end),
+            (InnerEvents.PREPARED(priority=Priority.FIRST), monitor.prepare),
+            (InnerEvents.PREPARED(priority=Priority.LATE), monitor.load_decisions),
+            (Events.STARTED(priority=Priority.LAST), monitor.save_a_first_checkpoint),
+            (InnerEvents.UPDATE_MEASURED(priority=Priority.FIRST), monitor.skip_if_marked),
+            (InnerEvents.STEP_STARTED, monitor.lower_the_rates),
+            (Events.ITERATION_COMPLETED(priority=Priority.FIRST), monitor.observe),
+            (Events.COMPLETED(priority=Priority.LAST - 1), monitor.check_at_the_end),
         ]
         for event, handler in handlers:
             self._undo.enter_context(trainer.add_event_handler(event, Collective("RollBack", handler)))
         return self
 
 
-class _Watch:
-    """It judges by numbers that are the same on all ranks, so it communicates only in order to go back."""
+class _DivergenceMonitor:
+    """RollBack's state and handlers. Its numbers are the same on all ranks, so it communicates only to roll back."""
 
     def __init__(self, settings: RollBack, trainer: Trainer) -> None:
         self.settings, self._trainer = settings, trainer
@@ -120,13 +120,13 @@ class _Watch:
     def _reset(self) -> None:
         self._decisions: list[_Decision] = []
         self._recent: deque[float] = deque(maxlen=_RECENT)
-        # The update after which the watch began, and so the earliest to go back to.
-        self._floor: int | None = None
+        # The update after which monitoring began, and so the earliest to go back to.
+        self._earliest: int | None = None
         self._onset = self._in_a_row = 0
         # How many good losses in a row must still come before updates are applied again.
-        self._wary = 0
+        self._good_needed = 0
         self._trainer.is_paused = False
-        # The highest loss that would have been good when the watch began, and the losses of the present bad updates.
+        # The highest loss that would have been good when monitoring began, and the losses of the present bad updates.
         self._first_limit = math.inf
         self._bad: deque[float] = deque(maxlen=_TO_RECOVER)
 
@@ -141,14 +141,15 @@ class _Watch:
 
     # What the update and the checkpoints ask
 
-    def leave_out_if_marked(self) -> None:
+    def skip_if_marked(self) -> None:
         state = self._trainer.state
-        # The bad data may go on. Its losses tell, now that the weights are healthy, but one good loss may be luck.
-        if state.skip_reason != "no_targets" and self._is_marked(state.iteration, _MOST_FURTHER if self._wary else 0):
+        # The bad data may go on. Its losses show that, now that the weights are healthy, but one good loss may be luck.
+        further = _MOST_FURTHER if self._good_needed else 0
+        if state.skip_reason != "no_targets" and self._is_marked(state.iteration, further):
             state.skip_reason = "rolled_back"
 
     def lower_the_rates(self) -> None:
-        """For the step alone. The schedule never sees the factor, since most would overwrite it or compound it."""
+        """Scale the rates during the step alone, since most schedulers would overwrite the factor or compound it."""
         state, step = self._trainer.state, self._trainer.step
         if (factor := self.rate_factor(state.iteration)) != 1:
             step.phase.enter_context(scaled_rates(step.optimizers.plain, factor))
@@ -161,7 +162,7 @@ class _Watch:
         return math.prod(decision.lr_factor for decision in self._decisions if iteration >= decision.first)
 
     def healthy_until(self, iteration: int) -> int:
-        return self._first_to_leave_out(self._onset if self._in_a_row else iteration + 1) - 1
+        return self._first_to_skip(self._onset if self._in_a_row else iteration + 1) - 1
 
     @property
     def has_tries(self) -> bool:
@@ -170,8 +171,8 @@ class _Watch:
     def count(self, iteration: int) -> int:
         return sum(iteration >= decision.first for decision in self._decisions)
 
-    def _first_to_leave_out(self, onset: int) -> int:
-        return max(onset - self.settings._lookback, (self._floor or 0) + 1)
+    def _first_to_skip(self, onset: int) -> int:
+        return max(onset - self.settings._lookback, (self._earliest or 0) + 1)
 
     def _is_bad(self, loss: float) -> bool:
         if not math.isfinite(loss):
@@ -182,7 +183,7 @@ class _Watch:
 
     def prepare(self) -> None:
         trainer = self._trainer
-        self._manager.is_the_way_back = True
+        self._manager.serves_rollback = True
         if isinstance(trainer.iterator.loader, Iterator) and not hasattr(trainer.iterator.loader, "load_state_dict"):
             raise ConfigurationError(
                 "RollBack must read data again, but this is an iterator, which can be read only once. Pass a "
@@ -191,8 +192,8 @@ class _Watch:
         if not trainer.state.iteration:
             self._reset()
 
-    def recall(self) -> None:
-        """After any resume. A decision is in the folder at once, and in a checkpoint only from the next save on."""
+    def load_decisions(self) -> None:
+        """Read the folder's list of rollbacks after any resume. A checkpoint has one only from the next save on."""
         path = self._manager.folder.path / _FILE
         stored: list[_Decision] = []
         with comm.failing_together(f"read {path}", CheckpointError):
@@ -204,10 +205,10 @@ class _Watch:
         stored = comm.broadcast_object("share the rollbacks", stored)
         self._decisions = max(self._decisions, stored, key=len)
 
-    def secure_a_way_back(self) -> None:
-        """At the start of a run that is new, has had no RollBack so far, or has come from another folder."""
-        if self._floor is None or self._manager.saver.latest is None:
-            self._floor = self._trainer.state.iteration
+    def save_a_first_checkpoint(self) -> None:
+        """Save at the start of a run that is new, has had no RollBack so far, or has come from another folder."""
+        if self._earliest is None or self._manager.saver.latest is None:
+            self._earliest = self._trainer.state.iteration
             self._manager.save_now()
 
     def observe(self) -> None:
@@ -217,11 +218,14 @@ class _Watch:
         is_bad = state.skip_reason in ("nonfinite", "spike") or self._is_bad(state.loss)
         self._trainer.is_paused = state.skip_reason == "rolled_back"
         if self._trainer.is_paused:
-            self._wary = self.settings._patience if is_bad or self._is_marked(state.iteration) else self._wary - 1
+            if is_bad or self._is_marked(state.iteration):
+                self._good_needed = self.settings._patience
+            else:
+                self._good_needed -= 1
             if not is_bad and any(found.first <= state.iteration < found.onset for found in self._decisions):
                 self._recent.append(state.loss)
         elif not is_bad:
-            self._in_a_row = self._wary = 0
+            self._in_a_row = self._good_needed = 0
             self._recent.append(state.loss)
             self._bad.clear()
             if len(self._recent) == _WARMUP:
@@ -233,7 +237,7 @@ class _Watch:
             if self._in_a_row >= self.settings._patience:
                 self._decide(state)
 
-    def look_at_the_end(self) -> None:
+    def check_at_the_end(self) -> None:
         if not self.has_tries and self._is_ruined(_TO_RECOVER_AT_THE_END):
             self.give_up(self._trainer.state)
         if self._trainer.is_paused:
@@ -248,7 +252,7 @@ class _Watch:
             )
 
     def _is_ruined(self, updates: int) -> bool:
-        """Harder data raises the loss too. But then it falls again, or stays below that of the run's beginning."""
+        """Whether the loss does not recover. On harder data, it falls again or stays below that of the run's start."""
         losses = [loss for loss in self._bad if math.isfinite(loss)]
         if len(self._bad) < updates or len(losses) < 4:
             return False
@@ -257,7 +261,7 @@ class _Watch:
 
     def _divergence(self, state: State) -> tuple[_Decision, str]:
         factor = self.settings._lr_factor
-        decision = _Decision(self._first_to_leave_out(self._onset), state.iteration, self._onset, factor)
+        decision = _Decision(self._first_to_skip(self._onset), state.iteration, self._onset, factor)
         usual = f", against a recent mean of {sum(self._recent) / len(self._recent):.4g}" if self._recent else ""
         seen = f"The run diverged at update {decision.onset}: by {decision.last} its loss was {state.loss:.4g}{usual}."
         return decision, seen
@@ -265,7 +269,7 @@ class _Watch:
     def _decide(self, state: State) -> None:
         (decision, seen), epoch = self._divergence(state), state.epoch
         if self.has_tries:
-            self._trainer.way_back = lambda: self._go_back(decision, seen, epoch)
+            self._trainer.way_back = lambda: self._roll_back(decision, seen, epoch)
         elif self._is_ruined(_TO_RECOVER):
             self.give_up(state)
         elif self._in_a_row == self.settings._patience:
@@ -284,17 +288,17 @@ class _Watch:
         self._record(decision, state.epoch, message, gave_up=True)
         raise DisttrainError(message)
 
-    def _go_back(self, decision: _Decision, seen: str, epoch: int) -> None:
-        manager, decisions, floor = self._manager, [*self._decisions, decision], self._floor
+    def _roll_back(self, decision: _Decision, seen: str, epoch: int) -> None:
+        manager, decisions, earliest = self._manager, [*self._decisions, decision], self._earliest
         with progress.during("rolling back"):
-            path = manager.give_up_after(decision.first - 1)
+            path = manager.delete_after(decision.first - 1)
             if comm.world.rank == 0:
                 with suppress(OSError):  # The next checkpoint holds it too.
                     if _decisions_in(file := manager.folder.path / _FILE) is not None:
                         file.write_bytes(json.dumps(list(map(dataclasses.asdict, decisions))).encode())
             self._reset()
-            manager.go_back_to(path)
-        self._decisions, self._floor = decisions, floor
+            manager.roll_back_to(path)
+        self._decisions, self._earliest = decisions, earliest
         factor = self.rate_factor(decision.last)
         rate = f", with the learning rate times {factor:.3g} from there on" if factor < 1 else ""
         message = (
@@ -310,22 +314,22 @@ class _Watch:
             guard_of(self._trainer).log.record_of_the_run("rollback", fields | dataclasses.asdict(decision))
 
     def state_dict(self) -> dict[str, Any]:
-        counters: dict[str, Any] = {"floor": self._floor, "onset": self._onset, "in_a_row": self._in_a_row}
+        counters: dict[str, Any] = {"floor": self._earliest, "onset": self._onset, "in_a_row": self._in_a_row}
         counters |= {"leaving_out": self._trainer.is_paused, "first_limit": self._first_limit, "bad": list(self._bad)}
         decisions = list(map(dataclasses.asdict, self._decisions))
-        return counters | {"decisions": decisions, "recent": list(self._recent), "wary": self._wary}
+        return counters | {"decisions": decisions, "recent": list(self._recent), "wary": self._good_needed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._floor, self._onset, self._in_a_row = state["floor"], state["onset"], state["in_a_row"]
+        self._earliest, self._onset, self._in_a_row = state["floor"], state["onset"], state["in_a_row"]
         self._decisions = [_Decision(**fields) for fields in state["decisions"]]
-        self._recent, self._wary = deque(state["recent"], _RECENT), state["wary"]
+        self._recent, self._good_needed = deque(state["recent"], _RECENT), state["wary"]
         self._trainer.is_paused, self._bad = state["leaving_out"], deque(state.get("bad", ()), _TO_RECOVER)
         recent_limit = mean_and_limit(self._recent, self.settings._sigmas)[1] if self._recent else math.inf
         self._first_limit = state.get("first_limit", recent_limit)
 
 
 def _decisions_in(path: Location) -> list[_Decision] | None:
-    """None for a file that is not ours, or is damaged. The run then diverges again, and decides alike."""
+    """Return None for a file that is not ours, or is damaged. The run then diverges again, and decides alike."""
     try:
         return [_Decision(**fields) for fields in json.loads(path.read_bytes())]
     except FileNotFoundError:

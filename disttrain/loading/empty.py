@@ -46,12 +46,16 @@ def empty_weights() -> Iterator[None]:
         _thread.is_recording = False
         # Also after an exception, since no tensor may be left with memory that was never written.
         _empty_the_parameters(recording)
-        _filled.update(recording.fill_in_the_rest())
+        _filled.update(recording.materialise_the_rest())
 
 
 def _empty_the_parameters(recording: Recording) -> None:
-    # No hook reports the parameters that copy.deepcopy makes, so the collector is asked.
-    gc.collect()
+    """Move the block's parameters to the meta device.
+
+    They are looked for among all objects, once per block. torch's hooks report a parameter only when a module
+    registers it, and so miss those of a `copy.deepcopy`, which would then take their full memory on every rank.
+    """
+    gc.collect()  # Otherwise tensors that are garbage would be computed.
     for parameter in [item for item in gc.get_objects() if type(item) is nn.Parameter]:
         if (view := recording.view_of(parameter)) is not None:
             replace_memory(parameter, torch.empty_like(parameter, device="meta"))

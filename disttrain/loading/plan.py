@@ -9,32 +9,31 @@ from torch import Tensor, nn
 from disttrain import backends
 from disttrain.backends import DistributedModel
 from disttrain.backends.model_info import ModelInfo, refuse_wrapped
-from disttrain.checkpoint import model_state
+from disttrain.checkpoint.source import CHUNK, TensorSource
+from disttrain.checkpoint.weights import SavedWeights
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError
 from disttrain.loading import empty
+from disttrain.loading.initialiser import Initialiser
 from disttrain.loading.matching import Match, match
-from disttrain.loading.origins import Origins
-from disttrain.loading.sources import OwnCheckpoint, WeightSource, open_source
+from disttrain.loading.sources import open_source
 from disttrain.runtime import comm
 from disttrain.shards import Shard, copy_part
 from disttrain.wording import counted, some
 
-# The elements that rank 0 sends at a time.
-_PIECE = 2**22
-
 
 class InitialWeights:
-    """All ranks create this before the model is distributed, and then call `release` and `fill`.
+    """Loads or initialises a model's weights, straight into its shards.
 
-    Whatever is wrong is raised by the constructor, which changes nothing.
+    All ranks create this before the model is distributed, and then call `release` and `fill`. Whatever is wrong is
+    raised by the constructor, which changes nothing.
     """
 
     def __init__(
         self, model: nn.Module, weights: Any, skipped: str | Collection[str], seed: int | None, trains: bool = True
     ) -> None:
         self._model, self._match = model, Match()
-        self._source: WeightSource | None = None
-        self._origins = Origins()
+        self._source: TensorSource | None = None
+        self._initialiser = Initialiser()
         skipped = [skipped] if isinstance(skipped, str) else list(skipped)
         if skipped and weights is None:
             raise ConfigurationError("skip_weights names what is not to be loaded from weights=, which is not given.")
@@ -55,15 +54,15 @@ class InitialWeights:
                     self._check_ties(self._source)
         with comm.failing_together("initialise the model", ConfigurationError):
             if is_empty:
-                self._origins.find(info, self._match, self._source, seed)
-        plans = comm.gather_objects("compare the weights", (sorted(self._match.loaded), list(self._origins.views)))
+                self._initialiser.find(info, self._match, self._source, seed)
+        plans = comm.gather_objects("compare the weights", (sorted(self._match.loaded), list(self._initialiser.views)))
         if any(plan != plans[0] for plan in plans):
             raise RankMismatchError(
                 "The ranks would load or initialise different tensors. Build the same model on every rank, and give "
                 "each the same weights=."
             )
 
-    def _check_ties(self, source: WeightSource) -> None:
+    def _check_ties(self, source: TensorSource) -> None:
         for name, alias, key, other_key in self._match.ties:
             if not source.are_equal(key, other_key):
                 raise CheckpointError(
@@ -74,7 +73,7 @@ class InitialWeights:
 
     def release(self) -> None:
         """Leave plain parameters for the backend, and buffers that it can copy."""
-        for buffer, value in self._origins.buffers:
+        for buffer, value in self._initialiser.buffers:
             buffer.detach().copy_(value)
         for parameter in self._model.parameters():
             empty.make_ordinary(parameter)
@@ -86,7 +85,7 @@ class InitialWeights:
 
     @torch.no_grad()
     def fill(self, backend: DistributedModel) -> None:
-        if self._source is None and not self._origins.views:
+        if self._source is None and not self._initialiser.views:
             return
         backend.reshard()
         self._initialise(backend)
@@ -95,24 +94,26 @@ class InitialWeights:
                 self._load(backend, self._source)
             self._announce(self._source)
         else:
-            comm.announce(f"initialised {counted(len(self._origins.views), 'tensor')} afresh, as no weights= are given")
+            comm.announce(
+                f"initialised {counted(len(self._initialiser.views), 'tensor')} afresh, as no weights= are given"
+            )
         backend.weights_changed()
 
     def _initialise(self, backend: DistributedModel) -> None:
         """Rank 0 computes one tensor at a time, so the model is rank 0's, as one that is built whole would be."""
         # The largest come first, while the other shards take no memory yet.
-        for name in sorted(self._origins.views, key=lambda name: -backend.specs[name].numel):
+        for name in sorted(self._initialiser.views, key=lambda name: -backend.specs[name].numel):
             with comm.failing_together(f"initialise {name}", ConfigurationError):
-                whole = self._origins.compute(name) if comm.world.rank == 0 else None
-            _share(whole, self._origins.views[name].dtype, backend.weights([name])[0], backend.device)
+                whole = self._initialiser.compute(name) if comm.world.rank == 0 else None
+            _share(whole, self._initialiser.views[name].dtype, backend.weights([name])[0], backend.device)
 
-    def _load(self, backend: DistributedModel, source: WeightSource) -> None:
+    def _load(self, backend: DistributedModel, source: TensorSource) -> None:
         buffers, values = backend.info.buffers(), {}
         for name, key in self._match.keys.items():
             if name in buffers:
                 values[name] = source.read(key)
             else:
-                source.read_into(key, backend.weights([name])[0])
+                source.read_into({key: backend.weights([name])[0]})
         for conversion, results in self._match.conversions:
             converted = conversion.run(source.read) if results else {}
             for name, result in results.items():
@@ -121,13 +122,13 @@ class InitialWeights:
                 else:
                     copy_part(converted[result], backend.weights([name])[0])
         backend.info.restore_buffers(values)
-        if isinstance(source, OwnCheckpoint) and not self._match.new and not self._match.resized:
-            model_state.restore_what_is_no_tensor(source.stored, backend.info)
+        if isinstance(source, SavedWeights) and not self._match.new and not self._match.resized:
+            source.restore_extras(backend.info)
 
-    def _announce(self, source: WeightSource) -> None:
+    def _announce(self, source: TensorSource) -> None:
         found = self._match
         message = f"loaded {counted(len(found.loaded), 'tensor')} from {source.name}"
-        copied = [name for name in found.new if name in self._origins.derived]
+        copied = [name for name in found.new if name in self._initialiser.derived]
         for label, names in {
             "resized": list(found.resized),
             "computed from those": copied,
@@ -139,7 +140,7 @@ class InitialWeights:
 
 
 def _share(flat: Tensor | None, dtype: torch.dtype, shard: Shard, device: torch.device) -> None:
-    """Give each rank its part of rank 0's tensor, a piece at a time."""
+    """Give each rank its part of rank 0's tensor, a chunk at a time."""
     spec = shard.spec
     if comm.world.size == 1:
         assert flat is not None
@@ -152,14 +153,14 @@ def _share(flat: Tensor | None, dtype: torch.dtype, shard: Shard, device: torch.
         if shard.data.is_contiguous()
         else torch.empty_like(shard.data, memory_format=torch.contiguous_format)
     )
-    for start in range(0, spec.numel, _PIECE):
-        length = min(_PIECE, spec.numel - start)
-        piece = (
+    for start in range(0, spec.numel, CHUNK):
+        length = min(CHUNK, spec.numel - start)
+        chunk = (
             torch.empty(length, dtype=dtype, device=device) if flat is None else flat[start : start + length].to(device)
         )
-        torch.distributed.broadcast(piece.view(torch.uint8), src=0)
+        torch.distributed.broadcast(chunk.view(torch.uint8), src=0)
         first, stop = max(start, spec.start), min(start + length, spec.start + spec.length)
         if first < stop:
-            own.view(-1)[first - spec.start : stop - spec.start].copy_(piece[first - start : stop - start])
+            own.view(-1)[first - spec.start : stop - spec.start].copy_(chunk[first - start : stop - start])
     if own is not shard.data:
         shard.data.copy_(own)

@@ -1,7 +1,7 @@
-"""Notes what a model's constructor does to its tensors, in place of doing it.
+"""Records what a model's constructor does to its tensors, in place of doing it.
 
 The tensors are ordinary ones on the host. Their memory is reserved but never touched, so it costs nothing. Whatever
-cannot be put off, such as `.item()`, first gets its operands filled in. So any constructor gives the right values,
+cannot be put off, such as `.item()`, first has its operands computed. So any constructor gives the right values,
 and at worst uses more memory.
 
 Private: dispatch modes and the schemas of operators. tests/loading/test_empty_weights.py pins them.
@@ -47,7 +47,7 @@ class Recording(TorchDispatchMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        # Private: trunc_normal_ draws until all values are in range, so it must be noted as one operation.
+        # Private: trunc_normal_ draws until all values are in range, so it must be recorded as one operation.
         init: Any = nn.init
         truncated = init._no_grad_trunc_normal_
         init._no_grad_trunc_normal_ = lambda *args, **kwargs: self._draw_as_one(truncated, args, kwargs)
@@ -75,24 +75,24 @@ class Recording(TorchDispatchMode):
         memory = self._memories.get(tensor.untyped_storage())
         return None if memory is None else View.of(tensor, memory)
 
-    def fill_in(self, arguments: Any) -> None:
+    def materialise(self, arguments: Any) -> None:
         if self._is_paused:
             return
         with self._paused():
-            self._fill_in(_tensors_in(arguments))
+            self._materialise(_tensors_in(arguments))
 
-    def fill_in_the_rest(self) -> dict[UntypedStorage, Memory]:
+    def materialise_the_rest(self) -> dict[UntypedStorage, Memory]:
         rest = dict(self._memories)
         for storage in rest:
-            self._fill_storage(storage)
+            self._materialise_storage(storage)
         return rest
 
-    def _fill_in(self, tensors: list[Tensor]) -> None:
+    def _materialise(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             if self.view_of(tensor) is not None:
-                self._fill_storage(tensor.untyped_storage())
+                self._materialise_storage(tensor.untyped_storage())
 
-    def _fill_storage(self, storage: UntypedStorage) -> None:
+    def _materialise_storage(self, storage: UntypedStorage) -> None:
         memory = self._memories.pop(storage)
         if memory.last is not None and storage.nbytes():
             storage.copy_(replay(memory, {}))
@@ -107,7 +107,7 @@ class Recording(TorchDispatchMode):
         kind, tensors = function.overloadpacket, _tensors_in((args, kwargs))
         if kind in _ALLOCATE and kwargs.get("out") is None:
             result = function(*args, **kwargs)
-            if _is_plain(result) and result.numel():
+            if _is_ordinary(result) and result.numel():
                 self._track(result)
             return result
         is_random = torch.Tag.nondeterministic_seeded in function.tags
@@ -115,43 +115,43 @@ class Recording(TorchDispatchMode):
         if not has_work or (torch.Tag.inplace_view in function.tags and kind not in _CHANGE_STORAGE):
             return function(*args, **kwargs)
         written = _written_by(function, args, kwargs)
-        outline = None
-        if kind not in _CHANGE_STORAGE and self._can_wait(tensors, written, kwargs):
-            outline = _Outline.of(function, args, kwargs)
-        if outline is None:
-            self._fill_in(tensors)
+        on_meta = None
+        if kind not in _CHANGE_STORAGE and self._can_defer(tensors, written, kwargs):
+            on_meta = _MetaResult.of(function, args, kwargs)
+        if on_meta is None:
+            self._materialise(tensors)
             result = function(*args, **kwargs)
             self._generator_state = torch.get_rng_state() if is_random else self._generator_state
             return result
-        if outline.has_views and not written:
+        if on_meta.has_views and not written:
             return function(*args, **kwargs)
-        result = outline.allocate()
+        result = on_meta.allocate()
         new = [leaf for leaf in _tensors_in(result) if not any(leaf is tensor for tensor in tensors)]
         for tensor in new:
             self._track(tensor)
         replaces = kind in _OVERWRITE and len(written) == 1 and _covers_its_storage(written[0])
-        self._note(function, (args, kwargs), result, written, new, replaces, is_random)
+        self._record(function, (args, kwargs), result, written, new, replaces, is_random)
         return result
 
     def _draw_as_one(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         tensor: Tensor = args[0]
         if not self._is_paused:
             with self._paused():
-                if self._can_wait([tensor], [tensor], kwargs):
-                    self._note(function, (args, kwargs), tensor, [tensor], [], _covers_its_storage(tensor), True)
+                if self._can_defer([tensor], [tensor], kwargs):
+                    self._record(function, (args, kwargs), tensor, [tensor], [], _covers_its_storage(tensor), True)
                     return tensor
         return function(*args, **kwargs)
 
-    def _can_wait(self, tensors: list[Tensor], written: list[Tensor], kwargs: dict[str, Any]) -> bool:
+    def _can_defer(self, tensors: list[Tensor], written: list[Tensor], kwargs: dict[str, Any]) -> bool:
         on_host = torch.device(kwargs.get("device") or "cpu").type == "cpu" and not kwargs.get("pin_memory")
-        is_plain = on_host and all(map(_is_plain, tensors)) and kwargs.get("generator") is None
-        return is_plain and all(self.view_of(tensor) for tensor in written)
+        is_ordinary = on_host and all(map(_is_ordinary, tensors)) and kwargs.get("generator") is None
+        return is_ordinary and all(self.view_of(tensor) for tensor in written)
 
     def _track(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()
         self._memories[storage] = Memory(storage.nbytes())
 
-    def _note(
+    def _record(
         self,
         function: Callable[..., Any],
         arguments: Any,
@@ -161,14 +161,14 @@ class Recording(TorchDispatchMode):
         replaces: bool,
         is_random: bool,
     ) -> None:
-        """`replaces`: the operation sets all of its first argument's storage, whatever that held."""
+        """Record an operation. With `replaces`, it sets all of its first argument's storage, whatever that held."""
         # A tensor with values is copied, since the script may go on to change it.
-        noted = tree_map_only(Tensor, lambda tensor: self.view_of(tensor) or tensor.detach().clone(), arguments)
-        read = [leaf for leaf in tree_leaves(noted) if isinstance(leaf, View)][1 if replaces else 0 :]
+        recorded = tree_map_only(Tensor, lambda tensor: self.view_of(tensor) or tensor.detach().clone(), arguments)
+        read = [leaf for leaf in tree_leaves(recorded) if isinstance(leaf, View)][1 if replaces else 0 :]
         operation = RecordedOp(
             position=next(_positions),
             function=function,
-            arguments=noted,
+            arguments=recorded,
             results=[self.view_of(leaf) if any(leaf is t for t in new) else None for leaf in tree_leaves(result)],
             needs=[view.memory.last for view in read if view.memory.last is not None],
             draw=self._next_draw() if is_random else None,
@@ -193,11 +193,11 @@ class _DirectAccess(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(function, "__name__", None) in _DIRECT_ACCESS:
-            self._recording.fill_in(args[:1] if function.__name__ == "__deepcopy__" else (args, kwargs))
+            self._recording.materialise(args[:1] if function.__name__ == "__deepcopy__" else (args, kwargs))
         return function(*args, **kwargs or {})
 
 
-class _Outline:
+class _MetaResult:
     """An operator's result without its values, from a run on the meta device."""
 
     def __init__(self, result: Any, operands: list[tuple[Tensor, Tensor]]) -> None:
@@ -207,8 +207,8 @@ class _Outline:
         self.has_views = any(t.untyped_storage() is storage for t in _tensors_in(result) for storage in storages)
 
     @classmethod
-    def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> "_Outline | None":
-        """None if the result depends on the values, or the call is wrong: running it will tell."""
+    def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> "_MetaResult | None":
+        """None if the result depends on the values, or the call is wrong: running it will show."""
         operands = []
 
         def stand_in(tensor: Tensor) -> Tensor:
@@ -222,13 +222,13 @@ class _Outline:
             result = function(*args, **kwargs)
         except Exception:
             return None
-        is_outline = all(isinstance(t, Tensor) and t.is_meta and t.layout == torch.strided for t in tree_leaves(result))
-        return cls(result, operands) if is_outline and all(a.shape == b.shape for a, b in operands) else None
+        is_meta = all(isinstance(t, Tensor) and t.is_meta and t.layout == torch.strided for t in tree_leaves(result))
+        return cls(result, operands) if is_meta and all(a.shape == b.shape for a, b in operands) else None
 
     def allocate(self) -> Any:
-        def real(outline: Tensor) -> Tensor:
-            operand = next((tensor for tensor, stand_in in self._operands if stand_in is outline), None)
-            return _empty_as(outline, "cpu") if operand is None else operand
+        def real(meta: Tensor) -> Tensor:
+            operand = next((tensor for tensor, stand_in in self._operands if stand_in is meta), None)
+            return _empty_as(meta, "cpu") if operand is None else operand
 
         return tree_map_only(Tensor, real, self._result)
 
@@ -241,7 +241,7 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_ordinary(tensor: Tensor) -> bool:
     unusual = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided and not unusual
 

@@ -1,150 +1,145 @@
-"""Where weights come from: safetensors files, on disk or on the Hugging Face Hub, and our checkpoints."""
+"""Opens what `weights=` names: a checkpoint, or safetensors files on a disk, in a store or on the Hugging Face Hub."""
 
-from collections.abc import Collection
+import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from disttrain.checkpoint import frozen_checksums, model_state
+from disttrain.checkpoint import frozen_checksums
 from disttrain.checkpoint.export import PICKLES
 from disttrain.checkpoint.folder import folder_at
 from disttrain.checkpoint.manifest import MANIFEST
-from disttrain.checkpoint.reading import Stored, find, open_checkpoint
-from disttrain.checkpoint.safetensors_header import read_header
+from disttrain.checkpoint.reading import find, open_checkpoint
+from disttrain.checkpoint.safetensors_format import SafetensorsReader
+from disttrain.checkpoint.source import TensorSource
+from disttrain.checkpoint.weights import SavedWeights
 from disttrain.errors import CheckpointError
-from disttrain.loading import hub
-from disttrain.loading.hub import INDEX, SINGLE_FILE, files_in_index
+from disttrain.models.pretrained import is_pretrained
 from disttrain.paths import location
-from disttrain.runtime import comm, progress
-from disttrain.shards import Shard, ShardSpec, blocks, whole_shard
+from disttrain.runtime import comm
 from disttrain.stores import Location
+from disttrain.wording import masked, some
 
-# The elements that are read at a time.
-_PIECE = 2**22
-
-
-class WeightSource:
-    """Tensors by key, of which any rank can read any part."""
-
-    # As the user wrote it.
-    name: str
-    # Each tensor's shape and type, on the meta device.
-    outlines: dict[str, Tensor]
-
-    def read_into(self, key: str, shard: Shard) -> None:
-        raise NotImplementedError
-
-    def read(self, key: str) -> Tensor:
-        whole = torch.empty_like(self.outlines[key], device="cpu")
-        self.read_into(key, whole_shard(whole))
-        return whole
-
-    def are_equal(self, key: str, other: str) -> bool:
-        outline = self.outlines[key]
-        if outline.shape != self.outlines[other].shape:
-            return False
-        for start in range(0, outline.numel(), _PIECE):
-            spec = ShardSpec(key, tuple(outline.shape), start, min(_PIECE, outline.numel() - start), True)
-            first, second = torch.empty(2, spec.length, dtype=outline.dtype)
-            self.read_into(key, Shard(spec, first))
-            self.read_into(other, Shard(spec, second))
-            if not torch.equal(first.view(torch.uint8), second.view(torch.uint8)):
-                return False
-        return True
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\S+)?")
 
 
-class SafetensorsFiles(WeightSource):
-    """A shard is a run of elements, and so a range of bytes to read."""
-
-    def __init__(self, name: str, files: Collection[Location]) -> None:
-        self.name, self.outlines = name, {}
-        self._specs: dict[str, tuple[Location, int]] = {}
-        for file in files:
-            try:
-                header = read_header(file)
-            except (OSError, ValueError) as error:
-                raise CheckpointError(
-                    f"{file} cannot be read as a safetensors file: {error}. Download or write it again; a clone made "
-                    "without git-lfs holds only pointers."
-                ) from error
-            self.outlines |= dict(sorted(header.outlines.items()))
-            self._specs |= {key: (file, start) for key, start in header.starts.items()}
-
-    def read_into(self, key: str, shard: Shard) -> None:
-        outline, (file, start) = self.outlines[key], self._specs[key]
-        for offsets, block in blocks(shard, _PIECE):
-            if block.numel():
-                first = sum(offset * stride for offset, stride in zip(offsets, outline.stride(), strict=True))
-                data = _bytes_of(file, start + first * outline.element_size(), block.numel() * outline.element_size())
-                block.copy_(torch.from_numpy(data).view(outline.dtype).view(block.shape))
-                progress.beat()
-
-
-def _bytes_of(file: Location, start: int, size: int) -> np.ndarray:
-    if isinstance(file, Path):
-        return np.fromfile(file, np.uint8, size, offset=start)
-    return np.frombuffer(bytearray(file.read_bytes(start, start + size)), np.uint8)
-
-
-class OwnCheckpoint(WeightSource):
-    def __init__(self, stored: Stored) -> None:
-        self.name, self.stored = str(stored.path), stored
-        frozen_checksums.require_whole(
-            stored, "Pass the pretrained weights here, and then this checkpoint to load_weights."
-        )
-        keys = model_state.weight_keys(stored, None)
-        aliases = stored.state["model"]["aliases"]
-        self._keys = keys | {alias: keys[name] for alias, name in aliases.items() if name in keys}
-        tensors = stored.tensors
-        self.outlines = {
-            name: torch.empty(tensors.shapes[key], dtype=tensors.dtype_of(key), device="meta")
-            for name, key in self._keys.items()
-        }
-
-    def read_into(self, key: str, shard: Shard) -> None:
-        self.stored.tensors.read_into({self._keys[key]: shard})
-
-    def are_equal(self, key: str, other: str) -> bool:
-        return self._keys[key] == self._keys[other] or super().are_equal(key, other)
-
-
-def open_source(weights: Any, model: nn.Module) -> WeightSource:
+def open_source(weights: Any, model: nn.Module) -> TensorSource:
     """All ranks call this."""
     path = location("weights", weights)
     with comm.failing_together("read the weights", CheckpointError):
         is_ours = path.is_dir() and ((path / MANIFEST).exists() or bool(folder_at(path).checkpoints()))
     if comm.broadcast_object("find the weights", is_ours):
-        return OwnCheckpoint(open_checkpoint(find(path), torch.device("cpu")))
+        saved = SavedWeights(open_checkpoint(find(path), torch.device("cpu")), with_aliases=True)
+        advice = "Pass the pretrained weights here, and then this checkpoint to load_weights."
+        frozen_checksums.require_all_weights(saved.name, saved.described, advice)
+        return saved
     with comm.failing_together("read the weights", CheckpointError):
-        source = SafetensorsFiles(str(weights), _files_of(weights, path, model))
+        source = SafetensorsReader(str(weights), _files_of(weights, path, model))
     return source
 
 
 def _files_of(weights: Any, path: Location, model: nn.Module) -> list[Location]:
     if not path.exists():
-        if not isinstance(weights, str) or not hub.NAME.fullmatch(weights) or path.suffix == ".safetensors":
+        if not isinstance(weights, str) or not _HUB_NAME.fullmatch(weights) or path.suffix == ".safetensors":
             raise CheckpointError(f"weights names {path}, which does not exist.")
-        path = hub.download(weights, model)
+        path = _download(weights, model)
     if path.is_file():
         if path.suffix in PICKLES:
             raise CheckpointError(f"{weights} is a pickle, which cannot be read in parts. Convert it to safetensors.")
-        return files_in_index(path) if path.suffix == ".json" else [path]
+        return _files_in_index(path) if path.suffix == ".json" else [path]
     # As in from_pretrained, a single file comes before an index.
-    if (path / SINGLE_FILE).exists():
-        return [path / SINGLE_FILE]
-    if (path / INDEX).exists():
-        return files_in_index(path / INDEX)
+    if (path / _SINGLE_FILE).exists():
+        return [path / _SINGLE_FILE]
+    if (path / _INDEX).exists():
+        return _files_in_index(path / _INDEX)
     if (path / "adapter_config.json").exists():
         raise CheckpointError(f"{weights} holds only adapters. Pass the base model's weights.")
     found: list[Any] = sorted(path.glob("*.safetensors"))
     if len(found) == 1:
         return found
     if found:
-        raise CheckpointError(f"{weights} holds {len(found)} safetensors files, but no {INDEX}. Name one of them.")
+        raise CheckpointError(f"{weights} holds {len(found)} safetensors files, but no {_INDEX}. Name one of them.")
     raise CheckpointError(
-        f"{weights} holds neither a checkpoint nor {SINGLE_FILE}. Convert a pytorch_model.bin once, with "
+        f"{weights} holds neither a checkpoint nor {_SINGLE_FILE}. Convert a pytorch_model.bin once, with "
         "from_pretrained and save_pretrained."
     )
+
+
+def _files_in_index(index: Location) -> list[Location]:
+    try:
+        return [index.parent / name for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, RecursionError, KeyError, TypeError, AttributeError) as error:
+        raise CheckpointError(
+            f'{index} is no index of weights, which is JSON with a "weight_map" from keys to file names. Download or '
+            "write it again, or name the model's folder."
+        ) from error
+
+
+def _download(weights: str, model: nn.Module) -> Path:
+    """Fetch "org/name@revision", by default at the revision of the model's config. Returns the file or the index."""
+    name, _, revision = weights.partition("@")
+    try:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
+
+        chosen = revision or _revision_of_the_config(name, model)
+        with suppress(EntryNotFoundError):
+            return Path(hf_hub_download(name, _SINGLE_FILE, revision=chosen))
+        index = Path(hf_hub_download(name, _INDEX, revision=chosen))
+        for file in _files_in_index(index):
+            # The index lies in a folder that is named after its commit.
+            hf_hub_download(name, file.name, revision=index.parent.name)
+        return index
+    except CheckpointError:
+        raise
+    except Exception as error:  # The Hub's client passes on the errors of several libraries.
+        reason = masked(" ".join(str(error).split()))
+        raise CheckpointError(
+            f"weights={weights!r} is no file or folder, and its safetensors could not be fetched from the Hub: "
+            f"{type(error).__name__}: {reason:.300}"
+        ) from error
+
+
+def _revision_of_the_config(name: str, model: nn.Module) -> str | None:
+    configs: list[Any] = [module.config for module in model.modules() if is_pretrained(module)]
+    if (config := next((found for found in configs if found.name_or_path == name), None)) is None:
+        return None
+    # Private: where earlier releases of Transformers 5 note it. Later ones leave only the file in the cache.
+    if commit := getattr(config, "_commit_hash", None):
+        return str(commit)
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    snapshots = Path(HF_HUB_CACHE) / "--".join(["models", *name.split("/")]) / "snapshots"
+    commits = sorted(path.parent.name for path in snapshots.glob("*/config.json"))
+    if len(commits) < 2:
+        return commits[0] if commits else None
+    # Most commits change only the model card.
+    by_weights = {_checksum_of_weights(name, snapshots / commit): commit for commit in commits}
+    if len(by_weights) > 1:
+        raise CheckpointError(
+            f"The model's config may be that of {name} at any of the revisions {some(commits)}, whose weights differ. "
+            f'Name the one that you mean, as in weights="{name}@main".'
+        )
+    return commits[0]
+
+
+def _checksum_of_weights(name: str, snapshot: Path) -> str | None:
+    """Return the checksum of the first file of weights, by which the cache also names its blob."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import EntryNotFoundError
+
+    first = _SINGLE_FILE
+    if not (snapshot / first).exists():
+        with suppress(EntryNotFoundError):
+            first = _files_in_index(Path(hf_hub_download(name, _INDEX, revision=snapshot.name)))[0].name
+    if (snapshot / first).is_symlink():
+        return (snapshot / first).readlink().name
+    try:
+        return get_hf_file_metadata(hf_hub_url(name, first, revision=snapshot.name)).etag
+    except (EntryNotFoundError, OSError):
+        return snapshot.name

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 
 from disttrain import nested
-from disttrain.checkpoint.serialization import is_plain
+from disttrain.checkpoint.serialization import is_serializable
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
@@ -143,7 +143,7 @@ class Metric:
     def state_dict(self) -> dict[str, Any]:
         """The sums, or else every attribute that is plain data. Call on all ranks."""
         own = {name: value for name, value in vars(self).items() if name not in ("attached_as", "is_partial")}
-        plain = [name for name, value in own.items() if is_plain(value)]
+        plain = [name for name, value in own.items() if is_serializable(value)]
         names = self.summed or plain
         on_host = [name for name in names if any(tensor.is_cpu for tensor in nested.tensors(getattr(self, name)))]
         with self._sums_of_all_ranks():

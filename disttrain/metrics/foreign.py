@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from disttrain import nested
-from disttrain.checkpoint.serialization import is_plain
+from disttrain.checkpoint.serialization import is_serializable
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
@@ -207,7 +207,7 @@ class _IgniteMetric(MergingMetric):
         for owner in self._owners():
             # Private: the attributes that Ignite's own state dict holds.
             names = [*self._rules(owner), *getattr(type(owner), "_state_dict_all_req_keys", ())]
-            parts.append({name: vars(owner)[name] for name in names if is_plain(vars(owner).get(name, owner))})
+            parts.append({name: vars(owner)[name] for name in names if is_serializable(vars(owner).get(name, owner))})
         return {"parts": parts, _IS_PARTIAL: self._has_more_state(parts)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

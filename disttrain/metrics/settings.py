@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from disttrain.checkpoint.differences import TEXT
+from disttrain.checkpoint.serialization import TEXT
 from disttrain.wording import is_keyword
 
 # These change while a metric is used. So do private attributes of other libraries' objects.

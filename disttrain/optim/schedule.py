@@ -15,8 +15,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from disttrain.checkpoint.differences import Difference, differences
-from disttrain.checkpoint.reading import CHOOSE_A_WINNER, Stored
+from disttrain.checkpoint.part import Contents, Part, numbered, require_serializable
+from disttrain.checkpoint.reading import Stored
+from disttrain.checkpoint.serialization import Difference, differences
 from disttrain.engine import State
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.optim import timing
@@ -35,21 +36,23 @@ _RATES = ("lr", "initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum
 
 
 @dataclass
-class _Origin:
+class _Unscheduled:
     """How an optimizer was before a function scheduled it."""
 
     # Per group, the first values of the settings that schedulers wrote. Others may be the optimizer's own state.
     settings: list[dict[str, Any]] = field(default_factory=list)
     # The rates that the schedule set last. Any other rate is the user's.
-    left: list[Any] = field(default_factory=list)
+    latest: list[Any] = field(default_factory=list)
 
 
 # By optimizer, since a second trainer finds it at the rate on which the first one ended.
-_origins: "weakref.WeakKeyDictionary[Optimizer, _Origin]" = weakref.WeakKeyDictionary()
+_unscheduled: "weakref.WeakKeyDictionary[Optimizer, _Unscheduled]" = weakref.WeakKeyDictionary()
 
 
 @dataclass
-class _Moment:
+class _Snapshot:
+    """The state of a scheduler, and the settings of its optimizer's groups."""
+
     state: dict[str, Any] | None
     groups: list[dict[str, Any]]
 
@@ -58,19 +61,29 @@ def is_factory(given: Any) -> bool:
     return callable(given) and (isinstance(given, type) or not hasattr(given, "step"))
 
 
-class Schedule:
-    def __init__(self, timed: Timed, optimizer: Optimizer, checks: Checks) -> None:
+class Schedule(Part):
+    """It is the trainer's `index`th schedule of `count`, and belongs to the optimizer with the index `owner`.
+
+    Restore it before the optimizer, since `compare` steps the scheduler, which writes to the optimizer's groups.
+    """
+
+    def __init__(
+        self, timed: Timed, optimizer: Optimizer, checks: Checks, *, index: int, count: int, owner: int
+    ) -> None:
+        # Its entries in a checkpoint. The optimizer's first settings are among the stored objects.
+        self._entry, self._settings_entry = numbered("scheduler", index), numbered("$optimizer", index)
+        self._optimizer_entry, self._count = numbered("optimizer", owner), count
         self.timing, self._optimizer, self._checks = timed, optimizer, checks
         given = timed.scheduler
         self._factory: Any = given if is_factory(given) else None
-        self._origin = _origins.setdefault(optimizer, _Origin()) if is_factory(given) else _Origin()
+        self._unscheduled = _unscheduled.setdefault(optimizer, _Unscheduled()) if is_factory(given) else _Unscheduled()
         self.scheduler = None if is_factory(given) else given
         self._starting = False
         # What the script asked for, whatever handlers make of it. A scheduler's rates are compared by themselves.
         with_rates = given is None or self.unit == SCORE
-        self.first_settings = [_numbers_in(group, with_rates) for group in optimizer.param_groups]
+        self._script_settings = [_numbers_in(group, with_rates) for group in optimizer.param_groups]
         # The user's own scheduler before its first step, once a resume has preferred it.
-        self._unstepped: _Moment | None = None
+        self._unstepped: _Snapshot | None = None
 
     @property
     def scheduler(self) -> Any:
@@ -88,8 +101,8 @@ class Schedule:
 
     # A run
 
-    def start_run(self, state: State) -> None:
-        """Called once the run's length is known, and before any resume."""
+    def prepare(self, state: State) -> None:
+        """Build a function's scheduler, once the run's length is known and before any resume."""
         self._starting = True
         if self._factory is None or (self._scheduler is not None and state.iteration):
             return
@@ -98,8 +111,10 @@ class Schedule:
                 f"The lr_scheduler function needs the number of {self.unit}s, but the data has no known length. "
                 "Pass max_iters or epoch_length to run()."
             )
-        for first, left, rate in zip(self._origin.settings, self._origin.left, self._rates(), strict=False):
-            if rate != left:
+        for first, latest, rate in zip(
+            self._unscheduled.settings, self._unscheduled.latest, self._rates(), strict=False
+        ):
+            if rate != latest:
                 first["lr"] = rate
         self._build(total)
 
@@ -107,18 +122,18 @@ class Schedule:
         return state.total_epochs if self.unit == EPOCH else state.total_iterations
 
     def continue_from(self, steps: int) -> None:
-        """After the engine's `load_state_dict`. The script loads its own scheduler, but cannot reach a function's."""
+        """Follow the engine's `load_state_dict`. The script loads its own scheduler, but cannot reach a function's."""
         if self._total:
             # It may have loaded the optimizer too, whose rates are then those of the middle of the schedule.
-            for group, first in zip(self._optimizer.param_groups, self._origin.settings, strict=False):
+            for group, first in zip(self._optimizer.param_groups, self._unscheduled.settings, strict=False):
                 first["lr"] = group.get("initial_lr", first["lr"])
             self._build(self._total)
             self._advance(steps)
-            self._origin.left = self._rates()
+            self._unscheduled.latest = self._rates()
         self._steps = steps
 
     def before_update(self, state: State) -> None:
-        """Only here does a schedule take a new total, so that a resumed run changes when the unbroken one does."""
+        """Follow a new total. That happens only here, so that a resumed run changes when the unbroken one does."""
         # At each update, since a handler may build a scheduler at any time.
         torch_compat.refuse_shared_rates(self._optimizer)
         if self._scheduler is None:
@@ -144,7 +159,7 @@ class Schedule:
         if self._scheduler is not None:
             timing.step(self._scheduler, self.unit, self._steps + 1, score)
             self._steps += 1
-            self._origin.left = self._rates()
+            self._unscheduled.latest = self._rates()
 
     @property
     def _name(self) -> str:
@@ -154,36 +169,36 @@ class Schedule:
         return [_copy(group.get("lr")) for group in self._optimizer.param_groups]
 
     def _build(self, total: int) -> None:
-        groups, settings = self._optimizer.param_groups, self._origin.settings
+        groups, settings = self._optimizer.param_groups, self._unscheduled.settings
         settings += [{"lr": rate} for rate in self._rates()[len(settings) :]]
         for group, first in zip(groups, settings, strict=False):
             _write(group, first)
-        before = self._now().groups
+        before = self._snapshot().groups
         scheduler = self._factory(self._optimizer, total)
         self.unit = timing.unit_of(scheduler, self.timing.unit, self._optimizer, was_built=True)
         self._scheduler, self._total, self._steps = scheduler, total, 0
-        for old, new, first in zip(before, self._now().groups, settings, strict=False):
+        for old, new, first in zip(before, self._snapshot().groups, settings, strict=False):
             written = [found.path.partition("[")[0] for found in differences(old, new)]
             for key in [*written, *new.keys() - old.keys()]:
                 first.setdefault(key, old.get(key, _ABSENT))
-        self._origin.left = self._rates()
+        self._unscheduled.latest = self._rates()
 
-    def _advance(self, steps: int) -> _Moment:
+    def _advance(self, steps: int) -> _Snapshot:
         # torch warns of a scheduler that steps before its optimizer has.
         with warnings.catch_warnings(action="ignore"):
             while self._steps < steps:
                 timing.step(self._scheduler, self.unit, self._steps + 1)
                 self._steps += 1
-        return self._now()
+        return self._snapshot()
 
-    def _now(self) -> _Moment:
+    def _snapshot(self) -> _Snapshot:
         groups = [{k: _copy(v) for k, v in group.items() if k != "params"} for group in self._optimizer.param_groups]
         if not hasattr(self._scheduler, "state_dict") or not hasattr(self._scheduler, "load_state_dict"):
-            return _Moment(None, groups)
-        return _Moment(timing.state_of(self._scheduler), groups)
+            return _Snapshot(None, groups)
+        return _Snapshot(timing.state_of(self._scheduler), groups)
 
     def _follow(self, total: int, iteration: int) -> None:
-        steps, live, old = self._steps, self._now(), None
+        steps, live, old = self._steps, self._snapshot(), None
         if self._total:
             self._build(self._total)
             old = self._advance(steps)
@@ -201,7 +216,7 @@ class Schedule:
                 # A handler has scaled this rate, as ReduceLROnPlateau does.
                 if planned["lr"] and any(differences(found["lr"], planned["lr"])):
                     set_rate(group, group["lr"] * found["lr"] / planned["lr"])
-        self._origin.left = self._rates()
+        self._unscheduled.latest = self._rates()
         before = max(float(group["lr"]) for group in live.groups)
         comm.announce(
             f"the run now has {total} {self.unit}s, and from update {iteration} on lr_scheduler follows that total "
@@ -210,31 +225,62 @@ class Schedule:
 
     # Checkpoints
 
-    def capture(self) -> dict[str, Any] | None:
+    def start_run(self, only_trainable: bool) -> None:
+        require_serializable(self._describe(), "lr_scheduler")
+
+    def capture(self, contents: Contents) -> None:
+        contents.state[self._entry] = self._describe()
+        contents.state["objects"][self._settings_entry] = self._script_settings
+
+    def _describe(self) -> dict[str, Any] | None:
         if self._scheduler is None:
             return None
-        if (state := self._now().state) is None:
+        if (state := self._snapshot().state) is None:
             raise CheckpointError(f"{self._name} needs state_dict() and load_state_dict() to be resumed.")
-        first_rates = [float(first["lr"]) for first in self._origin.settings]
+        rates = [float(first["lr"]) for first in self._unscheduled.settings]
         counts = {"unit": self.unit, "steps": self._steps, "total": self._total}
-        return {"class": self._name, "state": state, "first": first_rates} | counts
+        return {"class": self._name, "state": state, "first": rates} | counts
 
-    def require_same_kind(self, saved: dict[str, Any] | None, source: Any) -> None:
+    def check(self, stored: Stored) -> None:
+        if sum(key.startswith("scheduler") for key in stored.state) != self._count:
+            raise CheckpointError(
+                f"{stored.path} was trained with another number of optimizers or schedulers. Pass the same ones, or "
+                "take only the weights with disttrain.checkpoint.load_weights."
+            )
+        saved = stored.state[self._entry]
         theirs = saved["class"] if saved else "no scheduler"
         ours = self._name
         if saved and theirs == ours and (unit := saved.get("unit", timing.UPDATE)) != self.unit:
             theirs, ours = f"{theirs} per {unit}", f"{ours} per {self.unit}"
         if theirs != ours:
             raise CheckpointError(
-                f"{source} was trained with {theirs}, but this trainer has {ours}. Pass the same lr_scheduler, "
+                f"{stored.path} was trained with {theirs}, but this trainer has {ours}. Pass the same lr_scheduler, "
                 "or take only the weights with disttrain.checkpoint.load_weights."
             )
 
-    def compare(self, saved: dict[str, Any] | None, applied_updates: int, stored: Stored) -> None:
-        """Before `restore`, on all ranks: step the script's schedule to the checkpoint, and stop if it differs."""
-        if saved is None:
-            return
-        steps, is_built = saved.get("steps", applied_updates), self._total is not None
+    def compare(self, stored: Stored) -> None:
+        saved, counters = stored.state[self._entry], stored.state["engine"]
+        settings = stored.state["objects"].get(self._settings_entry)
+        # Format 1 does not count the steps.
+        steps = (saved or {}).get("steps", counters["iteration"] - counters["skipped_updates"])
+        if stored.prefer_script:
+            groups = [group["settings"] for group in stored.state[self._optimizer_entry]["groups"]]
+            found = self._overrule_settings(settings or [], groups)
+            if saved is not None:
+                found += self._overrule_schedule(saved, groups, steps)
+            if changes := list(dict.fromkeys(map(str, found))):
+                comm.announce(f"the script's values win over those of {stored.path}: {'; '.join(changes[:4])}")
+        else:
+            if saved is not None:
+                self._compare_schedule(saved, steps, stored)
+            if settings is not None:
+                self._compare_settings(settings, stored)
+        if saved is not None:
+            self._steps = steps
+
+    def _compare_schedule(self, saved: dict[str, Any], steps: int, stored: Stored) -> None:
+        """Step the script's schedule up to the checkpoint, and stop if it differs."""
+        is_built = self._total is not None
         total: Any = saved.get("total") or self._total
         if is_built and (self._steps or total != self._total):
             self._build(total)
@@ -246,43 +292,37 @@ class Schedule:
                 self._total = 0
             elif found:
                 self._object_to(found, stored)
-        self._steps = steps
 
-    def compare_settings(self, saved: list[dict[str, Any]], stored: Stored) -> None:
-        """`saved` is the checkpoint's `first_settings`, which stay in force."""
-        for then, now in zip(saved, self.first_settings, strict=False):
+    def _compare_settings(self, saved: list[dict[str, Any]], stored: Stored) -> None:
+        """Stop if the optimizer was built with other settings than the `saved` ones, which stay in force."""
+        for then, now in zip(saved, self._script_settings, strict=False):
             if changed := [key for key in then if key in now and then[key] != now[key]]:
                 found = ", ".join(f"{key}={then[key]} in place of {now[key]}" for key in changed)
                 self._let_the_checkpoint_win(found, stored)
-        self.first_settings = saved
+        self._script_settings = saved
 
-    def overrule(
-        self, saved: dict[str, Any] | None, first: list[dict[str, Any]], groups: list[dict[str, Any]], applied: int
-    ) -> list[str]:
-        """In place of the comparisons: write what the script has changed into `saved` and the stored `groups`."""
+    def _overrule_settings(self, first: list[dict[str, Any]], groups: list[dict[str, Any]]) -> list[Difference]:
+        """Write the settings that the script has changed since `first` into the stored `groups`."""
         found: list[Difference] = []
-        for then, now, group in zip(first, self.first_settings, groups, strict=False):
+        for then, now, group in zip(first, self._script_settings, groups, strict=False):
             changed = [Difference(key, then[key], now[key]) for key in then if then[key] != now.get(key, then[key])]
             for key, old, new in changed:
                 # What a plateau or a handler has made of the first rate carries over to the new one.
                 is_scaled = key == "lr" and old and group[key] != old
                 group[key] = new * float(group[key]) / old if is_scaled else new
             found += changed
-        if saved is not None:
-            steps = saved.get("steps", applied)
-            found += self._overrule_schedule(saved, groups, steps)
-            self._steps = steps
-        return list(dict.fromkeys(map(str, found)))
+        return found
 
     def _overrule_schedule(self, saved: dict[str, Any], groups: list[dict[str, Any]], steps: int) -> list[Difference]:
+        """Step the script's schedule up to the checkpoint, and write it into `saved` and the stored `groups`."""
         if self.unit == SCORE:
             found = self._differences(saved["state"], steps)
-            saved["state"] = _with_plateau_settings(saved["state"], self._now().state or {})
+            saved["state"] = _with_plateau_settings(saved["state"], self._snapshot().state or {})
             return found
         if self._total is not None:
             self._build(saved.get("total") or self._total)
         elif not self._steps:
-            self._unstepped = copy.deepcopy(self._now())
+            self._unstepped = copy.deepcopy(self._snapshot())
         elif self._unstepped is None:
             return []  # This very scheduler has made the checkpoint.
         else:
@@ -290,13 +330,13 @@ class Schedule:
             for group, settings in zip(self._optimizer.param_groups, self._unstepped.groups, strict=False):
                 _write(group, settings)
             self._steps = 0
-        before = self._now()
+        before = self._snapshot()
         with suppress(ValueError):  # OneCycleLR refuses to step past its end.
             self._advance(steps)
-        now = self._now()
+        now = self._snapshot()
         if found := [d for d in differences(saved["state"], now.state) if _LAST_RATES not in d.path]:
             saved["state"] = copy.deepcopy(now.state)
-            saved["first"] = [float(first["lr"]) for first in self._origin.settings]
+            saved["first"] = [float(first["lr"]) for first in self._unscheduled.settings]
             for old, new, group in zip(before.groups, now.groups, groups, strict=False):
                 moved = [difference.path.partition("[")[0] for difference in differences(old, new)]
                 group.update({key: new[key] for key in (*_RATES, *moved) if key in new})
@@ -304,10 +344,10 @@ class Schedule:
 
     def _differences(self, stored: dict[str, Any], steps: int) -> list[Difference]:
         if self.unit == SCORE:
-            return [found for found in differences(stored, self._now().state) if _is_a_plateau_setting(found.path)]
+            return [found for found in differences(stored, self._snapshot().state) if _is_a_plateau_setting(found.path)]
         with suppress(ValueError):  # OneCycleLR refuses to step past its end.
             self._advance(steps)
-        found = list(differences(stored, self._now().state))
+        found = list(differences(stored, self._snapshot().state))
         if arguments := [difference for difference in found if _LAST_RATES not in difference.path]:
             return arguments
         rates = [d._replace(path="the learning rate") for d in found if d.path.startswith(_LAST_RATES)]
@@ -338,16 +378,21 @@ class Schedule:
 
     def _let_the_checkpoint_win(self, difference: str, stored: Stored, hint: str = "") -> None:
         if stored.prefer_script is None:
-            message = f"{stored.path} was trained with {difference}. {CHOOSE_A_WINNER}{hint}"
+            message = (
+                f"{stored.path} was trained with {difference}. Undo the change, or say which is to win: "
+                f"Checkpoint(..., prefer_script=True) for the script, prefer_script=False for the checkpoint.{hint}"
+            )
             self._checks.stop("schedule", message, CheckpointError)
         comm.announce(f"{stored.path} was trained with {difference}, and the checkpoint's values win")
 
-    def restore(self, saved: dict[str, Any] | None) -> None:
-        if saved is not None:
+    def restore(self, stored: Stored) -> None:
+        if (saved := stored.state[self._entry]) is None:
+            return
+        with stored.loading():
             timing.load_state(self._scheduler, saved["state"])
-            for first, rate in zip(self._origin.settings, saved.get("first", ()), strict=False):
-                first["lr"] = rate
-            self._origin.left = []
+        for first, rate in zip(self._unscheduled.settings, saved.get("first", ()), strict=False):
+            first["lr"] = rate
+        self._unscheduled.latest = []
 
 
 def _numbers_in(group: dict[str, Any], with_rates: bool) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from disttrain.engine import Collective, Engine, State
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events, InnerEvents, Priority, expand
 from disttrain.optim.schedule import Schedule, is_factory, set_rate
-from disttrain.optim.schedule_part import SchedulePart
 from disttrain.optim.timing import EPOCH, SCORE, UPDATE, Timed
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
@@ -22,25 +21,26 @@ _PRIORITY = Priority.LAST + 1
 
 
 class Schedules:
-    """`given` is the trainer's `lr_scheduler` argument."""
+    """Steps the schedules and lists them for checkpoints. `given` is the trainer's `lr_scheduler` argument."""
 
     def __init__(self, given: Any, optimizers: Sequence[Optimizer], checks: Checks) -> None:
         entries = [_timed(entry) for entry in (given if isinstance(given, (list, tuple)) else [given])]
         if not isinstance(given, (list, tuple)) and is_factory(entries[0].scheduler):
             entries *= len(optimizers)
         owners = [_owner_of(index, entries, optimizers) for index in range(len(entries))]
-        self._members: list[Schedule] = []
-        # For each member, its optimizer's place.
-        self._owners: list[int] = []
-        for place, optimizer in enumerate(optimizers):
+        members: list[tuple[Timed, int]] = []
+        for number, optimizer in enumerate(optimizers):
             own = [entry for entry, owner in zip(entries, owners, strict=True) if owner is optimizer]
             if sum(is_factory(entry.scheduler) for entry in own) > 1:
                 raise ConfigurationError(
                     "Two lr_scheduler functions are for one optimizer. Return a SequentialLR or a ChainedScheduler "
                     "from one."
                 )
-            self._members += [Schedule(entry, optimizer, checks) for entry in own or [Timed(None)]]
-            self._owners += [place] * max(len(own), 1)
+            members += [(entry, number) for entry in own or [Timed(None)]]
+        self._members = [
+            Schedule(entry, optimizers[number], checks, index=index, count=len(members), owner=number)
+            for index, (entry, number) in enumerate(members)
+        ]
 
     @property
     def scheduler(self) -> Any:
@@ -65,12 +65,11 @@ class Schedules:
                     trainer.add_event_handler(when.at(when.priority or _PRIORITY), handler)
 
     def parts(self) -> list[Part]:
-        members = enumerate(zip(self._members, self._owners, strict=True))
-        return [SchedulePart(schedule, index, len(self._members), owner) for index, (schedule, owner) in members]
+        return list(self._members)
 
     def start_run(self, state: State) -> None:
         for schedule in self._members:
-            schedule.start_run(state)
+            schedule.prepare(state)
 
     def _continue_from(self, trainer: Engine) -> None:
         state, epochs_done = trainer.state, trainer.epochs_done
@@ -82,7 +81,7 @@ class Schedules:
             schedule.before_update(state)
 
     def step(self) -> None:
-        """Called after each applied update."""
+        """Step the schedules that count updates, after each applied one."""
         for schedule in self._members:
             if schedule.unit == UPDATE:
                 schedule.step()
@@ -111,7 +110,7 @@ def _timed(entry: Any) -> Timed:
 
 
 def _owner_of(index: int, entries: list[Timed], optimizers: Sequence[Optimizer]) -> Optimizer | None:
-    """A scheduler knows its optimizer. A function is for the one at its own place in the list."""
+    """A scheduler knows its optimizer. A function is for the one with its own index."""
     scheduler = entries[index].scheduler
     if scheduler is None:
         return None

@@ -76,7 +76,7 @@ def takes_a_score(scheduler: Any) -> bool:
 
 
 def is_timms(scheduler: Any) -> bool:
-    """Those keep no count of their own, and are told which update or epoch it is."""
+    """Whether it is one of timm's, which keep no count and take the number of the update or epoch."""
     return hasattr(scheduler, "step_update") and hasattr(scheduler, "t_in_epochs")
 
 

@@ -9,10 +9,10 @@ from typing import Any
 from torch import nn
 
 from disttrain.backends.step_counts import counts_of
-from disttrain.checkpoint.in_memory import InMemory
 from disttrain.checkpoint.loss_state import LossPart
 from disttrain.checkpoint.model_state import ModelPart
 from disttrain.checkpoint.optimizer_state import optimizer_parts
+from disttrain.checkpoint.part import InMemory
 from disttrain.checks import attach_checks
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count, require_positive

@@ -21,7 +21,7 @@ from disttrain import (
     RankMismatchError,
     create_supervised_evaluator,
 )
-from disttrain.checkpoint import export_weights, tensors
+from disttrain.checkpoint import dcp_format, export_weights
 from disttrain.handlers import Checkpoint
 from disttrain.runtime import verifying
 from tests.layouts import CPU, DDP, FSDP, MAIN, ZERO2
@@ -241,9 +241,9 @@ def test_a_background_error_surfaces_without_a_further_save(tmp_path, monkeypatc
 
 
 def test_training_goes_on_during_a_background_save_and_does_not_leak_into_it(tmp_path, monkeypatch):
-    expected, trained, write = Run().finish(), threading.Event(), tensors.write_shards
+    expected, trained, write = Run().finish(), threading.Event(), dcp_format.write_shards
     with monkeypatch.context() as patch:
-        patch.setattr(tensors, "write_shards", lambda *args: trained.wait(60) and write(*args))
+        patch.setattr(dcp_format, "write_shards", lambda *args: trained.wait(60) and write(*args))
         first = Run(tmp_path, EACH_UPDATE(once=2), background=True)
         first.trainer.add_event_handler(Events.COMPLETED, trained.set)
         first.finish()
@@ -268,7 +268,7 @@ def test_ranks_that_disagree_are_told(ranks):
 
 def test_a_file_that_rank_0_cannot_see_is_named(tmp_path, monkeypatch):
     """As when each machine has its own disk under the same path."""
-    monkeypatch.setattr(tensors, "describe_file", lambda path: path.unlink() or {})
+    monkeypatch.setattr(dcp_format, "describe_file", lambda path: path.unlink() or {})
     with pytest.raises(CheckpointError, match="choose a folder that all machines share"):
         train(tmp_path, 1)
 

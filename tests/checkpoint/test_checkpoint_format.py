@@ -20,7 +20,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from disttrain import CheckpointError
-from disttrain.checkpoint import load_weights, serialization, tensors
+from disttrain.checkpoint import dcp_format, load_weights, serialization
 from disttrain.checkpoint.manifest import describe_file
 from disttrain.shards import Shard, ShardSpec, whole_shard
 from tests.checkpoint.test_resume_layouts import FIXTURE, Tiny, save_after_update_4
@@ -33,8 +33,8 @@ def cut(tensor, points):
 
 
 def write(folder, shards):
-    tensors.write_index(folder, [tensors.write_shards(folder, rank, {"t": s}) for rank, s in enumerate(shards)])
-    return tensors.TensorReader(folder, os.listdir(folder))
+    dcp_format.write_index(folder, [dcp_format.write_shards(folder, rank, {"t": s}) for rank, s in enumerate(shards)])
+    return dcp_format.DcpReader(folder, os.listdir(folder))
 
 
 @given(st.lists(st.integers(0, 4), max_size=4), st.data())

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from disttrain import CheckpointError, ConfigurationError, create_supervised_trainer
-from disttrain.checkpoint import export_pretrained, export_weights, pieces
+from disttrain.checkpoint import export, export_pretrained, export_weights
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint, EMAHandler
 from disttrain.runtime import comm
@@ -42,7 +42,7 @@ def test_from_pretrained_reads_several_files_in_the_type_asked_for(ranks):
 
     trainer = trained(ARCHITECTURES["qwen3"].build(), "qwen3", ranks.tmp / "run")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "_PIECE", 250)
+        patch.setattr(export, "CHUNK", 250)
         export_pretrained(trainer, ranks.tmp / "live", dtype=torch.bfloat16, max_file_bytes=3000)
     export_pretrained(ranks.tmp / "run", ranks.tmp / "stored", dtype="bf16", max_file_bytes=3000)
     assert files_in(ranks.tmp / "live") == files_in(ranks.tmp / "stored")

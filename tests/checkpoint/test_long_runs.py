@@ -15,9 +15,9 @@ from torch.optim import lr_scheduler
 import disttrain
 from disttrain import CheckpointError, Events, NonFiniteError, create_supervised_trainer
 from disttrain.checkpoint import load_weights, lock
+from disttrain.checkpoint.folder import Retention
 from disttrain.checkpoint.manifest import Damaged, read_manifest
 from disttrain.checkpoint.reading import damage_of
-from disttrain.checkpoint.retention import Retention
 from disttrain.checkpoint.saving import Saver
 from disttrain.handlers import Checkpoint, TensorboardLogger
 from disttrain.runtime import comm
@@ -91,7 +91,7 @@ def test_pruning_keeps_whatever_going_back_could_need(scores, keep_last, keep_be
     for now in range(len(scores)):
         healthy_until = max(now - lookback, 0)
         retention = Retention(
-            keep_last, keep_best, healthy_until, may_go_back=True, keeps_healthy=True, keeps_successor=True
+            keep_last, keep_best, healthy_until, may_roll_back=True, keeps_healthy=True, keeps_successor=True
         )
         kept.append(now)
         kept = [kept[place] for place in sorted(retention.survivors(kept, [scores[i] for i in kept]))]

@@ -1,4 +1,4 @@
-"""Checkpoints that leave a frozen body out."""
+"""Checkpoints that leave a frozen backbone out."""
 
 from itertools import pairwise
 
@@ -19,12 +19,12 @@ from tests.support import Net, loader_of, ragged_data, weights_of
 
 pytestmark = pytest.mark.per_backend
 
-BODY = ("embed", "blocks")
+BACKBONE = ("embed", "blocks")
 
 
-def with_frozen_body(edit=None):
+def with_frozen_backbone(edit=None):
     model = Net()
-    for name in BODY:
+    for name in BACKBONE:
         model.get_submodule(name).requires_grad_(False)
     if edit:
         edit(model)
@@ -32,7 +32,7 @@ def with_frozen_body(edit=None):
 
 
 def run(folder, updates, model=None, handler=None):
-    model = model or with_frozen_body()
+    model = model or with_frozen_backbone()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 0.1)
     trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), seed=0)
     EMAHandler(model, momentum=0.5).attach(trainer)
@@ -54,19 +54,19 @@ def swap_two_elements(model):
 
 
 @on_ranks([*EVERY, *BF16, ONE_SIM, *SIM])
-def test_a_resume_ends_on_the_same_bits_and_notices_another_body(ranks):
+def test_a_resume_ends_on_the_same_bits_and_notices_another_backbone(ranks):
     expected = weights_of(run(ranks.tmp / "unbroken", 4))
-    assert stored_weights(run(ranks.tmp / "run", 2)) == {name for name in expected if not name.startswith(BODY)}
+    assert stored_weights(run(ranks.tmp / "run", 2)) == {name for name in expected if not name.startswith(BACKBONE)}
     with pytest.raises(CheckpointError, match=r"other frozen weights: blocks\.1\.fc\.weight\. Start from"):
-        run(ranks.tmp / "run", 4, with_frozen_body(swap_two_elements))
+        run(ranks.tmp / "run", 4, with_frozen_backbone(swap_two_elements))
     resumed = run(ranks.tmp / "run", 4)
     torch.testing.assert_close(weights_of(resumed), expected, rtol=0, atol=0)
-    # A plain model has the body whole, and under ZeRO in another type.
-    plain = with_frozen_body()
+    # A plain model has the backbone whole, and under ZeRO in another type.
+    plain = with_frozen_backbone()
     load_weights(plain, ranks.tmp / "run")
     assert torch.equal(plain.head.weight, expected["head.weight"])
     with pytest.raises(CheckpointError, match="other frozen weights"):
-        load_weights(with_frozen_body(swap_two_elements), ranks.tmp / "run")
+        load_weights(with_frozen_backbone(swap_two_elements), ranks.tmp / "run")
 
 
 @on_ranks([CPU, DDP, FSDP, ZERO3])

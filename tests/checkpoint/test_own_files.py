@@ -15,7 +15,8 @@ from torch import nn
 from torch.optim.lr_scheduler import MultiStepLR
 
 from disttrain import CheckpointError, ConfigurationError, Events, create_supervised_trainer, find_lr
-from disttrain.checkpoint import export_pretrained, export_weights, streaming
+from disttrain.checkpoint import export_pretrained, export_weights
+from disttrain.checkpoint.staging import Staging
 from disttrain.cli import main
 from disttrain.guards.health import Health
 from disttrain.handlers import Checkpoint, Profiler, RollBack, TensorboardLogger
@@ -86,7 +87,7 @@ def test_the_command_overwrites_only_when_told_to(tmp_path):
 
 
 def export_until(file, how):
-    streaming._end_file = lambda *_: os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else stay()
+    Staging._end_file = lambda *_: os.kill(os.getpid(), signal.SIGKILL) if how == "killed" else stay()
     export_weights(toy_trainer(), file)
 
 

@@ -17,7 +17,7 @@ from torch import nn
 
 import disttrain
 from disttrain import CheckpointError, ConfigurationError, Events, create_supervised_trainer, empty_weights
-from disttrain.checkpoint import export_pretrained, export_weights, load_weights, lock, retrying
+from disttrain.checkpoint import export_pretrained, export_weights, load_weights, lock, saving
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint, RollBack, TensorboardLogger
 from disttrain.logs.sinks import store_events
@@ -188,7 +188,7 @@ def test_an_outage_loses_neither_the_run_nor_the_best(server, url, tmp_path, cap
 
 
 def test_a_save_that_an_outage_has_cut_short_is_made_up_for_at_the_end(server, url, monkeypatch):
-    monkeypatch.setattr(retrying, "_PAUSE_SECONDS", 0.05)
+    monkeypatch.setattr(saving, "_PAUSE_SECONDS", 0.05)
     failures = iter([True] * 3)
     server.watcher = lambda method, path, _: path.endswith("state.json") and method == "PUT" and next(failures, False)
     train(url, 3, EACH_UPDATE(once=2))
@@ -327,7 +327,7 @@ def test_a_slow_store_does_not_hold_up_the_logging_updates(server, url, monkeypa
 
 
 def test_a_rollback_waits_for_the_store(server, url, monkeypatch, capsys):
-    monkeypatch.setattr(retrying, "_PAUSE_SECONDS", 0.2)
+    monkeypatch.setattr(saving, "_PAUSE_SECONDS", 0.2)
     trainer = toy_trainer()
     RollBack(Checkpoint(url).attach(trainer, EACH_UPDATE(every=4)), lookback=2).attach(trainer)
 
@@ -344,7 +344,7 @@ def save_until_stopped(url, port):
     stores.connect(port)
     fsspec.config.conf["s3"].pop("config_kwargs")  # With the client's own retries, which take minutes.
     sys.modules["s3fs"].S3FileSystem.retries = 5
-    disttrain.stores.ANSWER_SECONDS, retrying._INSIST_SECONDS = 1.5, 6.0
+    disttrain.stores.ANSWER_SECONDS, saving._INSIST_SECONDS = 1.5, 6.0
     trainer = toy_trainer()
     Checkpoint(url).attach(trainer, EACH_UPDATE)
     trainer.add_event_handler(EACH_UPDATE(once=3), lambda: print("training", flush=True))

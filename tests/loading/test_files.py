@@ -9,7 +9,7 @@ from safetensors.torch import save
 from torch import nn
 
 from disttrain import CheckpointError, create_supervised_trainer
-from disttrain.checkpoint import safetensors_header
+from disttrain.checkpoint import safetensors_format
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint, TensorboardLogger
 from tests.architectures import ARCHITECTURES
@@ -19,9 +19,9 @@ DEEP = "[" * 10**5
 
 
 def test_a_file_s_header_is_read_once(tmp_path, monkeypatch):
-    model, reads, read = nn.ParameterList(torch.zeros(2) for _ in range(300)), [], safetensors_header.read_range
+    model, reads, read = nn.ParameterList(torch.zeros(2) for _ in range(300)), [], safetensors_format.read_range
     (tmp_path / "w.safetensors").write_bytes(save({str(n): torch.full((2,), float(n)) for n in range(300)}))
-    monkeypatch.setattr(safetensors_header, "read_range", lambda *span: reads.append(span) or read(*span))
+    monkeypatch.setattr(safetensors_format, "read_range", lambda *span: reads.append(span) or read(*span))
     create_supervised_trainer(model, sgd(model), weights=tmp_path / "w.safetensors")
     assert len(reads) == 2 and [parameter[1].item() for parameter in model] == list(range(300))
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from disttrain import ConfigurationError, Events, create_supervised_evaluator, create_supervised_trainer
-from disttrain.checkpoint import tensors
+from disttrain.checkpoint import dcp_format
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint, TensorboardLogger, TimeLimit
 from disttrain.runtime import comm, stalls
@@ -74,8 +74,8 @@ def train(folder, kind, place, stall, timeout, victim=-1, time_limit=None):
     elif place == "handler":
         trainer.add_event_handler(Events.GRADIENTS_COMPUTED, stall_here)
     elif place == "save":
-        write = tensors.write_shards
-        tensors.write_shards = lambda *arguments: stall_here() or write(*arguments)
+        write = dcp_format.write_shards
+        dcp_format.write_shards = lambda *arguments: stall_here() or write(*arguments)
     if time_limit:
         TimeLimit(time_limit).attach(trainer, Events.COMPLETED)
     Checkpoint(folder / "checkpoints").attach(trainer, Events.ITERATION_COMPLETED(every=2))
@@ -171,8 +171,8 @@ def be_slow_but_get_on(folder):
         os.kill(os.getpid(), signal.SIGTERM)
         if comm.world.rank == 0:
             model.register_forward_hook(lambda *_: time.sleep(0.5))
-            resolve = tensors._BlockSource.resolve_data
-            tensors._BlockSource.resolve_data = lambda *arguments: time.sleep(0.5) or resolve(*arguments)
+            resolve = dcp_format._BlockSource.resolve_data
+            dcp_format._BlockSource.resolve_data = lambda *arguments: time.sleep(0.5) or resolve(*arguments)
 
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), lambda: evaluator.run(loader))
     trainer.run(loader, max_epochs=9)

@@ -1,10 +1,14 @@
-"""Shards in and out of `torch.distributed.checkpoint`, each tensor in its real shape.
+"""Writes and reads shards in the format of `torch.distributed.checkpoint`, each tensor in its real shape.
 
 Its writer and reader are driven directly, so nothing here communicates: a save can run in a thread, and
 one process can read what many wrote.
 """
 
+import io
+import pickle
+import zlib
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -12,25 +16,42 @@ from typing import Any, NamedTuple, cast
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import MetadataIndex, StorageMeta, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 from torch.distributed.checkpoint.storage import WriteResult
 
-from disttrain.checkpoint.dcp_metadata import read_metadata
-from disttrain.checkpoint.dcp_stores import StoreFiles
 from disttrain.checkpoint.manifest import describe_file
+from disttrain.checkpoint.source import TensorSource
 from disttrain.errors import CheckpointError
 from disttrain.runtime import progress, torch_compat
-from disttrain.shards import Shard, whole_shard
+from disttrain.shards import Shard
 from disttrain.shards import blocks as shard_blocks
-from disttrain.stores import Location
+from disttrain.stores import Location, RemotePath
 
 INDEX = ".metadata"
+# A store's client copies what it is given, so a large tensor goes to it in chunks.
+_UPLOAD_BYTES = 2**23
+# All that the index may refer to. Private: three of these names. Every index holds them, so torch cannot drop them.
+_ALLOWED = {
+    "torch": {"Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
 
 
 class _WrittenBlock(NamedTuple):
-    """Rank 0 unpickles one for every block of every rank, which for torch's own plans takes several times as long."""
+    """Describes a block for the index. Rank 0 unpickles all of these, several times as fast as torch's own plans."""
 
     key: str
     shape: tuple[int, ...]
@@ -56,6 +77,60 @@ def file_of_rank(rank: int) -> str:
 
 def _blocks(shard: Shard) -> Iterator[tuple[torch.Size, Tensor]]:
     return ((torch.Size(offsets), block) for offsets, block in shard_blocks(shard))
+
+
+class _StoreFiles(FileSystem):
+    """Lets torch's writer and reader use a store. Its paths are the names of the files within one checkpoint."""
+
+    def __init__(self, folder: RemotePath) -> None:
+        self._folder = folder
+        # Each file's size and checksum, which spares reading it back.
+        self.written: dict[str, dict[str, int]] = {}
+
+    @contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        # An object appears whole, so the index needs no temporary name.
+        name = str(path).removesuffix(".tmp")
+        with (self._folder / name).open(mode) as stream:
+            if mode == "rb":
+                yield stream
+            else:
+                yield (checked := _ChecksumStream(stream))
+                self.written[name] = {"bytes": checked.size, "crc32": checked.checksum}
+
+    def concat_path(self, path: Any, suffix: str) -> str:
+        return suffix
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        pass
+
+    def mkdir(self, path: Any) -> None:
+        pass
+
+    def exists(self, path: Any) -> bool:
+        return False
+
+
+class _ChecksumStream(io.RawIOBase):
+    """Passes writes on to `stream`, and keeps their size and checksum."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self.size, self.checksum = stream, 0, 0
+
+    def writable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self.size
+
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), _UPLOAD_BYTES):
+            chunk = view[start : start + _UPLOAD_BYTES]
+            self._stream.write(chunk)
+            self.size, self.checksum = self.size + len(chunk), zlib.crc32(chunk, self.checksum)
+            progress.beat()
+        return len(view)
 
 
 class _BlockSource(dcp.DefaultSavePlanner):
@@ -84,10 +159,10 @@ class _Writer(dcp.FileSystemWriter):
         # To copy ahead, torch would pin each block and wait on the thread's device, which in a new thread is GPU 0.
         super().__init__(str(folder), sync_files=on_disk, per_thread_copy_ahead=0)
         if not isinstance(folder, Path):
-            self.fs = StoreFiles(folder)
+            self.fs = _StoreFiles(folder)
 
     def describe(self, name: str) -> dict[str, int]:
-        return self.fs.written[name] if isinstance(self.fs, StoreFiles) else describe_file(self._folder / name)
+        return self.fs.written[name] if isinstance(self.fs, _StoreFiles) else describe_file(self._folder / name)
 
     def storage_meta(self) -> StorageMeta:
         # torch's own would hold the folder's path, as a pickled object.
@@ -125,7 +200,7 @@ def write_shards(folder: Location, rank: int, shards: Mapping[str, Shard]) -> Wr
 
 
 def write_index(folder: Location, everyone: list[Written]) -> dict[str, int]:
-    """Returns its description for the manifest."""
+    """Write the index of all ranks' files, and return its description for the manifest."""
     entries: dict[str, Any] = {}
     results = []
     for block in chain.from_iterable(written.blocks for written in everyone):
@@ -142,20 +217,31 @@ def write_index(folder: Location, everyone: list[Written]) -> dict[str, int]:
     return writer.describe(INDEX)
 
 
-class TensorReader:
+class _DataOnlyUnpickler(pickle.Unpickler):
+    """Reads the index without running code from it. torch's own reader hands it to `pickle.load`."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name not in _ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it refers to {module}.{name}, and a checkpoint may hold only data")
+        return super().find_class(module, name)
+
+
+class DcpReader(TensorSource):
+    """The tensors of the checkpoint in `folder`, whose manifest lists `files`."""
+
     def __init__(self, folder: Location, files: Collection[str]) -> None:
-        self._folder = folder
-        self._metadata, needed = read_metadata(folder / INDEX)
+        self.name, self._folder = str(folder), folder
+        index = io.BytesIO((folder / INDEX).read_bytes())
+        try:
+            self._metadata: dcp.Metadata = _DataOnlyUnpickler(index).load()
+            needed = {entry.relative_path for entry in self._metadata.storage_data.values()}
+        except Exception as error:  # A broken pickle can raise anything.
+            raise CheckpointError(f"{folder / INDEX} was refused: {error}.") from error
         if outside := needed.difference(files):
             raise CheckpointError(f"{folder / INDEX} was refused: {min(outside)} is no file of this checkpoint.")
         self._entries = cast(dict[str, dcp.TensorStorageMetadata], self._metadata.state_dict_metadata)
-        self.shapes = {key: tuple(self._entries[key].size) for key in self._entries}
-
-    def dtype_of(self, key: str) -> torch.dtype:
-        return self._entries[key].properties.dtype
-
-    def holds(self, prefix: str) -> bool:
-        return any(key.startswith(prefix) for key in self.shapes)
+        self.shapes = {key: tuple(entry.size) for key, entry in self._entries.items()}
+        self.dtypes = {key: entry.properties.dtype for key, entry in self._entries.items()}
 
     def read_into(self, shards: Mapping[str, Shard]) -> None:
         blocks: dict[MetadataIndex, Tensor] = {}
@@ -172,11 +258,6 @@ class TensorReader:
             items += reads
         reader = dcp.FileSystemReader(str(self._folder))
         if not isinstance(self._folder, Path):
-            reader.fs = StoreFiles(self._folder)
+            reader.fs = _StoreFiles(self._folder)
         reader.set_up_storage_reader(self._metadata, False)
         reader.read_data(dcp.LoadPlan(items), _BlockSink(blocks)).wait()
-
-    def read_whole(self, keys: Collection[str]) -> dict[str, Tensor]:
-        found = {key: torch.empty(self.shapes[key], dtype=self.dtype_of(key)) for key in keys}
-        self.read_into({key: whole_shard(tensor, key) for key, tensor in found.items()})
-        return found

@@ -1,4 +1,4 @@
-"""The values of what no file holds: as the constructor would have computed them, had the file been loaded first."""
+"""Computes the tensors that no file holds, as the constructor would have if the file had been loaded first."""
 
 import functools
 
@@ -6,19 +6,19 @@ import torch
 from torch import Tensor
 
 from disttrain.backends.model_info import ModelInfo, plain_name
+from disttrain.checkpoint.source import CHUNK, TensorSource
 from disttrain.errors import ConfigurationError
 from disttrain.loading import empty
 from disttrain.loading.history import Draw, Load, RecordedOp, View, draws_of, history_of, replay
 from disttrain.loading.matching import Match
-from disttrain.loading.sources import WeightSource
 from disttrain.runtime import rng
 
 _BUILD_INSIDE = "Build and initialise the whole model, with any adapters, inside `with disttrain.empty_weights():`"
-# The elements that are looked at together.
-_PIECE = 2**22
 
 
-class Origins:
+class Initialiser:
+    """Finds the recorded operations behind each tensor that is not loaded, and replays them."""
+
     def __init__(self) -> None:
         # The parameters to compute, and those of them that need a loaded one.
         self.views: dict[str, View] = {}
@@ -29,7 +29,7 @@ class Origins:
         # The random numbers that a loaded parameter would have been made of.
         self._replaced: dict[Draw, str] = {}
 
-    def find(self, info: ModelInfo, match: Match, source: WeightSource | None, seed: int | None) -> None:
+    def find(self, info: ModelInfo, match: Match, source: TensorSource | None, seed: int | None) -> None:
         loaded, parameters = match.loaded, info.parameters()
         if source is not None:
             self._find_loads(parameters, match, source)
@@ -42,14 +42,14 @@ class Origins:
         self._apply_seed(seed)
 
     def compute(self, name: str) -> Tensor:
-        """The whole parameter, flat."""
+        """Return the whole parameter, flat."""
         view = self.views[name]
         whole = view.on(replay(view.memory, self._loads)).reshape(-1)
-        if any(piece.isnan().any() for piece in whole.split(_PIECE)):
+        if any(chunk.isnan().any() for chunk in whole.split(CHUNK)):
             raise _never_initialised(name)
         return whole
 
-    def _find_loads(self, parameters: dict[str, torch.nn.Parameter], match: Match, source: WeightSource) -> None:
+    def _find_loads(self, parameters: dict[str, torch.nn.Parameter], match: Match, source: TensorSource) -> None:
         for name in match.loaded & parameters.keys():
             if (view := empty.origin_of(parameters[name])) is not None and (last := view.memory.last) is not None:
                 # Copies of one layer, as in a TransformerEncoder, are not computed from each other.
@@ -95,7 +95,7 @@ class Origins:
         return any(operation in self._loads for operation in history_of(view.memory, self._loads))
 
     def _apply_seed(self, given: int | None) -> None:
-        """Without one, the draws keep those from torch's generator, so that two models differ as two builds do."""
+        """Seed the draws. Without a given seed they keep torch's, so that two models differ as two builds do."""
         draws = [draw for view in self.views.values() for draw in draws_of(view.memory, self._loads)]
         seed = torch.initial_seed() if given is None else given
         blocks = dict.fromkeys(draw.block for draw in draws)
