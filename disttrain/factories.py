@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 from disttrain import backends
 from disttrain.backends.optimizers import as_list
 from disttrain.checks import attach_checks
-from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError, require_count, require_flag
 from disttrain.guards import SkipGuard
 from disttrain.loading import InitialWeights
+from disttrain.losses.counting import TargetCounter
 from disttrain.losses.global_loss import GlobalLoss
 from disttrain.losses.model_loss import model_loss
 from disttrain.metrics import as_metric

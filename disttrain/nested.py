@@ -1,4 +1,4 @@
-"""Tensors inside batches and outputs: containers, dataclasses and users' own objects, at any depth."""
+"""Walks, copies and checksums batches and outputs: containers, dataclasses and users' own objects, at any depth."""
 
 import copy
 import dataclasses
@@ -22,10 +22,12 @@ _CLOSED = (*SCALARS, Tensor, np.ndarray, nn.Module, Dataset, ModuleType, Enum, t
 CONTAINERS = (tuple, list, Mapping)
 # Objects that refer to each other, such as the nodes of a graph, could lead anywhere.
 DEEPEST_OBJECT = 6
+# What a function passed to `rebuild` returns for an item whose members it wants to see.
+DESCEND = object()
 
 
 def attributes(value: Any) -> dict[str, Any] | None:
-    """What an object holds, by name. None for one that is not looked into."""
+    """Return what an object holds, by name, or None for one that is not looked into."""
     if isinstance(value, _CLOSED):
         return None
     if dataclasses.is_dataclass(value):
@@ -42,103 +44,46 @@ def attributes(value: Any) -> dict[str, Any] | None:
     return state
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """A copy of `value` with `function` applied to each tensor.
-
-    Of other objects than containers, only those that are evidently made of tensors are copied. A model's cache of
-    keys and values, for one, is too large to convert for nothing.
-    """
-
-    def convert(item: Any) -> Any:
-        if isinstance(item, Tensor):
-            return function(item)
-        is_record = dataclasses.is_dataclass(item) or isinstance(item, (SimpleNamespace, Distribution))
-        if is_record or isinstance(item, CONTAINERS) or _moves_itself(item):
-            return DESCEND
-        return item
-
-    return rebuild(convert, value)
-
-
-def map_all_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """As `map_tensors`, but inside any object."""
-    return rebuild(lambda item: function(item) if isinstance(item, Tensor) else DESCEND, value)
-
-
-def all_tensors(value: Any) -> list[Tensor]:
-    """In the order of `map_all_tensors`."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_all_tensors(note, value)
-    return found
-
-
-# What a function passed to `rebuild` returns for an item whose members it wants to see.
-DESCEND = object()
-
-
-def rebuild(convert: Callable[[Any], Any], value: Any) -> Any:
-    """Replace `value` by `convert(value)`, or by a copy whose members are rebuilt in turn."""
-    return _rebuild(convert, value, 0, {})
-
-
-def _rebuild(convert: Callable[[Any], Any], value: Any, depth: int, objects: dict[int, Any]) -> Any:
-    if (converted := convert(value)) is not DESCEND:
-        return converted
-    if not is_visited_once(value, depth):
-        return _rebuild_container(convert, value, depth, objects)
-    is_container = isinstance(value, CONTAINERS)
-    if id(value) not in objects and (is_container or depth < DEEPEST_OBJECT):
-        objects[id(value)] = value  # It is noted first, since it may refer to itself.
-        objects[id(value)] = (_rebuild_container if is_container else _rebuild_object)(convert, value, depth, objects)
-    return objects.get(id(value), value)
-
-
-def is_visited_once(value: Any, depth: int) -> bool:
-    """Objects may refer to each other, and many may share one list. `depth` counts the objects around `value`."""
-    return not isinstance(value, CONTAINERS) or (depth > 0 and isinstance(value, (list, dict)))
-
-
-def _rebuild_container(convert: Callable[[Any], Any], value: Any, depth: int, objects: dict[int, Any]) -> Any:
-    if isinstance(value, PackedSequence):
-        # Its batch sizes must stay on the host.
-        parts = value.data, value.sorted_indices, value.unsorted_indices
-        data, *orders = _rebuild(convert, parts, depth, objects)
-        return PackedSequence(data, value.batch_sizes, *orders)
-    before = members(value) or []
-    items = [_rebuild(convert, item, depth, objects) for item in before]
-    if depth and all(map(operator.is_, items, before)):
-        return value  # An object without tensors is never copied.
-    if not isinstance(value, Mapping):
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
-    for key, item in zip(value, items, strict=True):
-        mapped[key] = item
-    return mapped
-
-
-def _rebuild_object(convert: Callable[[Any], Any], value: Any, depth: int, objects: dict[int, Any]) -> Any:
-    held = attributes(value) or {}
-    rebuilt = {name: _rebuild(convert, item, depth + 1, objects) for name, item in held.items()}
-    changed = [name for name in held if rebuilt[name] is not held[name]]
-    if not held or not (changed or dataclasses.is_dataclass(value)):
-        return value
-    record = copy.copy(value)
-    for name in changed:
-        object.__setattr__(record, name, rebuilt[name])
-    return record
+def parts(value: Any) -> Mapping[Any, Any] | None:
+    """Return what a container or an object holds, by index, key or name, or None for a leaf."""
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else attributes(value)
 
 
 def members(value: Any) -> list[Any] | None:
-    """What a container or an object holds. None for a leaf."""
+    """Return the values of `parts`."""
     if isinstance(value, (tuple, list)):
         return list(value)
-    held = value if isinstance(value, Mapping) else attributes(value)
+    held = parts(value)
     return None if held is None else list(held.values())
+
+
+def with_members(value: Any, new: list[Any]) -> Any:
+    """Return a copy of `value` that holds `new` in place of its `members`."""
+    if isinstance(value, (tuple, list)):
+        return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+    if isinstance(value, Mapping):
+        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in zip(value, new, strict=True):
+            mapped[key] = item
+        return mapped
+    held = attributes(value) or {}
+    changed = {name: item for name, item in zip(held, new, strict=True) if item is not held[name]}
+    if not changed and not dataclasses.is_dataclass(value):
+        return value  # It may be something that cannot be copied, such as a lock.
+    record = copy.copy(value)
+    for name, item in changed.items():
+        object.__setattr__(record, name, item)
+    return record
+
+
+def is_visited_once(value: Any, depth: int) -> bool:
+    """Whether a walk must remember `value`, since objects may refer to each other or share one list.
+
+    `depth` counts the objects around `value`.
+    """
+    return not isinstance(value, CONTAINERS) or (depth > 0 and isinstance(value, (list, dict)))
 
 
 def leaves(value: Any, in_objects: bool = False) -> Iterator[Any]:
@@ -166,6 +111,78 @@ def tensors(value: Any) -> Iterator[Tensor]:
     return (leaf for leaf in leaves(value, in_objects=True) if isinstance(leaf, Tensor))
 
 
+def rebuild(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Replace `value` by `convert(value)`, or by a copy whose members are rebuilt in turn."""
+    return _rebuild(convert, value, 0, {})
+
+
+def _rebuild(convert: Callable[[Any], Any], value: Any, depth: int, visited: dict[int, Any]) -> Any:
+    if (converted := convert(value)) is not DESCEND:
+        return converted
+    if not is_visited_once(value, depth):
+        return _rebuild_members(convert, value, depth, visited)
+    if id(value) not in visited and (depth < DEEPEST_OBJECT or isinstance(value, CONTAINERS)):
+        visited[id(value)] = value  # It is noted first, since it may refer to itself.
+        visited[id(value)] = _rebuild_members(convert, value, depth, visited)
+    return visited.get(id(value), value)
+
+
+def _rebuild_members(convert: Callable[[Any], Any], value: Any, depth: int, visited: dict[int, Any]) -> Any:
+    if isinstance(value, PackedSequence):
+        # Its batch sizes must stay on the host.
+        data, *orders = _rebuild(convert, (value.data, value.sorted_indices, value.unsorted_indices), depth, visited)
+        return PackedSequence(data, value.batch_sizes, *orders)
+    is_container, before = isinstance(value, CONTAINERS), members(value) or []
+    if not before and not is_container:
+        return value
+    after = [_rebuild(convert, item, depth if is_container else depth + 1, visited) for item in before]
+    if is_container and depth and all(map(operator.is_, after, before)):
+        return value  # An object without tensors is never copied.
+    return with_members(value, after)
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Return a copy of `value` with `function` applied to each tensor.
+
+    Of other objects than containers, only those that are evidently made of tensors are copied. A model's cache of
+    keys and values, for one, is too large to convert for nothing.
+    """
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return function(item)
+        is_record = dataclasses.is_dataclass(item) or isinstance(item, (SimpleNamespace, Distribution))
+        if is_record or isinstance(item, CONTAINERS) or _moves_itself(item):
+            return DESCEND
+        return item
+
+    return rebuild(convert, value)
+
+
+def map_all_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """As `map_tensors`, but inside any object."""
+    return rebuild(lambda item: function(item) if isinstance(item, Tensor) else DESCEND, value)
+
+
+def instances(kinds: type | tuple[type, ...], value: Any) -> list[Any]:
+    """Return the items of these kinds, in the order in which `rebuild` meets them."""
+    found = []
+
+    def note(item: Any) -> Any:
+        if not isinstance(item, kinds):
+            return DESCEND
+        found.append(item)
+        return item
+
+    rebuild(note, value)
+    return found
+
+
+def all_tensors(value: Any) -> list[Tensor]:
+    """Return the tensors in the order in which `map_all_tensors` meets them."""
+    return instances(Tensor, value)
+
+
 def to_device(value: Any, device: torch.device) -> Any:
     if type(value) is Tensor and value.device == device:
         return value
@@ -189,7 +206,7 @@ def detached(value: Any) -> Any:
 
 
 def fingerprint(value: Any) -> int:
-    """A checksum of a batch that is equal across processes."""
+    """Return a checksum of a batch that is equal across processes."""
     checksum = 0
     for leaf in leaves(value):
         inside = [item for item in leaves(leaf, in_objects=True) if isinstance(item, (Tensor, np.ndarray))]

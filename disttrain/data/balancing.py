@@ -1,32 +1,35 @@
-"""`balanced`: the loader's windows, regrouped by length."""
+"""`balanced`: cuts each of the loader's windows into micro-batches with little padding, and deals them to the ranks.
 
+The cut never depends on the number of ranks, so that every layout draws the same dropout masks and augmentations.
+"""
+
+import heapq
 import itertools
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from disttrain import nested
-from disttrain.data import order, regrouping
-from disttrain.data.base import Sharded
-from disttrain.data.fetching import WidthTrial
+from disttrain.data.batches import MicroBatch
 from disttrain.data.indexed import IndexedSource, checksum_of
-from disttrain.data.window import MicroBatch
+from disttrain.data.sizes import length_of
+from disttrain.data.sources import Sharded
 from disttrain.data.workers import is_plain_loader
 from disttrain.errors import ConfigurationError, require_positive
 from disttrain.runtime import comm
 from disttrain.wording import shown
 
-_COMPARED_BATCHES = 32
+_BISECTIONS = 16
 
 
 @dataclass(eq=False)
 class Balanced:
-    """To anything but a trainer, this is the plain loader."""
+    """What `balanced` returns. To anything but a trainer, this is the plain loader."""
 
     loader: DataLoader[Any]
     lengths: np.ndarray
@@ -44,7 +47,7 @@ class Balanced:
         return getattr(self.loader, name)
 
     def require_a_length_per_sample(self) -> None:
-        if (samples := order.length_of(self.loader.dataset)) != len(self.lengths):
+        if (samples := length_of(self.loader.dataset)) != len(self.lengths):
             raise ConfigurationError(
                 f"balanced has {len(self.lengths)} lengths, but the loader's data set has {samples} samples. Give one "
                 "for each index of that data set: for a Subset or a split, only those of its own samples."
@@ -55,7 +58,7 @@ def balanced(loader: Iterable[Any], lengths: Any, *, max_tokens: float | None = 
     """Keep each update's samples, and regroup them into micro-batches with little padding and equal work per rank.
 
     The update is that of the plain loader, up to the random numbers of dropout and augmentation. It is not if the
-    model or the loss depends on the padded width or on the other samples of a micro-batch; the trainer warns of that.
+    model or the loss depends on the padded width or on the other samples of a micro-batch; a check then stops the run.
 
     Args:
         loader: A DataLoader with a `batch_size`, whose collate function pads each batch to its longest sample.
@@ -76,7 +79,7 @@ def balanced(loader: Iterable[Any], lengths: Any, *, max_tokens: float | None = 
             f"map-style data set, but is a {kind}. It cannot regroup a stream, a list of batches, or a loader that "
             "Accelerate has prepared."
         )
-    if type(loader.batch_sampler) is not BatchSampler or order.length_of(loader) is None:
+    if type(loader.batch_sampler) is not BatchSampler or length_of(loader) is None:
         raise ConfigurationError(
             "balanced needs a loader with a batch_size and a length. Give it those and no batch_sampler, and pass "
             "max_tokens= for batches of varying size."
@@ -113,18 +116,16 @@ def _as_lengths(lengths: Any) -> np.ndarray:
     return np.ascontiguousarray(found)
 
 
-@dataclass
-class _Share:
+class _Share(NamedTuple):
     """This rank's part of a window."""
 
     batches: list[MicroBatch]
     # How many of the loader's own batches this rank would have read.
     positions: int
-    trial: WidthTrial | None
 
 
 class BalancedSource(IndexedSource):
-    """Positions and checkpoints go by the loader's own batches, so a run may resume with or without `balanced`."""
+    """Regroups each window. Positions count the loader's own batches, so a run resumes with or without `balanced`."""
 
     regroups = True
 
@@ -132,13 +133,10 @@ class BalancedSource(IndexedSource):
         super().__init__(data.loader, seed, declared_sharded)
         self._data = data
         self._shares: Iterator[_Share] = iter(())
-        self._wants_a_trial = comm.world.rank == 0
-        # Of the first micro-batches: the stated lengths, and the elements per row. None once they are judged.
-        self._sizes: list[tuple[Sequence[float], float]] | None = [] if comm.world.rank == 0 else None
 
-    def identity(self) -> str:
+    def describe(self) -> str:
         lengths = zlib.crc32(self._data.lengths.data)
-        return f"{super().identity()}, balanced by lengths with checksum {lengths}, max_tokens {self._data.max_tokens}"
+        return f"{super().describe()}, balanced by lengths with checksum {lengths}, max_tokens {self._data.max_tokens}"
 
     def set_epoch(self, data_pass: int) -> None:
         super().set_epoch(data_pass)
@@ -146,34 +144,12 @@ class BalancedSource(IndexedSource):
 
     def open(self, data_pass: int, start: int) -> Iterator[MicroBatch]:
         # The workers are given the batches of windows that `take` has not reached yet.
-        self._shares, ahead = itertools.tee(self._regroup(data_pass, start))
-        requests = (request for share in ahead for request in filter(None, (share.trial, *share.batches)))
-        return self._load(requests, data_pass)
+        self._shares, to_load = itertools.tee(self._regroup(data_pass, start))
+        return self._load((micro for share in to_load for micro in share.batches), data_pass)
 
     def take(self, batches: Iterator[MicroBatch]) -> tuple[list[MicroBatch], int]:
-        if (share := next(self._shares, None)) is None:
-            return [], 0
-        taken = list(itertools.islice(batches, len(share.batches)))
-        for micro in taken:
-            self._compare_with_lengths(micro)
-        return taken, share.positions
-
-    def _compare_with_lengths(self, micro: MicroBatch) -> None:
-        """Wrong lengths change no update, but cost the gain and the bound on memory."""
-        if self._sizes is None or not micro.lengths:
-            return
-        size = sum(tensor.numel() for tensor in nested.tensors(micro.batch))
-        self._sizes.append((micro.lengths, size / len(micro.lengths)))
-        # Whether a collate function pads or joins, samples that are all shorter cannot make much larger rows.
-        pairs = itertools.permutations(self._sizes, 2)
-        if any(short[0] <= long[-1] and row > 2 * other > 0 for (short, row), (long, other) in pairs):
-            self._sizes = None
-            comm.announce(
-                "the lengths given to balanced do not match the batches, so it saves less padding, and max_tokens "
-                "does not bound memory; lengths[i] must be that of loader.dataset[i], after any shuffle or split"
-            )
-        elif len(self._sizes) == _COMPARED_BATCHES:
-            self._sizes = None
+        share = next(self._shares, _Share([], 0))
+        return list(itertools.islice(batches, len(share.batches))), share.positions
 
     def rewind(self) -> None:
         super().rewind()
@@ -182,8 +158,8 @@ class BalancedSource(IndexedSource):
     def _regroup(self, data_pass: int, start: int) -> Iterator[_Share]:
         assert self.batch_size is not None
         world, per_rank = comm.world, self.batches_per_rank
-        rank, ranks = (world.rank, world.size) if self.shared else (0, 1)
-        loaders_batches = self._index_batches(data_pass, start if self.shared else start // world.size)
+        rank, ranks = self.readers()
+        loaders_batches = self._index_batches(data_pass, start)
         for number in itertools.count():
             if not (window := list(itertools.islice(loaders_batches, per_rank * ranks))):
                 return
@@ -191,8 +167,11 @@ class BalancedSource(IndexedSource):
             found = self._data.lengths[indices].astype(np.float64)
             places = np.argsort(-found, kind="stable").tolist()
             lengths = found[places].tolist()
-            cut = self._cut(lengths, len(window))
-            hands = regrouping.deal([regrouping.cost_of(rows, lengths) for rows in cut], ranks, self.ranks_in_step)
+            if self._data.max_tokens is None:
+                cut = cut_by_size(len(lengths), self.batch_size)
+            else:
+                cut = cut_by_budget(lengths, self._data.max_tokens, len(window))
+            shares = deal([cost_of(rows, lengths) for rows in cut], ranks, self.ranks_in_step)
             first = start + number * per_rank * world.size + (0 if self.shared else world.rank * per_rank)
             batches = [
                 MicroBatch(
@@ -203,24 +182,73 @@ class BalancedSource(IndexedSource):
                     places=[first * self.batch_size + place for place in places[rows.start : rows.stop]],
                     lengths=lengths[rows.start : rows.stop],
                 )
-                # The hands go round, so that the longest samples do not always land on one rank.
-                for rows in map(cut.__getitem__, hands[(rank - number) % ranks])
+                # The shares rotate, so that the longest samples do not always land on one rank.
+                for rows in map(cut.__getitem__, shares[(rank - number) % ranks])
             ]
-            trial = self._trial([indices[place] for place in places], lengths) if batches else None
-            yield _Share(batches, len(window[rank::ranks]), trial)
+            yield _Share(batches, len(window[rank::ranks]))
 
-    def _cut(self, lengths: list[float], batches: int) -> list[range]:
-        assert self.batch_size is not None
-        if self._data.max_tokens is None:
-            return regrouping.cut_by_size(len(lengths), self.batch_size)
-        return regrouping.cut_by_budget(lengths, self._data.max_tokens, batches)
 
-    def _trial(self, indices: list[Any], lengths: list[float]) -> WidthTrial | None:
-        """Once. The shortest sample may have no target, and the longest is slow."""
-        if not self._wants_a_trial or lengths[0] == lengths[-1]:
-            return None
-        self._wants_a_trial = False
-        short, long = 3 * len(lengths) // 4, len(lengths) // 8
-        if lengths[long] < 1.5 * lengths[short]:
-            short, long = -1, 0
-        return WidthTrial(indices[short], indices[long])
+# These take lengths in falling order. A micro-batch is a range of those, and costs its rows times its first length.
+
+
+def cost_of(rows: range, lengths: Sequence[float]) -> float:
+    return len(rows) * lengths[rows.start]
+
+
+def cut_by_size(samples: int, size: int) -> list[range]:
+    """Cut micro-batches of `size` samples. If one is short, it gets the longest samples."""
+    return [range(max(0, stop - size), stop) for stop in reversed(range(samples, 0, -size))]
+
+
+def cut_by_budget(lengths: Sequence[float], budget: float, batches: int) -> list[range]:
+    """Cut micro-batches of about equal cost within `budget`. `batches` is how many the loader would have made."""
+    count = min(_dividing_evenly(len(_filled(lengths, budget)), batches), len(lengths))
+    too_small = 0.0
+    for _ in range(_BISECTIONS):
+        middle = (too_small + budget) / 2
+        if len(_filled(lengths, middle)) <= count:
+            budget = middle
+        else:
+            too_small = middle
+    cut = _filled(lengths, budget)
+    while len(cut) < count:
+        costliest = max((rows for rows in cut if len(rows) > 1), key=lambda rows: cost_of(rows, lengths))
+        at, half = cut.index(costliest), len(costliest) // 2
+        cut[at : at + 1] = costliest[:half], costliest[half:]
+    return cut
+
+
+def _filled(lengths: Sequence[float], budget: float) -> list[range]:
+    cut, start = [], 0
+    while start < len(lengths):
+        rows = max(1, int(budget // lengths[start])) if lengths[start] else len(lengths)
+        cut.append(range(start, min(start + rows, len(lengths))))
+        start += rows
+    return cut
+
+
+def _dividing_evenly(fewest: int, batches: int) -> int:
+    """Return the next divisor or multiple of `batches`, which the number of ranks divides on every layout."""
+    if fewest > batches:
+        return batches * math.ceil(fewest / batches)
+    return next(count for count in range(fewest, batches + 1) if batches % count == 0)
+
+
+def deal(costs: Sequence[float], ranks: int, in_step: bool) -> list[list[int]]:
+    """Return each rank's micro-batches, by number and costliest first. Their counts differ by one at most.
+
+    With `in_step` the ranks meet at every micro-batch, so those of one turn must be alike. Else only totals matter.
+    """
+    shares: list[list[int]] = [[] for _ in range(ranks)]
+    each, extra = divmod(len(costs), ranks)
+    # The rank at the top gets the next one: by its turn, its load and its number.
+    waiting = [(0, 0.0, rank) for rank in range(ranks)]
+    for number in sorted(range(len(costs)), key=lambda number: -costs[number]):
+        _, load, rank = heapq.heappop(waiting)
+        while len(shares[rank]) == each and not extra:
+            _, load, rank = heapq.heappop(waiting)
+        extra -= len(shares[rank]) == each
+        shares[rank].append(number)
+        if len(shares[rank]) <= each:
+            heapq.heappush(waiting, (len(shares[rank]) if in_step else 0, load + costs[number], rank))
+    return shares

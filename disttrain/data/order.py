@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch.utils.data import BatchSampler, DistributedSampler, RandomSampler, SequentialSampler
 
+from disttrain.data.sizes import length_of
 from disttrain.runtime import rng
 
 # A sampler may draw lazily, so it is read in runs of this many batches, each under its own seed.
 _RUN_LENGTH = 256
-_OPENING_LENGTH = 64
+_FIRST_INDICES = 64
 
 
 def layers(sampler: Any) -> list[Any]:
-    """A batch sampler, and the sampler inside it."""
+    """Return a batch sampler and the sampler inside it."""
     return [sampler, getattr(sampler, "sampler", None)]
 
 
@@ -31,7 +32,7 @@ def without_distribution(sampler: Any) -> Any:
 
 
 def index_batches(sampler: Any, seed: int, data_pass: int, skip: int) -> "Order":
-    """The indices of each batch of the pass, less the first `skip` batches."""
+    """Return the indices of each batch of the pass, less the first `skip` batches."""
     for layer in layers(sampler):
         if isinstance(getattr(layer, "generator", None), torch.Generator):
             layer.generator.manual_seed(rng.derive(seed, "order", data_pass))
@@ -44,7 +45,7 @@ class Order(Iterator[Any]):
 
     def __init__(self, sampler: Any, seed: int, data_pass: int, skip: int) -> None:
         # The pass's first indices, by which a resume recognises it.
-        self.opening: list[Any] = []
+        self.first_indices: list[Any] = []
         # The number of batches, known once the sampler has been read to the end that its `len` states.
         self.found_length = 0
         self._whole: Any = _whole_order(sampler.sampler) if type(sampler) is BatchSampler else None
@@ -54,7 +55,7 @@ class Order(Iterator[Any]):
             self._size = sampler.batch_size
             # Where each remaining batch starts in the whole order.
             self._starts = range(skip * self._size, len(sampler) * self._size, self._size)
-            self.opening = list(self._whole[:_OPENING_LENGTH])
+            self.first_indices = list(self._whole[:_FIRST_INDICES])
 
     def __next__(self) -> Any:
         if (turn := self.next_turn(0, 1)) is None:
@@ -62,7 +63,7 @@ class Order(Iterator[Any]):
         return turn[0]
 
     def next_turn(self, rank: int, ranks: int) -> tuple[Any, Any] | None:
-        """Of the next `ranks` batches, the first and this rank's. None if the pass ends before this rank's."""
+        """Take `ranks` batches, and return the first and this rank's. None if the pass ends before this rank's."""
         if self._whole is None:
             turn = list(islice(self._batches, ranks))
             return (turn[0], turn[rank]) if rank < len(turn) else None
@@ -82,7 +83,7 @@ class Order(Iterator[Any]):
         for run in runs:
             if not read:
                 indices = (batch if isinstance(batch, list) else [batch] for batch in run)
-                self.opening = list(islice(chain.from_iterable(indices), _OPENING_LENGTH))
+                self.first_indices = list(islice(chain.from_iterable(indices), _FIRST_INDICES))
             if stated is not None and read < stated <= read + len(run):
                 # A bucketing sampler's `len` is an estimate. One that goes on for twice as long is endless, and
                 # its `len` is meant as the length of an epoch.
@@ -95,15 +96,8 @@ class Order(Iterator[Any]):
             yield from run
 
 
-def length_of(value: Any) -> int | None:
-    try:
-        return len(value)
-    except Exception:  # People raise whatever they like for a length that is unknown.
-        return None
-
-
 def _whole_order(sampler: Any) -> Any:
-    """What torch's usual samplers would yield, in a form that a resume can jump into."""
+    """Return what torch's usual samplers would yield, in a form that a resume can jump into."""
     if type(sampler) is SequentialSampler:
         return range(len(sampler))
     if type(sampler) is DistributedSampler and sampler.num_replicas == 1 and len(sampler) == len(sampler.dataset):  # type: ignore[arg-type]
@@ -116,7 +110,7 @@ def _whole_order(sampler: Any) -> Any:
 
 
 def _shuffled(samples: int, generator: torch.Generator) -> Any:
-    """The permutation is the same in either type."""
+    # The permutation is the same in either type.
     return torch.randperm(samples, generator=generator, dtype=torch.int32 if samples < 2**31 else torch.int64).numpy()
 
 

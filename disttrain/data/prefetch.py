@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from disttrain import nested
-from disttrain.data.keywords import Keywords
-from disttrain.data.window import MicroBatch
+from disttrain.data.batches import Keywords, MicroBatch
 
 
 def prefetched(batches: Sequence[MicroBatch], device: torch.device) -> Iterator[MicroBatch]:
-    """Each batch with its pinned tensors on the device, which holds one batch more than is in use.
+    """Yield each batch with its pinned tensors on the device, which holds one batch more than is in use.
 
     Only those can be copied beside the computation. Any others move when their batch's turn comes.
     """

@@ -1,125 +1,98 @@
-"""Whether the data of a resumed run is that of the checkpoint, and where in it to go on."""
+"""The position in the data, as a checkpoint stores it."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
-from disttrain.data.base import Source, StreamState
-from disttrain.data.contents import Contents, first_difference, share_a_part
+from disttrain.data.fingerprints import BatchChecksum, Fingerprint, differ
+from disttrain.data.sources import Source, StreamState
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
-
-_SAME_DATA = (
-    "Use the same data: seed whatever splits or generates it, and keep what a handler changes in to_save. Or start a "
-    "new run from the weights with disttrain.checkpoint.load_weights."
-)
-
-
-@dataclass
-class Marks:
-    """By what one rank recognises its data. None is unknown, as in a checkpoint from before these were stored."""
-
-    samples: int | None = None
-    columns: Contents | None = None
-    # Whether the run has left those as the script made them. If not, they may differ at an epoch's end with reason.
-    is_static: bool | None = None
-    first_indices: int | None = None
-    first_batch: int | None = None
-    first_parts: list[int | None] | None = None
 
 
 @dataclass
 class StoredPosition:
-    """A checkpoint's place in the data, as this rank sees it."""
+    """A checkpoint's position in the data, as this rank sees it."""
 
     data_pass: int
-    # In batches of today's size.
+    # In batches of the present size.
     position: int
     stream_state: StreamState | None
-    marks: Marks
-    is_within_a_pass: bool
+    fingerprint: Fingerprint
     # What the data claimed to have and what it had, if the batches are still of the same size.
     stated_length: int | None
     length: int | None
-
-    def require_same_amount(self, stated_length: int | None, samples: int | None) -> None:
-        for then, now, unit in (
-            (self.stated_length, stated_length, "batches"),
-            (self.marks.samples, samples, "samples"),
-        ):
-            if _differ(then, now):
-                raise CheckpointError(
-                    f"The checkpoint was saved within an epoch of {then} {unit}, but the data now has {now}. Use the "
-                    "same data, or load only the weights. If a handler changes the data, keep that in to_save."
-                )
-
-    def fault_within_a_pass(self, now: Marks) -> str | None:
-        if _differ(self.marks.first_indices, now.first_indices):
-            return (
-                "The checkpoint was saved within an epoch that had another order, so some samples would be repeated "
-                "and others lost. Use the same sampler and `shuffle`. A sampler with a generator of its own must "
-                "seed it in set_epoch."
-            )
-        if self.has_other_samples(now) or self.has_another_first_batch(now):
-            return f"The checkpoint was saved within an epoch of other data. {_SAME_DATA}"
-        return None
-
-    def fault_between_passes(self, now: Marks, was_finished: bool) -> str | None:
-        """Data may grow or follow the epoch, and a finished run may go on with other data, but not another split."""
-        kind = first_difference(self.marks.columns, now.columns) if self.marks.is_static and now.is_static else None
-        if kind is not None and (kind.startswith("Subset") or not was_finished):
-            return f"The checkpoint was trained on a {kind} of the same size, but with other samples. {_SAME_DATA}"
-        return None
-
-    def has_other_samples(self, now: Marks) -> bool:
-        return _differ(self.marks.samples, now.samples) or bool(first_difference(self.marks.columns, now.columns))
-
-    def has_another_first_batch(self, now: Marks) -> bool:
-        then = self.marks
-        return _differ(then.first_batch, now.first_batch) and not share_a_part(then.first_parts, now.first_parts)
+    is_within_a_pass: bool = False
 
 
-def describe_rank(stream_state: StreamState | None, marks: Marks) -> dict[str, Any]:
-    return asdict(marks) | {
-        "last_batch": stream_state and stream_state.checksum,
-        "last_parts": stream_state and stream_state.parts,
+def write_position(own: StoredPosition, source: Source, alone: bool) -> dict[str, Any]:
+    """Return what a checkpoint stores. Call on all ranks, unless `alone`."""
+    entry = _entry_of_a_rank(own.stream_state, own.fingerprint)
+    if alone:
+        everyone = [entry] if source.shards == 1 else [_entry_of_a_rank(None, Fingerprint())] * source.shards
+    elif source.shared:
+        everyone = [comm.broadcast_object("save the data position", entry)]
+    else:
+        everyone = comm.gather_objects("save each rank's data position", entry)
+    return {
+        "pass": own.data_pass,
+        "position": own.position,
+        "length": own.length,
+        "stated_length": own.stated_length,
+        "batch_size": source.batch_size,
+        "shared": source.shared,
+        "streams": [state for state, _ in everyone],
+        "marks": [checksums for _, checksums in everyone],
+    }
+
+
+def _entry_of_a_rank(stream_state: StreamState | None, fingerprint: Fingerprint) -> tuple[Any, dict[str, Any]]:
+    state, last_batch = stream_state or (None, BatchChecksum())
+    return state, {
+        "samples": fingerprint.samples,
+        "columns": fingerprint.columns,
+        "is_static": fingerprint.is_static,
+        "first_indices": fingerprint.first_indices,
+        "first_batch": fingerprint.first_batch.whole,
+        "first_parts": fingerprint.first_batch.parts,
+        "last_batch": last_batch.whole,
+        "last_parts": last_batch.parts,
     }
 
 
 def read_position(state: dict[str, Any], source: Source, length: int | None, pass_is_done: bool) -> StoredPosition:
-    """With `pass_is_done`, only the number of the pass matters."""
-    position, streams = state["position"], state["streams"]
-    same_split = state["shared"] == source.shared and (source.shared or len(streams) == comm.world.size)
-    within = not pass_is_done and position > 0
+    """Undo `write_position`. With `pass_is_done`, only the number of the pass matters."""
+    same_split = state["shared"] == source.shared and len(state["streams"]) == source.shards
+    within = not pass_is_done and state["position"] > 0
     if within and not same_split:
         raise CheckpointError(
             "The checkpoint was saved within an epoch of data that shards itself, so it resumes only on the "
             "same number of ranks. Use that number, or a checkpoint from the end of an epoch."
         )
-    stream_state, marks = None, Marks()
+    stated_length = state.get("stated_length", state["length"])
+    stored = StoredPosition(
+        state["pass"], state["position"], None, Fingerprint(), stated_length, state["length"], within
+    )
     if same_split:
         rank = 0 if source.shared else comm.world.rank
-        described = dict(state["marks"][rank]) if "marks" in state else {}
-        marks = Marks(**{field.name: described.get(field.name) for field in fields(Marks)})
-        if streams[rank] is not None:
-            stream_state = StreamState(streams[rank], described.get("last_batch"), described.get("last_parts"))
-    stated = state.get("stated_length", state["length"])
-    stored = StoredPosition(
-        data_pass=state["pass"],
-        position=position,
-        stream_state=stream_state,
-        marks=marks,
-        is_within_a_pass=within,
-        stated_length=stated,
-        length=state["length"],
-    )
-    if within and _differ(state["batch_size"], source.batch_size):
-        stored.position = _in_batches_of_today(state, source, length)
+        # Older checkpoints lack some of these keys, or all.
+        get = (state["marks"][rank] if "marks" in state else {}).get
+        first_batch = BatchChecksum(get("first_batch"), get("first_parts"))
+        stored.fingerprint = Fingerprint(
+            get("samples"), get("columns"), get("is_static"), get("first_indices"), first_batch
+        )
+        if state["streams"][rank] is not None:
+            stored.stream_state = StreamState(
+                state["streams"][rank], BatchChecksum(get("last_batch"), get("last_parts"))
+            )
+    if within and differ(state["batch_size"], source.batch_size):
+        stored.position = _in_present_batches(state, source, length)
         # All of these go by batches of the old size.
-        stored.stream_state = stored.stated_length = stored.length = marks.first_batch = None
+        stored.stream_state = stored.stated_length = stored.length = None
+        stored.fingerprint.first_batch = BatchChecksum()
     return stored
 
 
-def _in_batches_of_today(state: dict[str, Any], source: Source, length: int | None) -> int:
+def _in_present_batches(state: dict[str, Any], source: Source, length: int | None) -> int:
     old, new = state["batch_size"], source.batch_size
     if state["position"] == state["length"] and length is not None:
         return length
@@ -130,7 +103,3 @@ def _in_batches_of_today(state: dict[str, Any], source: Source, length: int | No
             f"continue. Use batch size {old}."
         )
     return int(position)
-
-
-def _differ(then: int | None, now: int | None) -> bool:
-    return then is not None and now is not None and then != now

@@ -1,19 +1,21 @@
-"""How many samples a batch holds.
+"""Finds how many samples a batch holds.
 
 A batch's shapes only suggest that: `[a, b]` is two samples or two inputs, and a first axis may be time. So the number
 of samples that were collated decides, unless the batch shows that some were dropped or multiplied.
 """
 
+import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
+from torch.utils.data import default_collate
 
 from disttrain import nested
-from disttrain.data.collating import Origin, first_shape, shape_of
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.wording import shown
 
@@ -24,13 +26,76 @@ _MOST_INPUTS = 4
 Shape = tuple[int, ...]
 
 
+@dataclass(slots=True)
+class Origin:
+    """The samples from which a batch was made. It may hold more or fewer."""
+
+    samples: int
+    # Of the first tensor in the longest sample, if there is one.
+    shape: Shape | None = None
+    # torch's own collate function keeps every sample.
+    is_stacked: bool = False
+    # Of the first tensors of all samples together, to tell how much of the batch is padding.
+    elements: int = 0
+
+
+class Collated(NamedTuple):
+    batch: Any
+    origin: Origin | None
+
+
+class Collate:
+    """Wraps a collate function to note what it was given, which is the best evidence of a batch's size."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function = function
+
+    def __call__(self, samples: Any, requested: int | None = None) -> Collated:
+        """`requested` is the number of indices. A data set's `__getitems__` may answer them with a finished batch."""
+        if self.function is default_collate:
+            origin = Origin(len(samples), is_stacked=True)
+        elif requested is None or (isinstance(samples, list) and len(samples) == requested):
+            shapes = list(filter(None, map(first_shape, samples)))
+            origin = Origin(len(samples), max(shapes, default=None), elements=sum(map(math.prod, shapes)))
+        else:
+            origin = Origin(requested)
+        return Collated(self.function(samples), origin)
+
+
+def origin_of(batch: Any, samples: int) -> Origin:
+    """Describe a batch of a known size, from which a function of the user's is about to make another."""
+    shape = first_shape(batch)
+    if shape is not None and samples in shape[:2]:
+        axis = shape.index(samples)
+        return Origin(samples, shape[:axis] + shape[axis + 1 :])
+    return Origin(samples)
+
+
+def first_shape(value: Any, depth: int = 4) -> Shape | None:
+    """Return the shape of the first array that has an axis. This runs for each sample, so it gives up early."""
+    if isinstance(value, (Tensor, np.ndarray)):
+        return _shape_of(value) or None
+    is_tokens = isinstance(value, list) and value and isinstance(value[0], nested.SCALARS)
+    if depth and not is_tokens:
+        for member in (nested.members(value) or [])[:16]:
+            if shape := first_shape(member, depth - 1):
+                return shape
+    return None
+
+
+def _shape_of(array: Tensor | np.ndarray) -> Shape:
+    if isinstance(array, Tensor) and array.is_nested:
+        return (array.size(0),)
+    return tuple(array.shape)
+
+
 class Size(NamedTuple):
     samples: int
     # False for a guess.
     is_known: bool = True
 
 
-class _Reading:
+class _Shapes:
     """The shapes in a batch. With `lists_are_rows`, a list of like items counts as an array of them."""
 
     def __init__(self, parts: Sequence[Any], lists_are_rows: bool) -> None:
@@ -54,10 +119,10 @@ class _Reading:
     def _add(self, value: Any, depth: int) -> None:
         if isinstance(value, (Tensor, np.ndarray)):
             if value.ndim:
-                self.shapes.append(shape_of(value))
+                self.shapes.append(_shape_of(value))
         elif isinstance(value, nested.SCALARS) or id(value) in self._objects or depth == nested.DEEPEST_OBJECT:
             return
-        elif (stated := stated_size(value)) is not None:
+        elif (stated := _stated_size(value)) is not None:
             self.stated.append(stated)
         elif self._lists_are_rows and is_list_of_like_items(value):
             self.shapes.append((len(value),))
@@ -77,7 +142,7 @@ class _Reading:
 
 
 class Sizer:
-    """With `pairs`, a batch of two parts is known to be an input and a target."""
+    """Finds the size of batches. With `pairs`, a batch of two parts is known to be an input and a target."""
 
     def __init__(self, size_fn: Callable[[Any], Any] | None = None, pairs: bool = False) -> None:
         if size_fn is not None and not callable(size_fn):
@@ -90,7 +155,7 @@ class Sizer:
     def learn(self, batches: Iterable[Any]) -> None:
         """Begin with new data. Some of its batches may decide what one alone leaves open."""
         self._lists_are_rows: bool | None = None
-        self._first_doubt: tuple[int, int] | None = None
+        self._first_ambiguous: tuple[int, int] | None = None
         for batch in batches:
             self.of_batch(batch)
 
@@ -112,17 +177,17 @@ class Sizer:
             rows = first.size(0)
             if rows == last.size(0) and (origin is None or origin.samples == rows):
                 return Size(rows)
-        arrays = _Reading(parts, lists_are_rows=False)
+        arrays = _Shapes(parts, lists_are_rows=False)
         if arrays.stated:
             return Size(origin.samples if origin and origin.samples in arrays.stated else arrays.stated[0])
-        lists = _Reading(parts, lists_are_rows=True)
+        lists = _Shapes(parts, lists_are_rows=True)
         # One sample that holds lists of several arrays was a whole batch, of which its index says nothing.
         is_pre_batched = origin is not None and origin.samples == 1 and arrays.shapes[:1] == [origin.shape]
         if origin is None or (is_pre_batched and lists.shapes != arrays.shapes and (lists.agreed() or 0) > 1):
             return self._from_shapes(parts, arrays, lists)
         return Size(_confirm(origin, arrays, lists))
 
-    def _from_shapes(self, parts: Sequence[Any], arrays: _Reading, lists: _Reading) -> Size:
+    def _from_shapes(self, parts: Sequence[Any], arrays: _Shapes, lists: _Shapes) -> Size:
         rows, items = arrays.agreed(), lists.agreed()
         if not lists.shapes:
             return Size(1, all(isinstance(leaf, (*nested.SCALARS, Tensor)) for leaf in nested.leaves(parts)))
@@ -139,23 +204,23 @@ class Sizer:
             return Size(size)
         return Size((arrays.shapes or lists.shapes)[0][0], is_known=False)
 
-    def _rows_or_items(self, rows: int, lists: _Reading) -> Size:
-        """Lists of arrays that are all equally long hold either several inputs, or several samples."""
+    def _rows_or_items(self, rows: int, lists: _Shapes) -> Size:
+        """Decide whether lists of equally long arrays hold several inputs or several samples."""
         items = lists.shapes[0][0]
         likely = items > _MOST_INPUTS or (items == 1 and len(lists.shapes) > 1)
-        if self._first_doubt is None:
-            self._first_doubt = rows, items
-        elif items != self._first_doubt[1]:
+        if self._first_ambiguous is None:
+            self._first_ambiguous = rows, items
+        elif items != self._first_ambiguous[1]:
             self._lists_are_rows = True
-        elif rows != self._first_doubt[0] and self._lists_are_rows is None:
+        elif rows != self._first_ambiguous[0] and self._lists_are_rows is None:
             self._lists_are_rows = likely
         if self._lists_are_rows is None:
             return Size(items if likely else rows, is_known=lists.is_ragged or items == 1)
         return Size(items if self._lists_are_rows else rows)
 
 
-def _confirm(origin: Origin, arrays: _Reading, lists: _Reading) -> int:
-    """The number of samples that were collated, unless the batch shows another."""
+def _confirm(origin: Origin, arrays: _Shapes, lists: _Shapes) -> int:
+    """Return the number of samples that were collated, unless the batch shows another."""
     expected, sample = origin.samples, origin.shape
     rows, items = arrays.agreed(), lists.agreed()
     if rows == expected or not expected:
@@ -183,14 +248,14 @@ def _confirm(origin: Origin, arrays: _Reading, lists: _Reading) -> int:
         return shared or expected  # The stacked samples outweigh an array that is `expected` long by chance.
     # Samples that were joined end to end can be `expected` long only by chance.
     is_joined = sample is not None and lists.shapes[:1] == [first] and first[1:] == sample[1:]
-    others = [shape for reading in (lists, arrays) for shape in reading.shapes[1 if is_joined else 0 :]]
+    others = [shape for found in (lists, arrays) for shape in found.shapes[1 if is_joined else 0 :]]
     if shared is None or any(shape[0] == expected for shape in others):
         return expected
     return shared
 
 
-def _shared_by_input_and_target(arrays: _Reading, lists: _Reading) -> int | None:
-    """For a batch that also holds arrays of other lengths, such as class weights or a sequence with time first."""
+def _shared_by_input_and_target(arrays: _Shapes, lists: _Shapes) -> int | None:
+    """Find the size of a batch that also holds arrays of other lengths, such as class weights."""
     for inputs in (arrays, lists):
         for targets in (lists, arrays):
             if len(inputs.leading) == len(targets.leading) == 2 and inputs.leading[0] == targets.leading[1]:
@@ -205,8 +270,8 @@ def _shared_by_input_and_target(arrays: _Reading, lists: _Reading) -> int | None
     return None
 
 
-def stated_size(value: Any) -> int | None:
-    """What a packed sequence, a batch of graphs or a class of the user's says of itself."""
+def _stated_size(value: Any) -> int | None:
+    """Return the size that a packed sequence, a batch of graphs or a class of the user's states."""
     if isinstance(value, PackedSequence):
         return int(value.batch_sizes[0])
     size = getattr(value, "batch_size", None)
@@ -231,10 +296,17 @@ def _kind(item: Any) -> Any:
 
 
 def is_empty(batch: Any) -> bool:
-    """What collate functions return when no sample could be read: None, an empty container, or one of Nones."""
+    """Whether this is None, or holds nothing else. Collate functions return that when no sample could be read."""
     if isinstance(batch, dict):
         batch = list(batch.values())
     return batch is None or (isinstance(batch, (tuple, list)) and all(map(is_empty, batch)))
+
+
+def length_of(value: Any) -> int | None:
+    try:
+        return len(value)
+    except Exception:  # People raise whatever they like for a length that is unknown.
+        return None
 
 
 def _as_number(result: Any) -> Any:

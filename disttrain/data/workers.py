@@ -1,7 +1,9 @@
-"""Loader workers of our own, with the settings of the user's loader."""
+"""Loader workers of our own, with the settings of the user's loader: starting, seeding and keeping them busy."""
 
 import gc
+import math
 import os
+import shutil
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -9,10 +11,18 @@ from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, get_worker_info
 
-from disttrain.runtime import rng
+from disttrain import nested
+from disttrain.data.batches import MicroBatch
+from disttrain.runtime import progress, rng
 
+# The limits of what is prefetched. Each tensor that waits keeps a file open in its worker, of usually 1,024 at most.
+MOST_BYTES, _MOST_TENSORS_PER_WORKER = 2**29, 256
+# A window that would keep more files open than this is copied out of shared memory.
+_MOST_OPEN_FILES = 64
+_SHARED_MEMORY = "/dev/shm"
 _queues: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
@@ -21,27 +31,19 @@ def is_plain_loader(data: Any) -> bool:
 
 
 def loader_like(loader: DataLoader[Any], dataset: Any, **settings: Any) -> DataLoader[Any]:
-    """Each engine gets its own, so that one can read the data while another is halfway through it."""
-    return DataLoader(
-        dataset,
-        num_workers=loader.num_workers,
-        pin_memory=loader.pin_memory,
-        timeout=loader.timeout,
-        worker_init_fn=WorkerStart(loader.worker_init_fn),
-        multiprocessing_context=loader.multiprocessing_context,
-        prefetch_factor=loader.prefetch_factor,
-        persistent_workers=loader.persistent_workers,
-        **settings,
-    )
+    """Make a loader like the user's, so that one engine can read the data while another is halfway through it."""
+    names = "num_workers", "pin_memory", "timeout", "multiprocessing_context", "prefetch_factor", "persistent_workers"
+    settings = {name: getattr(loader, name) for name in names} | settings
+    return DataLoader(dataset, worker_init_fn=WorkerStart(loader.worker_init_fn), **settings)
 
 
 def iterate(data: Iterable[Any]) -> Iterator[Any]:
-    """`iter`, for workers that the garbage collector ends with their engine.
+    """Call `iter`, and keep the workers' queues alive as long as the iterator.
 
-    It would close their queues first, and torch would then wait 5 seconds for each worker.
+    The garbage collector would close the queues first, and torch would then wait 5 seconds for each worker.
     """
     iterator = iter(data)
-    # Private: nothing else gives the queues. Pinned by tests/data/test_ahead.py.
+    # Private: nothing else gives the queues. Pinned by tests/data/test_prefetching.py.
     if queues := getattr(iterator, "_index_queues", None):
         _queues[iterator] = queues
     return iterator
@@ -97,3 +99,51 @@ class WorkerStart:
         while signal.sigwaitinfo(stops).si_pid != self.rank_pid:
             pass
         os._exit(0)
+
+
+def prefetch_a_window(batches: Iterator[Any], first: Any, wanted: int) -> None:
+    """Have a loader's iterator keep `wanted` batches under way, as far as batches like `first` fit in the limits.
+
+    A window is read whole before its first pass. By themselves, workers would load two batches each and then idle.
+    """
+    # Private: `prefetch_factor` is fixed before any batch has shown its size. Pinned by tests/data/test_prefetching.py.
+    iterator: Any = batches
+    if not hasattr(iterator, "_try_put_index"):
+        return  # It has no workers, and a thread would share the global generators.
+    workers, before = iterator._num_workers, iterator._prefetch_factor
+    if wanted <= workers * before:
+        return
+    held = [leaf for leaf in nested.leaves(first, in_objects=True) if hasattr(leaf, "nbytes")]
+    size = sum(leaf.nbytes for leaf in held if not getattr(leaf, "is_sparse", False))
+    fitting = min(_MOST_TENSORS_PER_WORKER // max(len(held), 1), _free_bytes() // (workers * max(size, 1)))
+    iterator._prefetch_factor = max(before, min(math.ceil(wanted / workers), fitting))
+    for _ in range(workers * (iterator._prefetch_factor - before)):
+        iterator._try_put_index()
+
+
+def _free_bytes() -> int:
+    """Return this rank's part of the shared memory, where batches wait. A container may have only 64 MB."""
+    if not os.path.isdir(_SHARED_MEMORY):
+        return MOST_BYTES
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return min(MOST_BYTES, shutil.disk_usage(_SHARED_MEMORY).free // (4 * ranks))
+
+
+def with_few_open_files(batches: Iterator[MicroBatch], per_window: int) -> Iterator[MicroBatch]:
+    """Copy the batches of a large window, since each tensor from a loader's worker keeps a file open."""
+    copies = None if per_window > 1 else False
+    for micro in batches:
+        if copies is None and micro.batch is not None:
+            copies = per_window * sum(map(_is_shared, nested.leaves(micro.batch, in_objects=True))) > _MOST_OPEN_FILES
+        if copies:
+            micro.batch = nested.map_all_tensors(_private_copy, micro.batch)
+        progress.beat()
+        yield micro
+
+
+def _is_shared(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and value.layout == torch.strided and value.is_shared()
+
+
+def _private_copy(tensor: Tensor) -> Tensor:
+    return tensor.clone() if _is_shared(tensor) else tensor

@@ -9,9 +9,8 @@ from accelerate import Accelerator
 from disttrain.checkpoint.model_state import NoModelPart
 from disttrain.checkpoint.part import Part
 from disttrain.data import BatchIterator, MicroBatch, Window
-from disttrain.data.collating import origin_of
 from disttrain.data.iterator import GlobalBatch
-from disttrain.data.sizes import Sizer
+from disttrain.data.sizes import Sizer, origin_of
 from disttrain.engine.seeds import Seeds
 from disttrain.engine.state import State
 from disttrain.events import EventEnum, Events

@@ -4,7 +4,7 @@ import functools
 import math
 from typing import Any
 
-from disttrain.data.counting import TargetCounter
+from disttrain.losses.counting import TargetCounter
 from disttrain.losses.planning import STATEFUL, Planner, weighs_right
 from disttrain.losses.terms import TOTAL
 from disttrain.losses.tracing import Trace

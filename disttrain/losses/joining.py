@@ -1,18 +1,27 @@
-"""Many batches' outputs or targets as those of one. What is not clearly per sample is refused."""
+"""Cuts and joins batches and their outputs, for losses that are examined on parts of a batch or need a whole window.
 
-import functools
+`Layout.fold` puts the samples first in every tensor. `take` and `Joiner` then cut and join, and `unfold` turns back.
+"""
+
 import itertools
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from disttrain import nested
+from disttrain.data.sizes import is_list_of_like_items
 from disttrain.errors import ConfigurationError
+
+# Outputs of more elements than this are examined on some of their positions and rows.
+SMALL = 2**20
+_FEWEST_POSITIONS, _MANY_CLASSES = 4, 1000
 
 
 class CannotJoin(ConfigurationError):
@@ -21,22 +30,115 @@ class CannotJoin(ConfigurationError):
 
 @dataclass
 class Shared:
-    """Marks a tensor that has no row per sample, and so must be the same in all batches."""
+    """Wraps a tensor that has no row per sample, and so must be the same in all batches."""
 
     value: Tensor
 
 
 @dataclass
 class Rows:
-    """Marks a list that has an item per sample."""
+    """Wraps a list that has an item per sample."""
 
     value: Any
 
 
-class Joiner:
-    """`samples` holds each batch's number of them. `places` says where in the result each sample belongs.
+@dataclass
+class Folded:
+    """Wraps a tensor whose samples were not its rows, reshaped to (samples, rows of a sample, ...)."""
 
-    With `keeps_first`, the first batch's constants stand for all.
+    tensor: Tensor
+    axis: int
+    interleaved: bool
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the samples lie in a batch or in its outputs."""
+
+    # The rows that make one sample, as two views or a chosen and a rejected answer do.
+    views: int = 1
+    # Whether a sample's rows are neighbours. If not, all first views come first.
+    interleaved: bool = False
+    # The axis that counts if two have the batch's size.
+    axis: int = 0
+    lists_are_rows: bool = False
+    # Whether there is a row per token or node, and not per sample.
+    is_flat: bool = False
+
+    def samples_in(self, pair: Any, rows: int) -> int:
+        """Return the number of samples, or zero if the layout does not fit."""
+        if not rows:
+            return 0
+        if self.is_flat:
+            # Only a plain target is sure to hold no index into the other rows.
+            y = pair[1]
+            return len(y) if isinstance(y, Tensor) and y.ndim else 0
+        leading = {len(tensor) for part in pair for tensor in itertools.islice(nested.tensors(part), 1) if tensor.ndim}
+        if not self.axis and len(leading) == 1 and min(leading) % rows == 0 and isinstance(pair[1], Tensor):
+            rows = min(leading)  # The collate function has made several rows of each sample.
+        return 0 if rows % self.views else rows // self.views
+
+    def fold(self, value: Any, samples: int) -> Any:
+        """Put the samples first in every tensor, and wrap whatever is not simply a tensor with a row per sample."""
+
+        def convert(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                return self._fold_tensor(item, samples) if item.ndim else item
+            if isinstance(item, (PackedSequence, np.ndarray)):
+                return item
+            is_rows = is_list_of_like_items(item) and len(item) == samples and not isinstance(item, torch.Size)
+            if is_rows and (self.lists_are_rows or isinstance(item[0], nested.SCALARS)) and item[0] is not None:
+                return Rows(item)
+            return nested.DESCEND
+
+        return tuple(nested.rebuild(convert, part) for part in value)
+
+    def _fold_tensor(self, tensor: Tensor, samples: int) -> Any:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return Shared(tensor)
+        axes = [axis for axis in dict.fromkeys((self.axis, 0, 1, tensor.ndim - 1)) if axis < tensor.ndim]
+        axis = next((axis for axis in axes if tensor.shape[axis] in (samples, samples * self.views)), 0)
+        rows, rest = divmod(tensor.shape[axis], samples)
+        if rest or not rows:
+            return Shared(tensor)
+        if rows == 1 and not axis:
+            return tensor
+        tensor = tensor.movedim(axis, 0)
+        if self.interleaved:
+            return Folded(tensor.unflatten(0, (samples, rows)), axis, True)
+        return Folded(tensor.unflatten(0, (rows, samples)).transpose(0, 1), axis, False)
+
+
+# The likeliest first.
+LAYOUTS = (
+    Layout(),
+    Layout(interleaved=True),
+    Layout(lists_are_rows=True),
+    *(Layout(views) for views in (2, 3, 4)),
+    Layout(2, interleaved=True),
+    Layout(is_flat=True),
+)
+
+
+def unfold(value: Any) -> Any:
+    """Undo `Layout.fold`."""
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, Folded):
+            tensor = item.tensor if item.interleaved else item.tensor.transpose(0, 1)
+            return tensor.flatten(0, 1).movedim(0, item.axis).contiguous()
+        if isinstance(item, (Shared, Rows)):
+            return item.value
+        return item if isinstance(item, (Tensor, PackedSequence)) else nested.DESCEND
+
+    return nested.rebuild(convert, value)
+
+
+class Joiner:
+    """Joins batches along their first dimension, and refuses what is not clearly per sample.
+
+    `samples` is the size of each batch, and `places` says where in the result each sample belongs. With `keeps_first`,
+    the first batch's constants stand for all.
     """
 
     def __init__(self, samples: Sequence[int], places: Sequence[int] | None = None, keeps_first: bool = False) -> None:
@@ -52,7 +154,7 @@ class Joiner:
         if any(isinstance(value, Tensor) != isinstance(first, Tensor) for value in values):
             raise _unlike(path)
         if isinstance(first, (Shared, Rows)):
-            return self._join_marked(values, path)
+            return self._join_wrapped(values, path)
         if isinstance(first, PackedSequence):
             rows = [row for value in values for row in unpack_sequence(value)]
             return pack_sequence(self._in_order(rows), enforce_sorted=False)
@@ -71,7 +173,7 @@ class Joiner:
             return type(first)(self._in_order(list(itertools.chain(*values))))
         return self._join_members(values, path)
 
-    def _join_marked(self, values: Sequence[Any], path: str) -> Any:
+    def _join_wrapped(self, values: Sequence[Any], path: str) -> Any:
         if any(type(value) is not type(values[0]) for value in values):
             raise _unlike(path)
         held = [value.value for value in values]
@@ -120,7 +222,7 @@ class Joiner:
         return any(array.ndim and len(array) != self._samples[0] for array in arrays)
 
     def _join_members(self, values: Sequence[Any], path: str) -> Any:
-        first, everyone = values[0], [_named_members(value) for value in values]
+        first, everyone = values[0], [nested.parts(value) for value in values]
         if everyone[0] is None:
             if not self._keeps_first and not all(value is first or _are_equal(value, first) for value in values):
                 raise CannotJoin(
@@ -128,24 +230,13 @@ class Joiner:
                     "between them. Make it a tensor or a list with one entry per sample."
                 )
             return first
-        if any(found is None or found.keys() != everyone[0].keys() for found in everyone):
+        if any(found is None or set(found) != set(everyone[0]) for found in everyone):
             raise _unlike(path)
-        joined = (self.join([found[key] for found in everyone if found], f"{path}{key}") for key in everyone[0])
-        return nested.rebuild(functools.partial(_next_member, first, joined), first)
-
-
-def _next_member(whole: Any, members: Any, item: Any) -> Any:
-    return nested.DESCEND if item is whole else next(members)
-
-
-def _named_members(value: Any) -> dict[str, Any] | None:
-    """In the order of `nested.rebuild`, by how each would be written after its holder."""
-    if isinstance(value, (tuple, list)):
-        return {f"[{index}]": item for index, item in enumerate(value)}
-    if isinstance(value, Mapping):
-        return {f"[{key!r}]": item for key, item in value.items()}
-    held = nested.attributes(value)
-    return None if held is None else {f".{name}": item for name, item in held.items()}
+        joined = []
+        for key in everyone[0]:
+            inner_path = f"{path}[{key!r}]" if isinstance(first, nested.CONTAINERS) else f"{path}.{key}"
+            joined.append(self.join([found[key] for found in everyone if found], inner_path))
+        return nested.with_members(first, joined)
 
 
 def _are_equal(first: Any, second: Any) -> bool:
@@ -157,3 +248,183 @@ def _unlike(path: str) -> CannotJoin:
         f"The loss needs {path} of all batches joined, but it has other parts in one batch than in another. Give all "
         "batches the same ones, or keep only what the loss needs with model_transform."
     )
+
+
+class Joining(NamedTuple):
+    """How to join the outputs of a loss that was not marked with `global_loss`."""
+
+    layout: Layout
+    # Where the outputs hold single numbers that differ between batches, and that the loss does not use.
+    unused: frozenset[str] = frozenset()
+    # For each tensor in turn, what to pad it with if its width differs. The loss was seen to ignore that.
+    fills: tuple[float, ...] | None = None
+    # Whether the outputs must lie between 0 and 1, and whether the joining is right only if the order does not count.
+    are_probabilities: bool = False
+    ignores_order: bool = False
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether each update must confirm it, with a second call of the loss."""
+        return self.fills is not None or self.ignores_order
+
+
+def join(
+    pairs: Sequence[Any],
+    rows: Sequence[int],
+    joining: Joining | None,
+    places: Sequence[int] | None = None,
+    varied: bool = False,
+) -> tuple[Any, Joiner]:
+    """Join several batches' (y_pred, y). `varied` changes what must not count: the padding and the order."""
+    folded, samples = (pairs, list(rows)) if joining is None else _fold_all(pairs, rows, joining.layout)
+    if joining is not None and joining.fills is not None:
+        folded = padded(folded, joining, varied)
+    if varied and joining is not None and joining.ignores_order:
+        places = shuffled(sum(samples), 0)
+    if places is not None and len(places) != sum(samples):
+        raise CannotJoin(
+            "The loss needs the samples in the data's order, which cannot be restored under balanced if the collate "
+            "function drops or multiplies samples. Do that in the data set, or leave balanced out."
+        )
+    joiner = Joiner(samples, places)
+    joined = tuple(joiner.join([pair[n] for pair in folded], name) for n, name in enumerate(("y_pred", "y")))
+    return joined if joining is None else unfold(joined), joiner
+
+
+def shuffled(count: int, seed: int) -> list[int]:
+    """Return an order in which every row changes its half and its partner there, as a random one need not."""
+    order = np.random.default_rng(seed).permutation(half := count // 2)
+    return [*(order + count - half).tolist(), *range(half, count - half), *np.roll(order, 1).tolist()]
+
+
+def _fold_all(pairs: Sequence[Any], rows: Sequence[int], layout: Layout) -> tuple[list[Any], list[int]]:
+    samples = [layout.samples_in(pair, count) for pair, count in zip(pairs, rows, strict=True)]
+    if not all(samples):
+        raise CannotJoin("A batch has another number of rows per sample than the first ones had.")
+    return [layout.fold(pair, count) for pair, count in zip(pairs, samples, strict=True)], samples
+
+
+def columns_of(folded: Sequence[Any]) -> list[tuple[Tensor, ...]]:
+    """Return each tensor as every batch has it."""
+    return list(zip(*map(nested.all_tensors, folded), strict=False))
+
+
+def is_ragged(column: Sequence[Tensor]) -> bool:
+    return len({tensor.ndim for tensor in column}) == 1 and len({tensor.shape[1:] for tensor in column}) > 1
+
+
+def padded(folded: Sequence[Any], joining: Joining, wider: bool) -> list[Any]:
+    """Pad folded batches to one width. `wider` pads further, and fills the outputs' padding with noise."""
+    widened: list[Sequence[Tensor]] = []
+    outputs = len(nested.all_tensors(folded[0][0]))
+    for column, fill in zip(
+        columns_of(folded), itertools.chain(joining.fills or (), itertools.repeat(0)), strict=False
+    ):
+        if not is_ragged(column):
+            widened.append(column)
+            continue
+        sizes = zip(*(tensor.shape[1:] for tensor in column), strict=True)
+        widths = [max(found) + (_FEWEST_POSITIONS if wider and len(set(found)) > 1 else 0) for found in sizes]
+        lacking = (
+            [n for own, to in zip(t.shape[:0:-1], widths[::-1], strict=True) for n in (0, to - own)] for t in column
+        )
+        widened.append([F.pad(tensor, pad, value=fill) for tensor, pad in zip(column, lacking, strict=True)])
+        if wider and len(widened) <= outputs and column[0].is_floating_point():
+            widened[-1] = [
+                _with_noise(*both, joining.are_probabilities) for both in zip(widened[-1], column, strict=True)
+            ]
+
+    def rebuilt(value: Any, number: int) -> Any:
+        tensors = (column[number] for column in widened)
+        return nested.map_all_tensors(lambda tensor: next(tensors, tensor), value)
+
+    return [rebuilt(value, number) for number, value in enumerate(folded)]
+
+
+def _with_noise(wide: Tensor, tensor: Tensor, are_probabilities: bool) -> Tensor:
+    """Fill the padding with noise. Padded outputs must not count, even if they would be the worst of the batch."""
+    noise = torch.arange(wide.numel(), device=wide.device).view(wide.shape).mul(0.618).frac()
+    noise = (0.01 + 0.98 * noise if are_probabilities else 16 * noise - 8).to(wide.dtype)
+    noise[tuple(map(slice, tensor.shape))] = tensor
+    return noise
+
+
+def items_of(folded: Any) -> list[Any]:
+    """Return the arrays and the wrappers in a folded value."""
+    return nested.instances((Tensor, PackedSequence, np.ndarray, Folded, Shared, Rows), folded)
+
+
+def take(folded: Any, samples: int, chosen: Sequence[int]) -> Any:
+    """Cut the chosen samples out of a folded batch."""
+    rows = list(chosen)
+
+    def convert(item: Any) -> Any:
+        if isinstance(item, PackedSequence):
+            sequences = unpack_sequence(item)
+            return pack_sequence([sequences[row] for row in rows], enforce_sorted=False)
+        if isinstance(item, (Tensor, np.ndarray)):
+            return item[rows] if item.ndim and len(item) == samples else item
+        if isinstance(item, Rows):
+            return Rows(type(item.value)(item.value[row] for row in rows))
+        if isinstance(item, torch.Size):  # A distribution keeps the shape of its batch.
+            return torch.Size([len(rows), *item[1:]]) if item[:1] == (samples,) else item
+        return item if isinstance(item, Shared) else nested.DESCEND
+
+    return nested.rebuild(convert, folded)
+
+
+def stacked(first: Any, second: Any, samples: Sequence[int]) -> Any:
+    """Join two folded batches, with the constants of the first. What differs in width is cut to the narrower."""
+    narrowed: dict[int, Tensor] = {}
+    for one, other in zip(nested.tensors(first), nested.tensors(second), strict=False):
+        if one.ndim == other.ndim and one.shape[1:] != other.shape[1:]:
+            common = (slice(None), *map(slice, map(min, one.shape[1:], other.shape[1:])))
+            narrowed[id(one)], narrowed[id(other)] = one[common], other[common]
+
+    def narrow(item: Any) -> Any:
+        return narrowed.get(id(item), item) if isinstance(item, (Tensor, Rows, PackedSequence)) else nested.DESCEND
+
+    joiner = Joiner(samples, keeps_first=True)
+    halves = zip(nested.rebuild(narrow, first), nested.rebuild(narrow, second), strict=True)
+    return tuple(joiner.join(both, "") for both in halves)
+
+
+def elements_in(value: Any) -> int:
+    return sum(tensor.numel() for tensor in nested.tensors(value))
+
+
+def shortened(pair: Any, samples: int, share: float) -> Any:
+    """Keep that share of the positions along the target's longest axis, evenly spread so that some are padding."""
+    sizes = [size for tensor in nested.tensors(pair[1]) if tensor.ndim > 1 for size in tensor.shape if size != samples]
+    length = max(sizes, default=0)
+    kept = max(_FEWEST_POSITIONS, math.floor(length * share))
+    if kept + 2 >= length:
+        return pair
+
+    def shorten(tensor: Tensor) -> Tensor:
+        for axis, size in enumerate(tensor.shape):
+            # Inputs and labels may be shifted against each other, and the first axis may hold all rows' positions.
+            rows = samples if not axis and size % samples == 0 and abs(size // samples - length) <= 1 else 1
+            if abs((width := size // rows) - length) <= 1 and size != samples and tensor.layout == torch.strided:
+                chosen = torch.linspace(0, width - 1, kept + width - length).long()
+                chosen = (width * torch.arange(rows)[:, None] + chosen).flatten()
+                tensor = tensor.index_select(axis, chosen.to(tensor.device))
+        return tensor
+
+    return nested.map_all_tensors(shorten, pair)
+
+
+def shrunk(pair: Any, samples: int) -> tuple[Any, int]:
+    """Return a small copy of a batch's outputs, and its number of rows."""
+    # Scores for thousands of classes show no more of a loss than their positions do.
+    elements = elements_in(pair)
+    limit = SMALL // 8 if elements > _MANY_CLASSES * elements_in(pair[1]) else SMALL
+    if elements > limit:
+        pair = shortened(pair, samples, limit / elements)
+    if (elements := elements_in(pair)) > SMALL:
+        # The same rows of each block, in case the blocks are views.
+        layout = Layout(next(views for views in (6, 4, 3, 2, 1) if samples % views == 0))
+        blocks = samples // layout.views
+        kept = min(blocks, max(2, blocks * SMALL // elements // 2 * 2))
+        pair, samples = unfold(take(layout.fold(pair, blocks), blocks, range(kept))), kept * layout.views
+    return nested.map_all_tensors(lambda tensor: tensor.detach().clone(), pair), samples

@@ -10,7 +10,7 @@ import numpy as np
 
 from disttrain.losses.deriving import Counter, mean_by
 from disttrain.losses.formula import Formula, Input, Operation, divided, is_close
-from disttrain.losses.layouts import Joining
+from disttrain.losses.joining import Joining
 from disttrain.losses.rules import rules_for
 from disttrain.losses.terms import TOTAL
 from disttrain.losses.tracing import Trace

@@ -16,12 +16,14 @@ from torch import Tensor
 from disttrain import nested
 from disttrain.losses.deriving import Leeway, NonFiniteTrace, Split, derive, on_host
 from disttrain.losses.formula import Formula, is_close, terms_are_close
-from disttrain.losses.joining import CannotJoin, Joiner, Shared
-from disttrain.losses.layouts import (
+from disttrain.losses.joining import (
     LAYOUTS,
+    CannotJoin,
     Folded,
+    Joiner,
     Joining,
     Layout,
+    Shared,
     columns_of,
     is_ragged,
     items_of,

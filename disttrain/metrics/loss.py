@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from disttrain import nested
 from disttrain.data import MicroBatch
-from disttrain.data.collating import Origin
-from disttrain.data.counting import TargetCounter
-from disttrain.data.sizes import Sizer
+from disttrain.data.sizes import Origin, Sizer
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
+from disttrain.losses.counting import TargetCounter
 from disttrain.losses.global_loss import GlobalLoss
 from disttrain.losses.model_loss import model_loss
 from disttrain.losses.terms import TOTAL, named_terms, parts_of_total, require_counts, with_total

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from disttrain import nested
 from disttrain.losses.deriving import on_host
 from disttrain.losses.formula import Formula, Kind, Row, read_rows, terms_are_close
-from disttrain.losses.joining import CannotJoin
-from disttrain.losses.layouts import Joining, elements_in, join
+from disttrain.losses.joining import CannotJoin, Joining, elements_in, join
 from disttrain.losses.planning import MOST_JOINED, Evidence, Plan, Planner, Stage
 from disttrain.losses.tally import Group, Key, Tally
 from disttrain.losses.terms import TOTAL, with_total

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 
 from disttrain import nested
 from disttrain.data import MicroBatch
-from disttrain.data.collating import Origin
-from disttrain.data.sizes import Sizer
+from disttrain.data.sizes import Origin, Sizer
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.losses.global_loss import GlobalLoss

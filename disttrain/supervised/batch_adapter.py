@@ -14,9 +14,8 @@ from disttrain.backends.inference import Detached
 from disttrain.backends.model_info import uncompiled
 from disttrain.backends.submodules import SubmoduleRunner
 from disttrain.data import MicroBatch
-from disttrain.data.collating import Origin, origin_of
-from disttrain.data.keywords import Keywords, call_model, input_and_target, require_accepted
-from disttrain.data.sizes import Sizer, is_empty
+from disttrain.data.batches import Keywords, call_model, input_and_target, require_accepted
+from disttrain.data.sizes import Origin, Sizer, is_empty, origin_of
 from disttrain.errors import ConfigurationError
 from disttrain.losses.loss_modules import LossModules
 from disttrain.losses.tracing import Trace

@@ -14,7 +14,7 @@ from torch import Tensor
 from disttrain import nested
 from disttrain.backends.precision import computes_in_16_bits
 from disttrain.data import BatchIterator, MicroBatch
-from disttrain.losses.layouts import elements_in
+from disttrain.losses.joining import elements_in
 from disttrain.losses.loss_modules import LossModules
 from disttrain.losses.planning import Evidence, Plan, Planner, Stage, as_one_mean
 from disttrain.losses.tracing import Trace

@@ -20,8 +20,7 @@ from disttrain.data import MicroBatch, Window
 from disttrain.engine import Loop
 from disttrain.events import Events
 from disttrain.losses import global_checks
-from disttrain.losses.joining import CannotJoin
-from disttrain.losses.layouts import Joining, join
+from disttrain.losses.joining import CannotJoin, Joining, join
 from disttrain.losses.terms import TOTAL
 from disttrain.models.snapshot import Snapshot
 from disttrain.runtime import comm, rng

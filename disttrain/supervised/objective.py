@@ -10,8 +10,8 @@ from torch import Tensor
 from disttrain import nested
 from disttrain.backends.model import DistributedModel, LossFn
 from disttrain.data import MicroBatch, Window
-from disttrain.data.counting import TargetCounter
 from disttrain.errors import ConfigurationError
+from disttrain.losses.counting import TargetCounter
 from disttrain.losses.model_loss import model_loss
 from disttrain.losses.terms import TOTAL, named_terms, require_counts, weighted_total, with_total
 from disttrain.losses.tracing import Trace

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 
 from disttrain import nested
 from disttrain.data import MicroBatch
-from disttrain.data.collating import Collate
+from disttrain.data.batches import input_and_target
 from disttrain.data.indexed import IndexedSource
-from disttrain.data.keywords import input_and_target
+from disttrain.data.sizes import Collate
 from disttrain.runtime import rng
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify.structure import frozen, lengths

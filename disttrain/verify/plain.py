@@ -17,7 +17,7 @@ from torch import Tensor
 
 from disttrain import nested
 from disttrain.data import MicroBatch
-from disttrain.data.keywords import call_model
+from disttrain.data.batches import call_model
 from disttrain.models.stateful_layers import PowerIteration
 from disttrain.runtime import rng
 from disttrain.runtime.placement import MovingOperands

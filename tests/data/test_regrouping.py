@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disttrain.data.regrouping import cost_of, cut_by_budget, cut_by_size, deal
+from disttrain.data.balancing import cost_of, cut_by_budget, cut_by_size, deal
 
 LENGTHS = st.lists(st.integers(0, 300), min_size=1, max_size=90).map(lambda found: sorted(found, reverse=True))
 

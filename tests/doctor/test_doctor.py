@@ -68,7 +68,7 @@ def break_and_examine(fault, folder):
 
 
 def weigh_batches_alike():
-    from disttrain.data.counting import TargetCounter
+    from disttrain.losses.counting import TargetCounter
 
     TargetCounter.__call__ = lambda self, y, samples: 1
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from disttrain.data.counting import TargetCounter
+from disttrain.losses.counting import TargetCounter
 from disttrain.shards import boxes, locate
 from disttrain.shards.norms import combine
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from disttrain.data import MicroBatch, Window
-from disttrain.data.collating import first_shape
+from disttrain.data.sizes import first_shape
 from disttrain.logs import tags
 from disttrain.logs.probes.attempts import Attempts
 from disttrain.runtime import comm

@@ -1,4 +1,4 @@
-"""Tells whether two data sets hold the same samples, without loading any: that may be slow, or augment at random.
+"""Tells whether two runs or two ranks have the same data, without loading any: that may be slow, or augment at random.
 
 A data set is looked at by its columns, the attributes with one entry per sample: indices, paths, labels or tensors.
 One may be a cache or a set of seeds, so two data sets differ only if all of their columns do.
@@ -11,9 +11,10 @@ import sys
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,7 +22,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, SubsetRandomSampler, TensorDataset
 
 from disttrain import nested
-from disttrain.data.order import length_of
+from disttrain.data.sizes import length_of
 
 # A column is a checksum of whole numbers or of texts, a projection of its other numbers, and their norm.
 Column = list[float]
@@ -37,7 +38,62 @@ _FOLDER_OR_QUERY = re.compile(r"^\S*[/\\]|\?\S*=\S*$")
 _were_read: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
+class BatchChecksum(NamedTuple):
+    """The checksum of a batch, and of each of its parts that varies between samples, as a mask of ones does not."""
+
+    whole: int | None = None
+    parts: list[int | None] | None = None
+
+    @classmethod
+    def of(cls, batch: Any) -> "BatchChecksum":
+        members = nested.members(batch) if isinstance(batch, nested.CONTAINERS) else None
+        parts = members if members and len(members) <= _LEAVES_PER_ROW else []
+        return cls(nested.fingerprint(batch), [nested.fingerprint(part) if _varies(part) else None for part in parts])
+
+    def differs_from(self, other: "BatchChecksum") -> bool:
+        """Whether the samples differ. If any part is equal, such as the labels, only the augmentation does."""
+        pairs = zip(self.parts or (), other.parts or (), strict=False)
+        return differ(self.whole, other.whole) and not any(own is not None and own == part for own, part in pairs)
+
+
+class Difference(NamedTuple):
+    """In what two fingerprints differ."""
+
+    size: bool
+    # The class name of a data set that has the same length, but other samples.
+    samples: str | None
+    order: bool
+    first_batch: bool
+
+
+@dataclass
+class Fingerprint:
+    """What one rank knows of its data. None stands for unknown, and differs from nothing."""
+
+    samples: int | None = None
+    columns: Contents | None = None
+    # Whether the run has left the columns as the script made them. If not, they may change from epoch to epoch.
+    is_static: bool | None = None
+    # How the open pass begins: a checksum of its first indices or, for data without indices, of its first batch.
+    first_indices: int | None = None
+    first_batch: BatchChecksum = BatchChecksum()  # noqa: RUF009
+
+    def compare(self, other: "Fingerprint") -> Difference:
+        return Difference(
+            size=differ(self.samples, other.samples),
+            samples=_with_other_samples(self.columns, other.columns),
+            order=differ(self.first_indices, other.first_indices),
+            first_batch=self.first_batch.differs_from(other.first_batch),
+        )
+
+
+def differ(first: int | None, second: int | None) -> bool:
+    """Whether both are known, and not equal."""
+    return first is not None and second is not None and first != second
+
+
 def contents_of(dataset: Any, sampler: Any = None, for_other_ranks: bool = False) -> Contents:
+    """Summarise the columns of a data set, and of the data sets that it wraps."""
     contents: Contents = {}
     parts = list(islice(_parts_of(dataset, "data", set()), _MOST_DATA_SETS))
     if type(sampler) is SubsetRandomSampler:
@@ -54,22 +110,22 @@ def contents_of(dataset: Any, sampler: Any = None, for_other_ranks: bool = False
     return contents
 
 
-def first_difference(first: Contents | None, second: Contents | None) -> str | None:
-    """The class of a data set that has the same length in both, but other samples."""
+def _with_other_samples(first: Contents | None, second: Contents | None) -> str | None:
+    """Return the class name of a data set that has the same length in both, but other samples."""
     for place, (length, columns) in (first or {}).items():
         other_length, others = (second or {}).get(place, (0, {}))
         shared = [name for name in columns if name in others]
-        if length == other_length and shared and all(_differ(columns[name], others[name]) for name in shared):
+        if length == other_length and shared and all(_columns_differ(columns[name], others[name]) for name in shared):
             return place.rpartition("(")[2].rstrip(")")
     return None
 
 
 def are_alike(first: Contents | None, second: Contents | None) -> bool:
     lengths = [{place: length for place, (length, _) in (contents or {}).items()} for contents in (first, second)]
-    return lengths[0] == lengths[1] and first_difference(first, second) is None
+    return lengths[0] == lengths[1] and _with_other_samples(first, second) is None
 
 
-def _differ(first: Column, second: Column) -> bool:
+def _columns_differ(first: Column, second: Column) -> bool:
     return first[0] != second[0] or abs(first[1] - second[1]) > _TOLERANCE * max(first[2], second[2])
 
 
@@ -88,12 +144,12 @@ def _parts_of(dataset: Any, place: str, seen: set[int]) -> Iterator[tuple[str, A
 
 
 def _is_a_table(value: Any) -> bool:
-    """Of Hugging Face's `datasets`."""
+    """Whether this is a data set of Hugging Face's `datasets`."""
     return isinstance(value, getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", ()))
 
 
 def _columns_of(part: Any, length: int) -> Iterator[tuple[str, Sequence[Any]]]:
-    """Some entries of each."""
+    """Yield the name of each column, and some of its entries."""
     rows = _spread(length, _ROWS)
     if type(part) in (TensorDataset, list, tuple):
         yield "samples", [part[row] for row in rows]
@@ -115,14 +171,12 @@ def _columns_of(part: Any, length: int) -> Iterator[tuple[str, Sequence[Any]]]:
                 yield name, value[_spread(length, _ROWS_OF_NUMBERS)].tolist()
             else:
                 # Folds that leave out few samples differ in few places.
-                yield (
-                    name,
-                    [value[row] for row in (_spread(length, _ROWS_OF_NUMBERS) if type(value[0]) is int else rows)],
-                )
+                chosen = _spread(length, _ROWS_OF_NUMBERS) if type(value[0]) is int else rows
+                yield name, [value[row] for row in chosen]
 
 
 def _attributes_of(part: Any) -> Iterator[tuple[str, Any]]:
-    """Also the entries of a small dict, as a tokenizer returns one."""
+    """Yield the attributes, and the entries of any that is a small dict, as a tokenizer returns one."""
     for name, value in getattr(part, "__dict__", {}).items():
         if isinstance(value, Mapping) and len(value) <= _MOST_DATA_SETS:
             yield from ((f"{name}[{key}]", item) for key, item in value.items() if isinstance(key, str))
@@ -136,7 +190,7 @@ def _spread(length: int, most: int) -> list[int]:
 
 
 def _counts_the_rows(column: Any, rows: list[int]) -> bool:
-    """Such a column is the same for any data."""
+    """Whether a column only numbers the rows, and so is the same for any data."""
     is_flat = getattr(column, "ndim", 1) == 1 and (not isinstance(column, (np.ndarray, Tensor)) or _is_plain(column))
     return is_flat and all(_is_a_number(column[row]) and column[row] == row for row in rows)
 
@@ -152,7 +206,7 @@ def _is_plain(array: Any) -> bool:
 
 
 def _summaries(name: str, rows: Sequence[Any]) -> Iterator[tuple[str, Column]]:
-    """Texts and numbers count as two columns, since a sample's name may be this process's own."""
+    """Summarise a column's numbers and its texts apart, since a sample's name may be this process's own."""
     if any(row is None for row in rows):
         return  # It is filled as the samples are read.
     whole, real, texts = _values_in(rows)
@@ -184,18 +238,6 @@ def _values_in(rows: Sequence[Any]) -> tuple[list[int], list[float], list[str]]:
         elif isinstance(leaf, (str, PurePath)):
             texts.append(_FOLDER_OR_QUERY.sub("", str(leaf)[-1000:]))
     return whole, real, texts
-
-
-def checksums_of(batch: Any) -> list[int | None]:
-    """Of each part of a stream's batch. None for one that is the same for many batches, as a mask of ones is."""
-    members = nested.members(batch) if isinstance(batch, nested.CONTAINERS) else None
-    parts = members if members and len(members) <= _LEAVES_PER_ROW else []
-    return [nested.fingerprint(part) if _varies(part) else None for part in parts]
-
-
-def share_a_part(first: list[int | None] | None, second: list[int | None] | None) -> bool:
-    """If two batches do, as with their labels, they hold the same samples, and only the augmentation differs."""
-    return any(one is not None and one == other for one, other in zip(first or (), second or (), strict=False))
 
 
 def _varies(part: Any) -> bool:

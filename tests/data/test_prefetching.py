@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, get_worker_info
 
 from disttrain import Events, create_supervised_trainer
-from disttrain.data import read_ahead
+from disttrain.data import workers as own_workers
 from tests.exactness import check_against_reference
 from tests.layouts import CPU, DDP, MAIN_DEVICES, ONE_SIM
 from tests.ranks import on_ranks
@@ -78,7 +78,7 @@ def test_without_workers_nothing_is_loaded_ahead(kind):
 
 def test_large_batches_and_many_tensors_are_loaded_less_far_ahead(monkeypatch):
     assert_loaded_in_the_second_update(2 * STEPS + 4, Counting(parts=62), num_workers=1)
-    monkeypatch.setattr(read_ahead, "MOST_BYTES", 5 * 4004)
+    monkeypatch.setattr(own_workers, "MOST_BYTES", 5 * 4004)
     assert_loaded_in_the_second_update(2 * STEPS + 5, Counting(width=1000), num_workers=1)
     assert_loaded_in_the_second_update(2 * STEPS + 7, Counting(width=1000), num_workers=1, prefetch_factor=7)
 

@@ -1,9 +1,14 @@
-"""The batches of one iteration."""
+"""Micro-batches, windows, and batches that are dicts, as Transformers' collators make them."""
 
+import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from disttrain.data.collating import Origin
+from torch import nn
+
+from disttrain.data.sizes import Origin
+from disttrain.errors import ConfigurationError
 
 
 @dataclass(slots=True)
@@ -41,6 +46,8 @@ class MicroBatch:
 
 @dataclass(slots=True)
 class Window:
+    """The batches of one iteration: this rank's own, and the totals of all ranks."""
+
     # Equally long on every rank.
     local_batches: list[MicroBatch]
     global_batches: int
@@ -53,3 +60,31 @@ class Window:
     sizes_are_known: bool = True
     # How long this rank waited for the others to have their batches.
     waited_seconds: float = 0.0
+
+
+class Keywords(dict[str, Any]):
+    """An input whose items are the model's keyword arguments. Any other dict is passed as one argument."""
+
+
+def input_and_target(batch: Mapping[str, Any]) -> tuple[Keywords, Any]:
+    """Split a dict. The model gets the labels too. Without a key "labels", the target is the whole batch."""
+    x = Keywords(batch)
+    return x, x.get("labels", x)
+
+
+def call_model(model: Any, x: Any) -> Any:
+    return model(**x) if isinstance(x, Keywords) else model(x)
+
+
+def require_accepted(model: nn.Module, x: Keywords) -> None:
+    try:
+        signature = inspect.signature(model.forward)
+    except ValueError:  # A traced module has none.
+        return
+    try:
+        signature.bind(**x)
+    except TypeError as error:
+        raise ConfigurationError(
+            f"A batch that is a dict is passed as model(**batch), but {type(model).__name__} does not take the keys "
+            f"{list(x)}: {error}. Rename or drop keys, or pass a prepare_batch that returns the pair (x, y)."
+        ) from None
