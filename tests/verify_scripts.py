@@ -4,11 +4,11 @@ import os
 
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
 from disttrain import Events, create_supervised_trainer, sharded
 from disttrain.runtime import comm
+from tests.ragged_text import pad
 from tests.support import CLASSES, FEATURES, Net, loader_of, ragged_data, sgd
 
 
@@ -51,11 +51,6 @@ class Normalised(Net):
 
     def forward(self, x):
         return self.finish(self.norm(self.embed(x).transpose(1, 2)).transpose(1, 2))
-
-
-def pad(samples):
-    x, y = zip(*samples, strict=True)
-    return pad_sequence(x, batch_first=True), pad_sequence(y, batch_first=True, padding_value=-100)
 
 
 def sequences():
@@ -153,7 +148,7 @@ def rate_scaled_by_the_ranks():
     train(optimizer=lambda model: adamw(model, 0.01 * (1 + 0.05 * (comm.world.size - 1))))
 
 
-@fault(1, "change", "clipping", "embed.weight")
+@fault(1, "change", "optimizer", "embed.weight")
 def limit_scaled_by_the_ranks():
     train(max_grad_norm=0.01 * comm.world.size)
 

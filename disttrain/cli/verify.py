@@ -10,10 +10,10 @@ from typing import Any
 
 from disttrain.errors import ConfigurationError, DisttrainError, require_count, require_positive
 from disttrain.paths import typed_path
-from disttrain.verify import table
-from disttrain.verify.compare import Verdict, compare
+from disttrain.verify.compare import compare
 from disttrain.verify.launch import one_process_config, read_config, record_run
 from disttrain.verify.record import Request, RunRecord
+from disttrain.verify.verdict import Verdict, as_json, as_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
     earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
         verdict = _verify(arguments)
-    except Exception as error:
+    except Exception as error:  # Any failure must give the status 2.
         if arguments.json:
             print(json.dumps({"verdict": "error", "error": str(error)}, indent=2))
         if isinstance(error, (DisttrainError, OSError)):
@@ -46,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 2
     finally:
         signal.signal(signal.SIGTERM, earlier)
-    print(table.as_json(verdict) if arguments.json else table.as_text(verdict))
+    print(as_json(verdict) if arguments.json else as_text(verdict))
     return {"agree": 0, "different": 1, "no proof": 3}[verdict.outcome]
 
 

@@ -18,7 +18,7 @@ _KEEP_THE_DATA = (
 
 
 class DataCheck:
-    """Compares the source's fingerprint with other ranks' and with a checkpoint's. Call each comparison on all ranks."""
+    """Compares the source's fingerprint with other ranks' and with a checkpoint's. All ranks compare together."""
 
     def __init__(self, source: Source, checks: Checks) -> None:
         self._source, self._checks = source, checks

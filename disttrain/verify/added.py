@@ -13,10 +13,8 @@ from torch.utils.data import DataLoader
 
 from disttrain.data import MicroBatch
 from disttrain.runtime import comm
-from disttrain.verify import axes
-from disttrain.verify.loading import Loaded
+from disttrain.verify.batches import ITEMS, SAME, SampleAxes, Samples, pickled, possible_axes
 from disttrain.verify.record import AddedWindow
-from disttrain.verify.structure import frozen
 
 
 @dataclass
@@ -27,7 +25,7 @@ class _Kept:
     claimed_size: int
 
 
-class Stock:
+class FirstBatches:
     """The script's first batches, from all ranks. Added batches are parts of these, so their samples fit together."""
 
     def __init__(self) -> None:
@@ -35,14 +33,14 @@ class Stock:
         self._latest: MicroBatch | None = None
         self.collate: Callable[[list[Any]], Any] | None = None
 
-    def offer(self, batches: list[MicroBatch], loaded: list[Loaded | None]) -> None:
-        """Call on all ranks, before a window's first forward pass."""
+    def note(self, batches: list[MicroBatch], loaded: list[Samples | None]) -> None:
+        """Keep some of a window's batches. Call on all ranks, before a window's first forward pass."""
         self.collate = self.collate or next((found.collate for found in loaded if found is not None), None)
         self._latest = batches[-1] if batches else self._latest
         if len(self._kept) > 2 * comm.world.size:
             return
         local = [
-            _Kept(micro.position, found.pickled if found else None, _frozen_or_none(micro.batch), micro.samples)
+            _Kept(micro.position, found.data if found else None, _pickled_or_none(micro.batch), micro.samples)
             for micro, found in zip(batches[:3], loaded, strict=False)
         ]
         everyone = comm.gather_objects("share the first batches", local)
@@ -57,37 +55,50 @@ class Stock:
             fillers[:] = [replace(filler, batch=latest.batch, x=latest.x, y=latest.y) for filler in fillers]
 
     def windows(self, global_batches: int, with_fillers: bool) -> list[AddedWindow] | str:
-        """Or why there are none. They are small, so that the plain check can be made on them."""
+        """Return the windows to add, or why there are none. They are small, so that the plain check fits in memory."""
         collated = not all(kept.samples for kept in self._kept)
         if not self._kept or (collated and not all(kept.batch for kept in self._kept)):
             return "the script's batches cannot be pickled"
         try:
             return self._cut(collated, global_batches, with_fillers)
-        except Exception as error:
+        except Exception as error:  # The batches' own classes may raise anything.
             return f"cutting the script's batches raised {type(error).__name__}"
 
     def _cut(self, collated: bool, global_batches: int, with_fillers: bool) -> list[AddedWindow]:
         ranks = comm.world.size
-        cut = _WholeBatches(self._kept) if collated else _Samples(self._kept)
+        batches = [pickle.loads((kept.batch if collated else kept.samples) or b"") for kept in self._kept]
+        if collated:
+            # Where the shapes allow several axes, cutting along the trainer's puts its choice to the test.
+            # The plain check finds the axis by itself.
+            claimed, uncut = tuple(kept.claimed_size for kept in self._kept), SampleAxes((0,) * len(batches), SAME)
+            axes = min(possible_axes(batches), key=lambda axes: axes.sizes != claimed, default=uncut)
+        else:
+            axes = SampleAxes(tuple(map(len, batches)), ITEMS)
 
-        def window(kind: str, length: int, smaller: Callable[[int], bool]) -> AddedWindow:
-            numbers = [position % len(self._kept) for position in range(length)]
-            sizes = [_smaller(cut.sizes[n]) if smaller(length - p) else cut.sizes[n] for p, n in enumerate(numbers)]
-            return AddedWindow(kind, list(map(cut.first, numbers, sizes)), collated, sizes)
+        def window(kind: str, length: int) -> AddedWindow:
+            added = AddedWindow(kind, [], collated, [])
+            for position in range(length):
+                batch, size = batches[position % len(batches)], axes.sizes[position % len(batches)]
+                if kind == "uneven" and (length - position) % 2 == 1 and size > 1:
+                    size = _smaller(size)
+                    batch = axes.first(batch, size)
+                added.batches.append(pickled(batch))
+                added.sizes.append(size)
+            return added
 
         windows = []
         if with_fillers and global_batches > 1:
             length = ranks + 1 if global_batches > 2 * ranks else max(1, ranks - 1)
-            windows.append(window("short", length, lambda _: False))
+            windows.append(window("short", length))
         length = min(global_batches, max(3, 2 * ranks))
         if with_fillers and ranks > 1 and length > 2:
             length -= 1
-        windows.append(window("uneven", length, lambda from_the_end: from_the_end % 2 == 1))
+        windows.append(window("uneven", length))
         return windows
 
 
 def data_of(window: AddedWindow, collate: Callable[[list[Any]], Any] | None, batch_size: int | None) -> Any:
-    """What the trainer is to read. With `batch_size`, the samples are dealt into batches of that size instead."""
+    """Return what the trainer is to read. With `batch_size`, the samples are dealt into batches of that size."""
     batches = [pickle.loads(batch) for batch in window.batches]
     if window.collated:
         return batches
@@ -97,38 +108,13 @@ def data_of(window: AddedWindow, collate: Callable[[list[Any]], Any] | None, bat
     return DataLoader(samples, batch_sampler=[list(range(*edge)) for edge in edges], collate_fn=collate)  # type: ignore[arg-type]
 
 
-class _Samples:
-    def __init__(self, kept: list[_Kept]) -> None:
-        self._batches = [pickle.loads(batch.samples or b"") for batch in kept]
-        self.sizes = [len(batch) for batch in self._batches]
-
-    def first(self, number: int, samples: int) -> bytes:
-        return frozen(self._batches[number][:samples])
-
-
-class _WholeBatches:
-    def __init__(self, kept: list[_Kept]) -> None:
-        self._batches = [pickle.loads(batch.batch or b"") for batch in kept]
-        # Where the shapes allow several axes, cutting along the trainer's puts its choice to the test.
-        # The plain check finds the axis by itself.
-        claimed = tuple(batch.claimed_size for batch in kept)
-        self._reading = min(axes.readings(self._batches), key=lambda reading: reading.sizes != claimed, default=None)
-        self.sizes = list(self._reading.sizes) if self._reading else [0] * len(kept)
-
-    def first(self, number: int, samples: int) -> bytes:
-        batch = self._batches[number]
-        if self._reading is not None and samples < self.sizes[number]:
-            batch = self._reading.first(batch, samples)
-        return frozen(batch)
-
-
 def _smaller(size: int) -> int:
-    """About a third; but two if possible, since BatchNorm and `squeeze()` fail on one sample."""
-    return max(size // 3, 2) if size > 2 else min(size, 1)
+    """Return about a third, but two if possible, since BatchNorm and `squeeze()` fail on one sample."""
+    return max(size // 3, 2) if size > 2 else 1
 
 
-def _frozen_or_none(batch: Any) -> bytes | None:
+def _pickled_or_none(batch: Any) -> bytes | None:
     try:
-        return frozen(batch)
+        return pickled(batch)
     except Exception:  # An object's own __reduce__ may raise anything.
         return None

@@ -1,80 +1,25 @@
-"""From two records to a verdict."""
+"""Compares two runs with each other and with plain PyTorch, and says what the comparison does not cover."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from disttrain.errors import DisttrainError
-from disttrain.verify import causes, counts, coverage, measure
+from disttrain.verify import causes, measure
 from disttrain.verify.measure import TOLERANCES, Tolerance
 from disttrain.verify.record import NOT_ONE_PROCESS, RANDOM, SWITCHED_OFF, Gradient, RunRecord, Update
 from disttrain.verify.recorder import FP16_LOSS_SCALE
-from disttrain.verify.samples import paired, sample_difference
+from disttrain.verify.verdict import ComparedRow, Mismatch, Verdict
+from disttrain.wording import plural
 
 _NAMES = {"gradient": "the gradient", "change": "the weight change"}
-
-
-@dataclass
-class ComparedRow:
-    """One update. Errors are relative; those of tensors are the worst parameter's."""
-
-    update: int
-    samples: int
-    # None where padding hides it; other samples would still show in the loss and the gradients.
-    same_samples: bool | None
-    loss: float
-    reference_loss: float
-    loss_error: float
-    gradient_error: float | None
-    change_error: float | None
-    skipped: str | None = None
-    # "short" or "uneven", for a window that verify added.
-    added: str | None = None
-
-
-@dataclass
-class Mismatch:
-    # 0 is before the first update.
-    update: int
-    quantity: str
-    parameter: str | None
-    description: str
-    cause: str
-    advice: str
-
-
-@dataclass
-class Verdict:
-    config: str
-    reference: str
-    tolerance: Tolerance
-    # The script's own updates, and those that verify added after them.
-    updates: list[ComparedRow] = field(default_factory=list)
-    added_updates: list[ComparedRow] = field(default_factory=list)
-    # The reference against plain PyTorch: its first update, and all that could be checked.
-    plain_check: ComparedRow | None = None
-    plain_checks: list[ComparedRow] = field(default_factory=list)
-    # Whether those could have shown a fault that both runs share. A window of one batch hides most.
-    independent: bool = False
-    # Whether the loader's batch size is a part of the model, as with BatchNorm. None where that was not found out.
-    depends_on_the_batch: bool | None = None
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    not_covered: list[str] = field(default_factory=list)
-    difference: Mismatch | None = None
-    # Whether a run for the plain check alone may settle what the reference has left open.
-    needs_isolation: bool = False
-    # False if the user has asked to compare only the layouts.
-    wants_proof: bool = True
-
-    @property
-    def outcome(self) -> str:
-        if self.difference:
-            return "different"
-        return "agree" if self.independent or not self.wants_proof else "no proof"
+_NEVER_COVERED = [
+    "Clipping, the optimizer's step and the order of the data, which are compared between the two runs only.",
+    "Later updates and epochs, a second run, checkpoints and resumes, evaluation, metrics, logs, and dropout.",
+]
 
 
 def compare(config: RunRecord, reference: RunRecord, isolated: RunRecord | None = None) -> Verdict:
-    """With an `isolated` run, the plain check is that one's."""
+    """Return the verdict on two runs. With an `isolated` run, the plain check is that one's."""
     return _Comparison(config, reference, isolated).verdict
 
 
@@ -91,15 +36,21 @@ class _Comparison:
         self._compare_initial_weights()
         compared = self._compare_updates()
         unchecked = self._compare_with_plain(compared)
-        verdict.not_covered = coverage.not_covered(config, reference, compared, unchecked)
+        verdict.not_covered = _not_covered(config, reference, compared, unchecked)
         if verdict.difference is None and all(row.skipped for row in verdict.updates):
             raise DisttrainError(
                 f"Both runs skipped every update ({verdict.updates[0].skipped}), so there is nothing to compare. "
                 "Fix that first, or raise --updates."
             )
 
-    def _differ(self, update: int, quantity: str, parameter: str | None, text: str, cause: causes.Cause) -> None:
-        self.verdict.difference = self.verdict.difference or Mismatch(update, quantity, parameter, text, *cause)
+    def _differ(
+        self, update: int, quantity: str, parameter: str | None, text: str, cause: str, ranks: Sequence[int] = ()
+    ) -> None:
+        """Note a difference, if it is the first."""
+        if self.verdict.difference is None:
+            self.verdict.difference = Mismatch(
+                update, quantity, parameter, text, cause, causes.advice_for(cause, ranks)
+            )
 
     def _add_notes(self) -> None:
         config, notes = self._config, self.verdict.notes
@@ -125,18 +76,15 @@ class _Comparison:
         for name in second | first:
             if first.get(name) != second.get(name):
                 found = [list(shapes[name]) if name in shapes else "missing" for shapes in (first, second)]
-                self._differ(0, "model", name, f"{name} is {found[0]} against {found[1]}", causes.MODEL)
+                self._differ(0, "model", name, f"{name} is {found[0]} against {found[1]}", "model")
         return first == second
 
     def _compare_initial_weights(self) -> None:
         errors = measure.weight_errors(self._config.initial_weights, self._reference.initial_weights)
         # ZeRO keeps frozen weights in low precision only.
-        limit = self.verdict.tolerance.loss
-        if name := _first_above(errors, limit):
+        if name := _first_above(errors, self.verdict.tolerance.loss):
             text = f"the initial value of {name} is off by {errors[name]:.1e}"
-            created = measure.weight_errors(self._config.created_weights, self._reference.created_weights)
-            cause = causes.INITIAL_WEIGHTS if created.get(name, math.inf) > limit else causes.WEIGHT_EDIT
-            self._differ(0, "initial weights", name, text, cause)
+            self._differ(0, "initial weights", name, text, "initial weights")
 
     def _compare_updates(self) -> int:
         """Return how many were compared."""
@@ -149,38 +97,41 @@ class _Comparison:
             self._compare_copies(number)
         if own[0] != own[1]:
             text = f"the config ran {own[0]} updates and the reference {own[1]}"
-            self._differ(compared + 1, "length", None, text, causes.LENGTH)
+            self._differ(compared + 1, "length", None, text, "run length")
         elif config.failure and len(reference.updates) > compared:
             # A loader that drops its last batch never gives the script a smaller one.
             may_happen = reference.updates[compared].added == "short" or not config.drops_last_batch
             if may_happen:
                 text = f"the reference made this update, but the run under the config {config.failure}"
-                self._differ(compared + 1, "failure", None, text, causes.FAILURE)
+                self._differ(compared + 1, "failure", None, text, "incomplete window")
         return compared
 
     def _compare_counts(self, number: int) -> None:
         if self._reference.updates[number - 1].plain == SWITCHED_OFF:
             return
         for record in (self._config, self._reference):
-            if text := counts.miscount(record.updates[number - 1]):
-                self._differ(number, "sample count", None, text, causes.BATCH_SIZE)
-            if text := counts.wrong_global_batch(record, number):
-                self._differ(number, "sample count", None, text, causes.GLOBAL_BATCH)
+            if text := measure.miscount(record.updates[number - 1]):
+                self._differ(number, "sample count", None, text, "batch size")
+            if text := measure.wrong_global_batch(record, number):
+                self._differ(number, "sample count", None, text, "global batch")
 
     def _compare_update(self, number: int) -> None:
-        records, tolerance = (self._config, self._reference), self.verdict.tolerance.at(number)
+        records, precision, tolerance = (
+            (self._config, self._reference),
+            self._precision,
+            self.verdict.tolerance.at(number),
+        )
         first, second = (record.updates[number - 1] for record in records)
-        samples = sample_difference(first.batches, second.batches)
+        samples = measure.sample_difference(first.batches, second.batches)
         skipped = first.skip_reason or second.skip_reason
         loss = measure.relative(first.loss, second.loss, measure.loss_scale(second.batches))
         gradients = {} if skipped else measure.gradient_errors(first.gradients, second.gradients, tolerance)
-        edits = measure.edit_errors(*records, number, measure.edit_rounding(self._precision))
+        edits = measure.edit_errors(*records, number, measure.edit_rounding(precision))
         steps = measure.change_errors(*records, number, tolerance)
         changes = {name: max(error, edits[name]) for name, error in steps.items()}
-        changes |= measure.loss_weight_errors(*records, number)
         row = ComparedRow(
             update=number,
-            samples=counts.true_samples(first) or counts.true_samples(second) or first.samples,
+            samples=first.true_samples or second.true_samples or first.samples,
             same_samples=None if samples is None else not samples,
             loss=first.loss,
             reference_loss=second.loss,
@@ -192,34 +143,37 @@ class _Comparison:
         )
         (self.verdict.added_updates if first.added else self.verdict.updates).append(row)
         if samples:
-            self._differ(number, "samples", None, f"the runs saw different samples ({samples})", causes.DATA)
+            self._differ(number, "samples", None, f"the runs saw different samples ({samples})", "data order")
         if first.skip_reason != second.skip_reason:
             found = [f"skipped ({u.skip_reason})" if u.skip_reason else "applied" for u in (first, second)]
             text = f"it was {found[0]} under the config and {found[1]} in the reference"
-            self._differ(number, "skip", None, text, causes.of_update(*records, number, "loss", loss, self._precision))
+            self._differ(number, "skip", None, text, *causes.of_update(*records, number, "skip", loss, precision))
         if excess := _first_excess(loss, gradients, changes, tolerance):
             quantity, name, error, text = excess
-            unpaired = samples is None and not paired(first.batches, second.batches)
-            cause = causes.DATA if unpaired else causes.of_update(*records, number, quantity, error, self._precision)
-            self._differ(number, quantity, name, text, cause)
+            if samples is None and not first.batches_shared_with(second):
+                self._differ(number, quantity, name, text, "data order")
+            else:
+                self._differ(
+                    number, quantity, name, text, *causes.of_update(*records, number, quantity, error, precision)
+                )
 
     def _compare_copies(self, number: int) -> None:
-        """Faults that have not reached the loss yet."""
+        """Compare the ranks' copies and the buffers, for faults that have not reached the loss yet."""
         first, second = self._config.updates[number - 1], self._reference.updates[number - 1]
         for name in first.drifted + second.drifted:
-            self._differ(number, "change", name, f"the ranks hold different values of {name}", causes.of_drift(name))
+            self._differ(number, "change", name, f"the ranks hold different values of {name}", "ranks drift apart")
         for name, change in first.buffer_changes.items():
             constant = not any(update.buffer_changes.get(name, 1) for update in self._reference.updates)
             if constant and change > self.verdict.tolerance.loss:
                 text = f"the buffer {name} changed by {change:.1e} under the config, and not in the reference"
-                self._differ(number, "buffer", name, text, causes.BUFFER)
-        # Other batches, or a spanning BatchNorm's, give other statistics with reason.
-        if len(paired(first.batches, second.batches)) == len(first.batches) and not self._config.spans_batch_norms:
+                self._differ(number, "buffer", name, text, "buffer")
+        # Other batches, or a synchronised BatchNorm's, give other statistics with reason.
+        if first.has_the_batches_of(second) and not self._config.spans_batch_norms:
             errors = measure.weight_errors(
                 first.buffers, {n: row for n, row in second.buffers.items() if n in first.buffers}
             )
             if odd := _first_above(errors, self.verdict.tolerance.at(number).tensor):
-                self._differ(number, "buffer", odd, f"the buffer {odd} is off by {errors[odd]:.1e}", causes.BUFFER)
+                self._differ(number, "buffer", odd, f"the buffer {odd} is off by {errors[odd]:.1e}", "buffer")
 
     def _compare_with_plain(self, compared: int) -> dict[int, str]:
         """Return, by the update's number, why a check was not made."""
@@ -255,14 +209,14 @@ class _Comparison:
         return unchecked
 
     def _compare_one_with_plain(self, number: int, update: Update, plain: Gradient) -> str | None:
-        """Returns why a difference that it has found shows nothing, if so."""
+        """Compare one update. If it differs for a reason that is no fault, return that reason."""
         # Both start from the same weights, so the tolerance does not grow.
         tolerance = TOLERANCES[self._checked.precision]
         loss = measure.relative(update.loss, plain.loss, measure.loss_scale(update.batches))
         gradients = measure.gradient_errors(update.raw_gradients, plain.sketches, tolerance)
         row = ComparedRow(
             update=number,
-            samples=counts.true_samples(update) or update.samples,
+            samples=update.true_samples or update.samples,
             same_samples=True,
             loss=update.loss,
             reference_loss=plain.loss,
@@ -286,7 +240,7 @@ class _Comparison:
 def _first_excess(
     loss: float, gradients: dict[str, float], changes: dict[str, float], tolerance: Tolerance
 ) -> tuple[str, str | None, float, str] | None:
-    """The first quantity beyond its tolerance, the parameter, the error, and all that in words."""
+    """Return the first quantity beyond its tolerance, the parameter, the error, and all that in words."""
     gradient = _first_above(gradients, tolerance.tensor)
     if loss > tolerance.loss:
         also = f", and the gradient of {gradient} by {gradients[gradient]:.1e}" if gradient else ""
@@ -300,3 +254,47 @@ def _first_excess(
 
 def _first_above(errors: dict[str, float], limit: float) -> str | None:
     return next((name for name, error in errors.items() if error > limit), None)
+
+
+def _not_covered(config: RunRecord, reference: RunRecord, compared: int, unchecked: dict[int, str]) -> list[str]:
+    """List what the first `compared` updates do not cover. `unchecked` says, by number, why one had no plain check."""
+    found = _without_plain_check(config, compared, unchecked) + _windows_left_out(config, reference, compared)
+    pairs = list(zip(config.updates[:compared], reference.updates, strict=False))
+    own = [pair for pair in pairs if not pair[0].added]
+    if all(update.true_samples is None for pair in own for update in pair):
+        found.append("state.samples and global_batch_size: the true number of samples is not known.")
+    if any(first.buffers and not first.has_the_batches_of(second) for first, second in own):
+        found.append("Buffers that follow the batches: the runs cut their windows into different ones.")
+    return found + _NEVER_COVERED
+
+
+def _without_plain_check(config: RunRecord, compared: int, unchecked: dict[int, str]) -> list[str]:
+    found = []
+    for reason in dict.fromkeys(unchecked.values()):
+        numbers = [number for number in unchecked if unchecked[number] == reason]
+        kinds = [config.updates[number - 1].added for number in numbers]
+        own = [str(number) for number, kind in zip(numbers, kinds, strict=True) if not kind]
+        names = [f"{plural(len(own), 'update')} {', '.join(own)}"] if own else []
+        names += [f"the {kind} window" for kind in kinds if kind]
+        which = "" if len(numbers) == compared else f" for {' and '.join(names)}"
+        found.append(f"The plain large-batch check was not made{which}: {reason}.")
+    return found
+
+
+def _windows_left_out(config: RunRecord, reference: RunRecord, compared: int) -> list[str]:
+    if isinstance(config.windows, str):
+        return [f"A short and an uneven window: {config.windows}."]
+    found = []
+    if config.drops_last_window:
+        found.append("A short window, and fillers: the script passes drop_last_window=True.")
+    done = len([update for update in config.updates[:compared] if update.added])
+    for number, window in enumerate(config.windows):
+        if number >= done:
+            reason = "the runs parted before it"
+            for title, record in (("the reference", reference), ("the run under the config", config)):
+                if record.failure and len(record.updates) - len(record.script_updates) == number:
+                    reason = f"{title} {record.failure}"
+            found.append(f"The {window.kind} window: {reason}.")
+        elif window.kind == "uneven" and not all(window.sizes):
+            found.append("Batches of unequal size: the script's batches have no axis along which to cut them.")
+    return found

@@ -93,12 +93,12 @@ def launch_module(
 
 
 def ranks_output(output: str) -> list[str]:
-    """The lines before the launcher's own summary, which only says that a rank failed."""
+    """Return the lines before the launcher's own summary, which only says that a rank failed."""
     return re.split(r"={20,}\n.* FAILED\n", output)[0].strip().splitlines()
 
 
 def _run(command: list[str], log: Path, timeout: float) -> int | None:
-    """The exit status, or None after a timeout. No process is left behind, however this ends."""
+    """Return the exit status, or None after a timeout. No process is left behind, however this ends."""
     environment = {name: value for name, value in os.environ.items() if name not in _INHERITED}
     environment.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     # TF32 rounds like fp16, and cuDNN uses it unasked.
@@ -125,7 +125,7 @@ def _free_port() -> int:
 
 
 def _explanation(folder: Path) -> str:
-    """The earliest exception of any rank, since the others' only follow from it. Without one, the end of the output."""
+    """Quote the earliest exception of any rank, from which the others follow, or else the end of the output."""
     if (folder / "error").exists():
         opening, lines = "It raised", (folder / "error").read_text(errors="replace").strip().splitlines()
     else:

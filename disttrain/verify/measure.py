@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from disttrain.verify.record import Batch, Gradient, RunRecord, Sketches, Update
+from disttrain.verify.record import Batch, RunRecord, Sketches, Update
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,12 @@ def relative(first: float, second: float, scale: float = 0.0) -> float:
 
 
 def edit_rounding(precision: str) -> float:
-    """The share of a weight by which an edit may be off: some backends apply it to a copy in low precision."""
+    """Return the share of a weight by which an edit may be off: some backends apply it to a copy in low precision."""
     return 1e-6 if precision == "fp32" else TOLERANCES[precision].loss
 
 
 def loss_scale(batches: list[Batch]) -> float:
-    """A loss that takes both signs may average to nearly nothing; its rounding does not."""
+    """Return the mean size of the losses. One with both signs may average to nothing, but its rounding does not."""
     sizes = [abs(batch.loss) for batch in batches if math.isfinite(batch.loss)]
     return sum(sizes) / len(sizes) if sizes else 0.0
 
@@ -64,6 +64,7 @@ def gradient_errors(first: Sketches, second: Sketches, tolerance: Tolerance) -> 
 
 
 def change_errors(config: RunRecord, reference: RunRecord, number: int, tolerance: Tolerance) -> dict[str, float]:
+    """Compare how an update has changed each weight."""
     first, second = config.updates[number - 1], reference.updates[number - 1]
     before = first.weights_before_step, second.weights_before_step
     floor, errors = _floor(second.gradients, tolerance), {}
@@ -77,7 +78,7 @@ def change_errors(config: RunRecord, reference: RunRecord, number: int, toleranc
         else:
             # Frozen, unused or skipped; momentum, weight decay or a handler may still move it.
             changes = first.weights[name] - before[0][name], weight - before[1][name]
-            error = _error(*changes, allowance=1e-7 * _norm(weight))
+            error = _error(*changes, allowance=torch.finfo(torch.float32).eps * _norm(weight))
             size = _largest_gradient(config.updates[:number] + reference.updates[:number], name)
         # The step of a gradient that is mostly rounding is mostly rounding too.
         errors[name] = error * min(1.0, _ratio(size, floor)) if size else error
@@ -85,7 +86,7 @@ def change_errors(config: RunRecord, reference: RunRecord, number: int, toleranc
 
 
 def edit_errors(config: RunRecord, reference: RunRecord, number: int, rounding: float) -> dict[str, float]:
-    """Of what the script did to the weights since the last update, apart from the step."""
+    """Compare what the script did to the weights since the last update, apart from the step."""
 
     def stages(record: RunRecord) -> list[tuple[Sketches, Sketches]]:
         update = record.updates[number - 1]
@@ -102,22 +103,54 @@ def edit_errors(config: RunRecord, reference: RunRecord, number: int, rounding: 
     return errors
 
 
-def loss_weight_errors(config: RunRecord, reference: RunRecord, number: int) -> dict[str, float]:
-    """Of how far the loss's own parameters have moved since the start."""
-    first, second = (
-        {name: row - r.initial_loss_weights.get(name, 0) for name, row in r.updates[number - 1].loss_weights.items()}
-        for r in (config, reference)
-    )
-    weights = reference.updates[number - 1].loss_weights
-    return {n: _error(first[n], second[n], allowance=1e-6 * _norm(weights[n])) for n in second if n in first}
+def sample_difference(first: list[Batch], second: list[Batch]) -> str | None:
+    """Say how two windows' samples differ. "" if they do not; None if padding hides whether they do."""
+    windows, is_padded = (first, second), len({batch.shapes for batch in first + second}) > 1
+    found = [sorted(row for batch in window for row in batch.row_checksums) for window in windows]
+    if found[0] == found[1]:
+        return ""
+    if all(batch.sample_checksums is not None for batch in first + second):
+        found = [sorted(sample for batch in window for sample in batch.sample_checksums or ()) for window in windows]
+        if found[0] == found[1]:
+            cut_alike = [batch.sample_checksums for batch in first] == [batch.sample_checksums for batch in second]
+            return "" if is_padded and not cut_alike else "the same samples give other batches"
+    elif is_padded:
+        return None
+    return "other values" if len(found[0]) == len(found[1]) else f"{len(found[0])} samples against {len(found[1])}"
 
 
-def beyond_any_weighting(plain: Gradient) -> float:
-    """How far the large batch's gradient is from the nearest weighted sum of its batches' own."""
-    whole = torch.cat(list(plain.sketches.values()))
-    # A batch without targets may have a gradient of NaN.
-    parts = torch.stack([torch.cat(list(part.values())) for part in plain.parts], dim=1).nan_to_num(0, 0, 0)
-    return _error(parts @ (torch.linalg.pinv(parts) @ whole.nan_to_num(0, 0, 0)), whole)
+def miscount(update: Update) -> str | None:
+    """Say where the trainer's count of the samples is not the true one."""
+    true = update.true_samples
+    if true is None:
+        return None
+    if true != update.samples:
+        return f"state.samples is {update.samples}, but the update had {true} samples"
+    for batch in update.batches:
+        if batch.samples not in batch.sizes:
+            return f"a batch of {batch.sizes[0]} samples was taken for one of {batch.samples}"
+    return None
+
+
+def wrong_global_batch(record: RunRecord, number: int) -> str | None:
+    """Say how an update misses `global_batch_size`."""
+    asked, (update, *later) = record.global_batch_size, record.updates[number - 1 :]
+    true = update.true_samples
+    if asked is None or true is None or update.added:
+        return None
+    fewest, most = (sum(limit(_numbers(batch)) for batch in update.batches) for limit in (min, max))
+    # Too few are right at the end of the data, or after a batch that came out smaller than the rest.
+    following = [b for u in later[:1] if not u.added and u.data_pass == update.data_pass for b in u.batches[:1]]
+    even = len({max(_numbers(batch)) for batch in update.batches + following if batch.sizes}) == 1
+    steady = bool(following) and even and len(update.batches) == record.global_batches
+    if fewest > asked or (steady and most < asked):
+        return f"the update had {true} samples, but global_batch_size is {asked}"
+    return None
+
+
+def _numbers(batch: Batch) -> list[int]:
+    """A loader's batch size counts the samples before its collate function drops or multiplies any."""
+    return batch.sizes + ([] if batch.sample_checksums is None else [len(batch.sample_checksums)])
 
 
 def _largest_gradient(updates: list[Update], name: str) -> float:
@@ -138,6 +171,6 @@ def _norm(sketch: Tensor) -> float:
 
 
 def _ratio(part: float, whole: float) -> float:
-    """Never NaN, which would pass for agreement."""
+    """Divide, but never give NaN, which would pass for agreement."""
     ratio = part / whole if whole else math.inf
     return math.inf if math.isnan(ratio) else ratio

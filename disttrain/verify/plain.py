@@ -13,22 +13,22 @@ from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from disttrain import nested
+from disttrain import graphs, nested
 from disttrain.data import MicroBatch
 from disttrain.data.batches import call_model
+from disttrain.models.snapshot import Holder, Snapshot, holders_in_loss, holders_in_model
 from disttrain.models.stateful_layers import PowerIteration
 from disttrain.runtime import rng
 from disttrain.runtime.placement import MovingOperands
+from disttrain.supervised.dry_run import dry_run, in_eval_mode
 from disttrain.supervised.trainer import Trainer
-from disttrain.verify import axes, isolating, untouched
-from disttrain.verify.isolating import BATCH_NORMS
-from disttrain.verify.loading import Loaded, pair_of
+from disttrain.verify.batches import SampleAxes, Samples, copied, pair_of, possible_axes
+from disttrain.verify.determinism import BATCH_NORMS, fixed_draws, widened
 from disttrain.verify.measure import TOLERANCES
 from disttrain.verify.record import DEPENDS_ON_THE_BATCH, RANDOM, Gradient, Request, Sketches
 from disttrain.verify.sketch import sketch_all
-from disttrain.verify.structure import copied, tensors
 
 _TOO_LARGE = "the window does not fit in memory as one batch"
 
@@ -36,25 +36,20 @@ Pair = tuple[Any, Any]
 
 
 class _Impossible(Exception):
-    pass
+    """The plain check cannot be made on this window. The message says why."""
 
 
 def plain_gradient(
-    trainer: Trainer,
-    batches: list[MicroBatch],
-    loaded: list[Loaded | None],
-    precision: str,
-    in_parts: bool,
-    request: Request,
+    trainer: Trainer, batches: list[MicroBatch], loaded: list[Samples | None], precision: str, request: Request
 ) -> Gradient | str:
     """Return the loss and gradients, or why there are none. Call it before the window's first forward pass.
 
-    `loaded` has each batch's samples, where they are known. `in_parts` also takes each batch's own gradient.
+    `loaded` has each batch's samples, where they are known.
     """
     try:
-        with _no_trace(trainer):
-            return _Plain(trainer, batches, precision, request.isolates).gradient(
-                loaded, in_parts, request.joins_windows
+        with _dry_run(trainer) as buffers:
+            return _Plain(trainer, buffers, batches, precision, request.isolates).gradient(
+                loaded, request.joins_windows
             )
     except _Impossible as reason:
         return str(reason)
@@ -67,32 +62,41 @@ def plain_gradient(
 
 
 def as_one_batch(
-    trainer: Trainer, batches: list[MicroBatch], loaded: list[Loaded | None], precision: str
+    trainer: Trainer, batches: list[MicroBatch], loaded: list[Samples | None], precision: str
 ) -> Pair | None:
-    """The input and target of the window as one batch, if it can be made one."""
-    with suppress(Exception), _no_trace(trainer):
-        return _Plain(trainer, batches, precision).one_batch(loaded)[0]
+    """Return the input and target of the window as one batch, unless the script's code fails on that."""
+    with suppress(Exception), _dry_run(trainer) as buffers:
+        return _Plain(trainer, buffers, batches, precision).one_batch(loaded)[0]
     return None
 
 
 @contextmanager
-def _no_trace(trainer: Trainer) -> Iterator[None]:
-    with (
-        rng.preserved(trainer.backend.device),
-        untouched.attributes_kept(trainer.model, trainer.step.objective.loss_fn),
-    ):
-        # A handler may have left the model in eval mode, which the trainer is about to undo.
-        trainer.backend.modes.train()
-        yield
+def _dry_run(trainer: Trainer) -> Iterator[Snapshot]:
+    """Run with gradients and leave no trace. It yields a snapshot of the buffers, to restore after each pass.
+
+    Counters and generators go on from pass to pass, so that a model which changes with every call shows that.
+    """
+    model, loss_fn = trainer.model, trainer.step.objective.loss_fn
+    holders = [*holders_in_model(trainer.backend.own_modules().items()), *holders_in_loss(loss_fn, model)]
+    buffers = [holder for holder in holders if holder.is_buffer and isinstance(holder.value, dict)]
+    for module in (model, loss_fn) if isinstance(loss_fn, nn.Module) else (model,):
+        buffers += [Holder(buffer, name) for name, buffer in module.named_buffers() if buffer.layout == torch.strided]
+    # A handler may have left the model in eval mode, which the trainer is about to undo.
+    trainer.backend.modes.train()
+    with dry_run(trainer.backend, holders), torch.enable_grad():
+        yield Snapshot(buffers)
 
 
 class _Plain:
-    def __init__(self, trainer: Trainer, batches: list[MicroBatch], precision: str, isolates: bool = False) -> None:
-        self._trainer, self._batches, self._isolates = trainer, batches, isolates
+    def __init__(
+        self, trainer: Trainer, buffers: Snapshot, batches: list[MicroBatch], precision: str, isolates: bool = False
+    ) -> None:
+        self._trainer, self._buffers, self._batches, self._isolates = trainer, buffers, batches, isolates
         self._pairs = [(micro.x, micro.y) for micro in batches]
         self._tolerance = TOLERANCES[precision].loss
 
-    def one_batch(self, loaded: list[Loaded | None]) -> tuple[Pair, list[tuple[int, ...]]]:
+    def one_batch(self, loaded: list[Samples | None]) -> tuple[Pair, list[tuple[int, ...]]]:
+        """Return the window as one batch, and `Gradient.sizes`."""
         if not self._pairs:
             raise _Impossible("the window has no samples")
         if len(self._pairs) == 1:
@@ -100,23 +104,21 @@ class _Plain:
         collated = self._collated(loaded)
         return self._joined() if collated is None else (collated, [])
 
-    def gradient(self, loaded: list[Loaded | None], in_parts: bool, is_one_batch: bool) -> Gradient:
-        """`is_one_batch` says that the script means the model to see the whole window, as with `sync_batchnorm`."""
+    def gradient(self, loaded: list[Samples | None], is_one_batch: bool) -> Gradient:
+        """Run the window. With `is_one_batch`, the model is meant to see it whole, as under `sync_batchnorm`."""
         pair, sizes = self.one_batch(loaded)
         loss, sketches = self._backward(lambda: self._forward(pair)[1])
         if not math.isfinite(loss):
             raise _Impossible("its loss is not finite")
         self._require_no_draws(pair, loss)
-        gradient = Gradient(loss, sketches, sizes, [])
+        gradient = Gradient(loss, sketches, sizes)
         # `balanced` promises the update of the plain loader's batches, which it has cut anew.
         if len(self._pairs) > 1 and not is_one_batch and not self._batches[0].places:
             self._follow_the_batches(gradient, pair)
-        if in_parts:
-            gradient.parts = [self._backward(lambda part=part: self._forward(part)[1])[1] for part in self._pairs]  # type: ignore[misc]
         return gradient
 
     def _follow_the_batches(self, gradient: Gradient, pair: Pair) -> None:
-        """Where the large batch does not stand for the loader's batches, put these in its place."""
+        """If a sample's output depends on its batch, replace `gradient` with that of the loader's own batches."""
         with self._buffers_kept():
             whole = self._predict(pair)[1]
             large, whole = _differentiable(whole), nested.map_all_tensors(Tensor.detach, whole)
@@ -137,7 +139,7 @@ class _Plain:
                 gradient.doubt = DEPENDS_ON_THE_BATCH
 
     def _predict_each(self) -> Iterator[Any]:
-        """Each batch finds the buffers as the one before left them, but `spectral_norm` advances once per update."""
+        """Run the batches in turn. Buffers carry over between them, but `spectral_norm` advances once per update."""
         power_iteration = PowerIteration(self._trainer.backend.info.modules)
         power_iteration.begin_window()
         for pair in self._pairs:
@@ -145,9 +147,9 @@ class _Plain:
             power_iteration.rewind()
 
     def _loss_of_joined(self, whole: Any, pair: Pair) -> Tensor:
-        """`whole` is the large batch's prediction, which shows the shapes that the joined one must have."""
-        parts = [_in_order(y_pred) for y_pred in self._predict_each()]
-        if any(len(part) != len(_in_order(whole)) for part in parts):
+        """Return the loss of the batches' joined outputs, which must have the shapes of the large batch's `whole`."""
+        parts = [nested.all_tensors(y_pred) for y_pred in self._predict_each()]
+        if any(len(part) != len(nested.all_tensors(whole)) for part in parts):
             raise _Impossible
         columns, samples = zip(*parts, strict=True), [micro.samples for micro in self._batches]
         y_pred = nested.map_all_tensors(lambda like: _joined_like(like, next(columns), samples), whole)
@@ -157,11 +159,12 @@ class _Plain:
         """Whether the narrowest batch has another loss when it is padded as in the large one."""
         samples = [micro.samples for micro in self._batches]
         sizes = [
-            sum(map(Tensor.numel, tensors(found))) / max(n, 1) for found, n in zip(self._pairs, samples, strict=True)
+            sum(map(Tensor.numel, nested.tensors(found))) / max(n, 1)
+            for found, n in zip(self._pairs, samples, strict=True)
         ]
         narrowest = sizes.index(min(sizes))
         rows = slice(sum(samples[:narrowest]), sum(samples[: narrowest + 1]))
-        if any(tensor.shape[:1] != (sum(samples),) for tensor in tensors(pair)):
+        if any(tensor.shape[:1] != (sum(samples),) for tensor in nested.tensors(pair)):
             return False
         with suppress(Exception):  # The script's code need not work on a part of a batch.
             padded = nested.map_all_tensors(lambda tensor: tensor[rows], pair)
@@ -184,22 +187,22 @@ class _Plain:
         parameters.clear_gradients()
         with self._buffers_kept():
             loss = compute()
-            with untouched.gradients_kept(loss):
+            with _gradients_kept(loss):
                 with self._computing():
                     (loss * scale).backward()
                 sketches = {name: row / scale for name, row in sketch_all(parameters.gradients()).items()}
         return loss.item(), sketches
 
     def _computing(self) -> AbstractContextManager[Any]:
-        return isolating.holding_draws() if self._isolates else nullcontext()
+        return fixed_draws() if self._isolates else nullcontext()
 
     def _on_the_device(self, value: Any) -> Any:
-        """A copy, since the model and the loss may write to it."""
+        """Return a copy, since the model and the loss may write to it."""
         value = nested.to_device(copied(value), self._trainer.backend.device)
-        return isolating.widened(value) if self._isolates else value
+        return widened(value) if self._isolates else value
 
     def _forward(self, pair: Pair, seed: int = 0) -> tuple[Any, Tensor]:
-        """The model's output, and the loss."""
+        """Return the model's output, and the loss."""
         output, y_pred = self._predict(pair, seed)
         return output, self._loss(y_pred, pair)
 
@@ -236,17 +239,21 @@ class _Plain:
         terms = {name: torch.as_tensor(term) for name, term in loss.items()}
         return torch.as_tensor(sum(t for name, t in terms.items() if not (counts.get(name) == 0 and t.isnan())))
 
-    def _buffers_kept(self) -> AbstractContextManager[None]:
-        return untouched.buffers_kept(self._trainer.model, self._trainer.step.objective.loss_fn)
+    @contextmanager
+    def _buffers_kept(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._buffers.restore()
 
-    def _collated(self, loaded: list[Loaded | None]) -> Pair | None:
-        """What the loader would give at a larger batch size; None if that would not be the window's data."""
+    def _collated(self, loaded: list[Samples | None]) -> Pair | None:
+        """Return what the loader would give at a larger batch size, unless that is not the window's data."""
         known = [batch for batch in loaded if batch is not None]
         if len(known) < len(loaded):
             return None
 
-        def load(batches: list[Loaded], places: list[int] | None = None) -> Pair:
-            samples = [sample for batch in batches for sample in batch.samples()]
+        def load(batches: list[Samples], places: list[int] | None = None) -> Pair:
+            samples = [sample for batch in batches for sample in batch.copy()]
             if places is not None:  # `balanced` has sorted them.
                 samples = [samples[n] for n in sorted(range(len(samples)), key=places.__getitem__)]
             with _without_draws():
@@ -267,42 +274,40 @@ class _Plain:
         return whole
 
     def _joined(self) -> tuple[Pair, list[tuple[int, ...]]]:
-        """The batches, joined along the axis of their samples; and the numbers of samples that they may have."""
+        """Join the batches along the axis of their samples. Also return the numbers of samples that they may have."""
         batches: list[Any] = self._pairs
         prepare: Callable[[Any], Pair] = tuple
-        if not axes.readings(batches) and (raw := self._unprepared()):
+        if not possible_axes(batches) and (raw := self._unprepared()):
             batches, prepare = raw, lambda batch: pair_of(self._trainer, copied(batch))
-        readings = axes.readings(batches)
-        if not readings:
+        candidates = possible_axes(batches)
+        if not candidates:
             raise _Impossible("the batches cannot be collated again, and their parts have no axis in common")
-        with untouched.attributes_kept(self._trainer.model):
-            for module in self._trainer.model.modules():
-                if isinstance(module, BATCH_NORMS):
-                    module.eval()
-            confirmed = self._confirmed(readings, batches, prepare)
-        for reading in confirmed:
+        model = self._trainer.model
+        with in_eval_mode(model, but={module for module in model.modules() if not isinstance(module, BATCH_NORMS)}):
+            confirmed = self._confirmed(candidates, batches, prepare)
+        for axes in confirmed:
             with suppress(RuntimeError, ValueError):
-                return prepare(reading.join(batches)), [reading.sizes for reading in confirmed]
+                return prepare(axes.join(batches)), [axes.sizes for axes in confirmed]
         raise _Impossible("the batches differ in shape, and cannot be collated again as one")
 
     def _confirmed(
-        self, readings: list[axes.SampleAxes], batches: list[Any], prepare: Callable[[Any], Pair]
-    ) -> list[axes.SampleAxes]:
-        """Shapes alone cannot tell the axis. Along the right one, the model gives each batch's output unchanged."""
+        self, candidates: list[SampleAxes], batches: list[Any], prepare: Callable[[Any], Pair]
+    ) -> list[SampleAxes]:
+        """Return the candidates along which the model gives each batch's output unchanged. Shapes cannot tell."""
         # Two batches are enough, and a whole window along a wrong axis might fill the memory.
         two = batches[:2]
-        if len({reading.sizes for reading in readings}) > 1:
-            # Cut to one shape, so that a reading is not ruled out only because the batches are padded differently.
-            for reading in readings:
-                two = [reading.first(batch, min(reading.sizes[:2])) for batch in two]
+        if len({axes.sizes for axes in candidates}) > 1:
+            # Cut to one shape, so that an axis is not ruled out only because the batches are padded differently.
+            for axes in candidates:
+                two = [axes.first(batch, min(axes.sizes[:2])) for batch in two]
         outputs, losses = zip(*(self._outputs(prepare(batch)) for batch in two), strict=True)
         self._require_no_draws(prepare(two[0]), losses[0])
         confirmed, joined_losses = [], []
-        for reading in readings:
-            with suppress(Exception):
-                output, loss = self._outputs(prepare(reading.join(two)))
+        for axes in candidates:
+            with suppress(Exception):  # The script's code may raise anything along a wrong axis.
+                output, loss = self._outputs(prepare(axes.join(two)))
                 if _holds(output, outputs, self._tolerance):
-                    confirmed.append(reading)
+                    confirmed.append(axes)
                     joined_losses.append(loss)
         # A model that treats each token alone passes on two axes. Then the loss must not care either.
         if not confirmed or max(joined_losses) - min(joined_losses) > self._tolerance * abs(joined_losses[0]):
@@ -312,12 +317,12 @@ class _Plain:
         return confirmed
 
     def _unprepared(self) -> list[Any]:
-        """The batches before `prepare_batch`, if it can be repeated. A graph's targets can be joined only there."""
+        """Return the batches before `prepare_batch`, if that can be repeated. Only these join a graph's targets."""
         raw = [micro.batch for micro in self._batches]
         try:
             with _without_draws():
                 again = [pair_of(self._trainer, copied(batch)) for batch in raw]
-        except Exception:
+        except Exception:  # It draws random numbers, or has taken the batch apart.
             return []
         return raw if nested.fingerprint(again) == nested.fingerprint(self._pairs) else []
 
@@ -328,14 +333,7 @@ class _Plain:
 
 
 def _differentiable(output: Any) -> list[Tensor]:
-    return [tensor.detach() for tensor in tensors(output) if tensor.ndim and tensor.requires_grad]
-
-
-def _in_order(value: Any) -> list[Tensor]:
-    """The tensors as `map_all_tensors` meets them."""
-    found: list[Tensor] = []
-    nested.map_all_tensors(lambda tensor: found.append(tensor), value)
-    return found
+    return [tensor.detach() for tensor in nested.tensors(output) if tensor.ndim and tensor.requires_grad]
 
 
 def _joined_like(like: Tensor, parts: tuple[Tensor, ...], samples: list[int]) -> Tensor:
@@ -382,8 +380,21 @@ def _holds(whole: list[Tensor], parts: tuple[list[Tensor], ...], tolerance: floa
 
 
 @contextmanager
+def _gradients_kept(loss: Tensor) -> Iterator[None]:
+    """Restore the gradients of all that `loss` depends on, since the script may step parameters of its own."""
+    before = [(node.variable, node.variable.grad) for node in graphs.readers(loss) if hasattr(node, "variable")]
+    for leaf, _ in before:
+        leaf.grad = None
+    try:
+        yield
+    finally:
+        for leaf, gradient in before:
+            leaf.grad = gradient
+
+
+@contextmanager
 def _without_draws() -> Iterator[None]:
-    """Collating or preparing that draws random numbers would give the large batch other values."""
+    """Raise if the block draws random numbers, since the large batch would then get other values."""
     before = rng.host_states()
     yield
     if rng.host_states() != before:
@@ -391,7 +402,7 @@ def _without_draws() -> Iterator[None]:
 
 
 def _memory_limit(device: torch.device) -> AbstractContextManager[Any]:
-    """A GPU that runs out of memory raises, but a host kills the process. So give up before that."""
+    """Give up before the host's memory is full. A GPU would raise, but a host kills the process."""
     if device.type != "cpu":
         return nullcontext()
     left, seen = psutil.virtual_memory().available / 3, set()

@@ -14,7 +14,7 @@ from disttrain.runtime import comm
 from disttrain.verify.record import RunRecord
 from disttrain.verify.recorder import recording
 
-_PATIENCE_SECONDS = 60
+_GRACE_SECONDS = 60
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     deadline: threading.Timer | None = None
 
     def write(record: RunRecord, name: str) -> None:
-        """Whole or not at all, since the launcher may end this rank at any moment."""
+        """Write atomically, since the launcher may end this rank at any moment."""
         draft = folder / f"draft-{comm.world.rank}"
         draft.write_bytes(pickle.dumps(record))
         draft.replace(folder / name)
@@ -35,7 +35,7 @@ def main() -> None:
         comm.meet("add an update")
         if deadline is None:
             # The script's own collectives may hang on a window that it has never met.
-            deadline = threading.Timer(_PATIENCE_SECONDS + 10 * record.seconds, os._exit, [1])
+            deadline = threading.Timer(_GRACE_SECONDS + 10 * record.seconds, os._exit, [1])
             deadline.daemon = True
             deadline.start()
 
@@ -43,7 +43,7 @@ def main() -> None:
         if record.failure is None:
             if comm.world.rank == 0:
                 write(record, "record")
-            comm.meet("end the dry run")
+            comm.meet("end the recorded run")
         elif not (folder / "record").exists():
             # The first rank to fail has the cause; the others fail because it has gone.
             write(record, "record")

@@ -1,7 +1,6 @@
 """What one run asks of the recorder, and what it leaves for the comparison."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch import Tensor
 
@@ -32,6 +31,8 @@ class AddedWindow:
 
 @dataclass
 class Request:
+    """What the command asks of one run."""
+
     updates: int
     plain_check: bool = False
     # Whether to cut windows from the script's data, and add their updates.
@@ -49,10 +50,10 @@ class Request:
 
 @dataclass
 class Batch:
+    """What is recorded of one micro-batch."""
+
     rank: int
     position: int
-    # None unless they index a dataset that all ranks share.
-    indices: list[int] | None
     # Of its input and target.
     checksum: int
     # One for each of the data set's samples; None if those are not known.
@@ -64,7 +65,6 @@ class Batch:
     sizes: list[int]
     # The trainer's numbers.
     samples: int
-    count: float
     loss: float
 
 
@@ -76,8 +76,6 @@ class Gradient:
     sketches: Sketches
     # If the batches were joined: their numbers of samples, for each axis that passed for the samples'.
     sizes: list[tuple[int, ...]]
-    # Each batch's own gradient, for some windows.
-    parts: list[Sketches]
     # Whether a sample's loss depends on its batch, as with BatchNorm or unmasked padding.
     depends_on_the_batch: bool = False
     # Why it may differ from a right update's, if it may.
@@ -86,11 +84,12 @@ class Gradient:
 
 @dataclass
 class Update:
+    """What is recorded of one update."""
+
     # The kind of window, if verify added it.
     added: str | None
     data_pass: int
     batches: list[Batch]
-    fillers: int
     # As `state` had them.
     samples: int
     loss: float
@@ -108,15 +107,28 @@ class Update:
     changes: Sketches
     # How far rounding the weights alone can move each of `changes`.
     resolutions: dict[str, float]
-    # Those that a loss module owns.
-    loss_weights: Sketches
     # Parameters whose copies on different ranks are no longer equal.
     drifted: list[str]
     # The first rank's; and how far each is from its initial value, on the rank where that is farthest.
     buffers: Sketches
     buffer_changes: dict[str, float]
-    # Or why there is none.
+    # The window in plain PyTorch, or why it could not be run so.
     plain: Gradient | str
+
+    @property
+    def true_samples(self) -> int | None:
+        """verify's own count of the samples. None where only the trainer has one."""
+        if not all(batch.sizes for batch in self.batches):
+            return None
+        # Where several numbers are defensible, the trainer may choose among them.
+        return sum(batch.samples if batch.samples in batch.sizes else batch.sizes[0] for batch in self.batches)
+
+    def batches_shared_with(self, other: "Update") -> list[tuple[Batch, Batch]]:
+        by_content = {batch.checksum: batch for batch in other.batches}
+        return [(batch, by_content[batch.checksum]) for batch in self.batches if batch.checksum in by_content]
+
+    def has_the_batches_of(self, other: "Update") -> bool:
+        return len(self.batches_shared_with(other)) == len(self.batches)
 
 
 @dataclass
@@ -134,16 +146,12 @@ class RunRecord:
     global_batch_size: int | None
     drops_last_window: bool
     drops_last_batch: bool
-    # The trainer's arguments that shape an update.
-    settings: dict[str, Any]
     # A clip limit that came from the config file, which a reference run would lack.
     file_max_grad_norm: float | None
     batch_norms: list[str]
     shapes: dict[str, tuple[int, ...]]
-    # When the trainer was created, and when its first update began.
-    created_weights: Sketches
+    # Of the model and the loss, when the first update began.
     initial_weights: Sketches
-    initial_loss_weights: Sketches
     # The messages of the DisttrainWarnings.
     warnings: list[str]
     # The script's, and then the added ones.

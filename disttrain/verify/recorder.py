@@ -11,23 +11,31 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from disttrain import backends
+from disttrain import backends, nested
 from disttrain.data import MicroBatch
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events, Priority
 from disttrain.runtime import comm, rng, verifying
+from disttrain.shards import Shard
 from disttrain.supervised.trainer import Trainer
-from disttrain.verify import added, dropout, isolating, rounding, snapshots
-from disttrain.verify.isolating import BATCH_NORMS
-from disttrain.verify.loading import Loaded, Loaders
+from disttrain.verify import added, determinism, sketch
+from disttrain.verify.batches import SampleFinder, Samples
+from disttrain.verify.determinism import BATCH_NORMS
 from disttrain.verify.plain import as_one_batch, plain_gradient
-from disttrain.verify.record import NOT_ONE_PROCESS, SWITCHED_OFF, AddedWindow, Gradient, Request, RunRecord, Update
-from disttrain.verify.samples import describe_batch
+from disttrain.verify.record import (
+    NOT_ONE_PROCESS,
+    SWITCHED_OFF,
+    AddedWindow,
+    Batch,
+    Gradient,
+    Request,
+    RunRecord,
+    Update,
+)
 from disttrain.verify.sketch import sketch_all
 
 # Layouts start from different scales and overflow at different ones, so they would skip different updates.
 FP16_LOSS_SCALE = 1024.0
-_SETTINGS = ("max_grad_norm", "norm_type", "max_grad_value")
 
 
 @contextmanager
@@ -53,31 +61,29 @@ def recording(
         warn(message)
 
     try:
-        with (
-            dropout.functions_without_dropout(),
-            observer.loaders.watching(),
-            patch.object(comm, "warn", note_and_warn),
-        ):
+        with determinism.without_dropout(), observer.finder.watching(), patch.object(comm, "warn", note_and_warn):
             yield
     finally:
         verifying.observer = None
 
 
 class _Observer:
+    """Adjusts each trainer that the script creates to the request, and gives it a recorder."""
+
     def __init__(
         self, request: Request, finish: Callable[[RunRecord], NoReturn], keep: Callable[[RunRecord], None]
     ) -> None:
         self.request, self.finish, self.keep = request, finish, keep
-        self.loaders = Loaders()
+        self.finder = SampleFinder()
         self.warnings: list[str] = []
 
     def prepare(self, model: Any, loss_fn: Any) -> None:
         if self.request.isolates:
-            isolating.widen(model, loss_fn)
+            determinism.widen(model, loss_fn)
 
     def attach(self, trainer: Trainer) -> None:
         if self.request.isolates:
-            isolating.isolate(trainer)
+            determinism.isolate(trainer)
         if trainer.options.max_grad_norm is None:
             trainer.options.max_grad_norm = self.request.max_grad_norm
         _Recorder(trainer, self)
@@ -126,18 +132,18 @@ class _Recorder:
         for event, handler in after.items():
             trainer.add_event_handler(event(priority=Priority.LAST), handler)
         trainer.add_event_handler(Events.ITERATION_COMPLETED(priority=Priority.LAST - 1), self._end_if_due)
-        self._created_weights = sketch_all(trainer.backend.weights())
         self._record: RunRecord | None = None
-        self._stock = added.Stock()
+        self._first_batches = added.FirstBatches()
         # The kind of window that is being added.
         self._adding: str | None = None
 
     def _start(self) -> RunRecord:
         trainer, backend = self._trainer, self._trainer.backend
-        dropout.clear_rates(trainer.model)
+        determinism.clear_dropout_rates(trainer.model)
         if backend.loss_scale.state() is not None:
             backend.loss_scale.load(FP16_LOSS_SCALE, 0)
-        self._initial_buffers, self._began = snapshots.buffers(trainer), time.monotonic()
+        self._initial_buffers, self._began = sketch.buffers(trainer), time.monotonic()
+        self._other_parameters = sketch.other_loss_parameters(trainer)
         stored = {parameter.dtype for parameter in backend.parameters.values()}
         return RunRecord(
             backend=backend.name,
@@ -151,17 +157,18 @@ class _Recorder:
             global_batch_size=trainer.options.global_batch_size,
             drops_last_window=trainer.options.drop_last_window,
             drops_last_batch=getattr(trainer.iterator.loader, "drop_last", False) is True,
-            settings={name: getattr(trainer.options, name) for name in _SETTINGS},
             file_max_grad_norm=backends.settings_of(trainer.accelerator).max_grad_norm,
             batch_norms=[],
-            shapes=dict(backend.info.shapes),
-            created_weights=self._created_weights,
-            initial_weights=sketch_all(backend.weights()),
-            initial_loss_weights=sketch_all(snapshots.loss_weights(trainer)),
+            shapes={shard.spec.name: shard.spec.shape for shard in self._weights()},
+            initial_weights=sketch_all(self._weights()),
             warnings=self._observer.warnings,
             is_balanced=trainer.iterator.source.regroups,
-            widens_muon=rounding.widen_muon(trainer.step.optimizers.plain),
+            widens_muon=determinism.widen_muon(trainer.step.optimizers.plain),
         )
+
+    def _weights(self) -> list[Shard]:
+        others = [sketch.whole(name, parameter) for name, parameter in self._other_parameters.items()]
+        return self._trainer.step.parameters.weights() + others
 
     def _begin_update(self) -> None:
         trainer, window = self._trainer, self._trainer.window
@@ -169,29 +176,28 @@ class _Recorder:
         real = [micro for micro in window.local_batches if not micro.is_filler]
         self._batches, loaded = {}, []
         for micro in real:
-            samples, sizes = self._observer.loaders.find(trainer, micro, window.data_pass)
-            self._batches[micro.position] = describe_batch(micro, samples, sizes, trainer.iterator.source.shared)
+            samples, sizes = self._observer.finder.find(trainer, micro, window.data_pass)
+            self._batches[micro.position] = _describe(micro, samples, sizes)
             loaded.append(samples)
         if not self._adding:
-            self._stock.offer(real, loaded)
+            self._first_batches.note(real, loaded)
         elif not real:
-            self._stock.refill(window.local_batches)
+            self._first_batches.refill(window.local_batches)
             trainer.state.batch = window.local_batches[0].batch
 
         self._plain: Gradient | str = SWITCHED_OFF
         if self._request.plain_check and (comm.world.size > 1 or trainer.backend.sharded):
             self._plain = NOT_ONE_PROCESS
         elif self._request.plain_check:
-            in_parts = self._adding == "uneven"
-            self._plain = plain_gradient(trainer, real, loaded, self._record.precision, in_parts, self._request)
+            self._plain = plain_gradient(trainer, real, loaded, self._record.precision, self._request)
         if isinstance(self._plain, Gradient) and self._plain.sizes:
             for batch, sizes_by_axis in zip(self._batches.values(), zip(*self._plain.sizes, strict=True), strict=True):
                 batch.sizes = batch.sizes or list(sizes_by_axis)
-        self._fillers = comm.world.size * len(window.local_batches) - window.global_batches
         if self._request.joins_windows and comm.world.size == 1:
             self._join_window(real, loaded)
 
-    def _join_window(self, real: list[MicroBatch], loaded: list[Loaded | None]) -> None:
+    def _join_window(self, real: list[MicroBatch], loaded: list[Samples | None]) -> None:
+        """Replace the window with one batch, as synchronised BatchNorm saw it in the other run."""
         window, record = self._trainer.window, self._record
         assert record is not None
         if (pair := as_one_batch(self._trainer, real, loaded, record.precision)) is None:
@@ -227,12 +233,12 @@ class _Recorder:
             self._plain = "a handler changes the prediction or the loss of each batch"
 
     def _note_gradients(self) -> None:
-        backend, record = self._trainer.backend, self._record
+        record = self._record
         assert record is not None
         if not record.updates:
             self._note_batch_norms(record)
         self._raw_gradients = sketch_all(self._trainer.step.parameters.gradients())
-        self._weights_before_step, self._step = sketch_all(backend.weights()), snapshots.StepSnapshot(self._trainer)
+        self._weights_before_step, self._step = sketch_all(self._weights()), sketch.StepSnapshot(self._trainer)
 
     def _note_batch_norms(self, record: RunRecord) -> None:
         step = self._trainer.step
@@ -248,22 +254,20 @@ class _Recorder:
         self._step.weigh_by(shards)
 
     def _note_step(self) -> None:
-        self._weights_after_step = sketch_all(self._trainer.backend.weights())
+        self._weights_after_step = sketch_all(self._weights())
 
     def _end_update(self) -> None:
         trainer, state, record = self._trainer, self._trainer.state, self._record
         assert record is not None
         everyone = comm.gather_objects("compare the batches", list(self._batches.values()))
         batches = sorted((batch for found in everyone for batch in found), key=lambda batch: batch.position)
-        weights, drifted = snapshots.weights_and_drift(trainer.backend.weights())
-        loss_weights, loss_drifted = snapshots.weights_and_drift(snapshots.loss_weights(trainer))
+        weights, drifted = sketch.weights_and_drift(self._weights())
         changes, resolutions = self._step.changes()
-        buffers = snapshots.buffers(trainer)
+        buffers = sketch.buffers(trainer)
         update = Update(
             added=self._adding,
             data_pass=trainer.window.data_pass,
             batches=batches,
-            fillers=self._fillers,
             samples=state.samples,
             loss=state.loss,
             skip_reason=state.skip_reason,
@@ -275,10 +279,9 @@ class _Recorder:
             weights=weights,
             changes=changes,
             resolutions=resolutions,
-            loss_weights=loss_weights,
-            drifted=drifted + loss_drifted,
+            drifted=drifted,
             buffers=buffers,
-            buffer_changes=snapshots.buffer_changes(self._initial_buffers, buffers),
+            buffer_changes=sketch.buffer_changes(self._initial_buffers, buffers),
             plain=self._plain,
         )
         record.updates.append(update)
@@ -294,7 +297,9 @@ class _Recorder:
             return
         record.seconds = time.monotonic() - self._began
         if request.add_windows:
-            record.windows = self._stock.windows(record.global_batches, with_fillers=not record.drops_last_window)
+            record.windows = self._first_batches.windows(
+                record.global_batches, with_fillers=not record.drops_last_window
+            )
         elif request.windows:
             record.windows = request.windows
         if isinstance(record.windows, list):
@@ -305,7 +310,7 @@ class _Recorder:
         # A script whose batch size follows the number of ranks may rely on having one batch per rank.
         resized = self._request.batch_size not in (None, record.batch_size)
         # A rank may have had nothing but fillers so far.
-        collate = self._stock.collate or getattr(self._trainer.iterator.loader, "collate_fn", None)
+        collate = self._first_batches.collate or getattr(self._trainer.iterator.loader, "collate_fn", None)
         # Some schedulers raise when they are stepped past their end. A warning would be about verify's batches.
         step = self._trainer.step
         step.checks.skipped.append("batch_size")
@@ -316,10 +321,33 @@ class _Recorder:
                 self._adding = window.kind
                 try:
                     self._trainer.run_window_of(added.data_of(window, collate, record.batch_size if resized else None))
-                except Exception as error:
+                except Exception as error:  # Whatever the script raises on such a window goes into the verdict.
                     record.failure = f"raised {type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
                     return
         record.failure = None
+
+
+def _describe(micro: MicroBatch, samples: Samples | None, sizes: list[int]) -> Batch:
+    """Record a batch before the forward pass, which may write to its input. The loss is filled in later."""
+    checksum = nested.fingerprint((micro.x, micro.y))
+    found = [tensor for tensor in nested.tensors((micro.x, micro.y)) if tensor.ndim and not tensor.is_nested]
+    if len({len(tensor) for tensor in found}) == 1:
+        rows = [nested.fingerprint([tensor[row] for tensor in found]) for row in range(len(found[0]))]
+        shapes = str([tuple(tensor.shape[1:]) for tensor in found])
+    else:
+        # Without rows, the checksums depend on the batch as those of padded rows do. The position says so.
+        rows, shapes = [checksum], str(micro.position)
+    return Batch(
+        rank=comm.world.rank,
+        position=micro.position,
+        checksum=checksum,
+        sample_checksums=None if samples is None else [nested.fingerprint(sample) for sample in samples.copy()],
+        row_checksums=rows,
+        shapes=shapes,
+        sizes=sizes,
+        samples=micro.samples,
+        loss=float("nan"),
+    )
 
 
 def _uses_the_batch(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, DistributedSampler, Subset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, get_worker_info
 
 import disttrain
 from disttrain import ConfigurationError, Engine, Events, RankMismatchError, balanced, create_supervised_evaluator
@@ -59,7 +59,7 @@ def test_the_update_is_that_of_one_large_batch(ranks, max_tokens):
 
 
 @on_ranks(BF16 + FP16)
-def test_low_precision_stays_near_it_and_is_not_told(ranks):
+def test_low_precision_stays_near_it_without_a_warning(ranks):
     start, expected = in_plain_torch(Tagger())
     with told():
         trainer = trainer_of(Tagger())
@@ -210,8 +210,21 @@ def transformers_without_a_mask():
     return trainer, balanced_loader(collate_fn=lambda samples: as_keywords(samples, masks=False))
 
 
+class OpenedByAWorker(list):
+    is_open = False
+
+    def __getitem__(self, index):
+        assert self.is_open
+        return super().__getitem__(index)
+
+
+def open_the_data_set(worker):
+    get_worker_info().dataset.is_open = True
+
+
 def loaded_by_a_worker():
-    return trainer_of(Tagger(masks=False, dropout=0.3)), balanced_loader(num_workers=1)
+    data = balanced_loader(OpenedByAWorker(text.sequences()), num_workers=1, worker_init_fn=open_the_data_set)
+    return trainer_of(Tagger(masks=False, dropout=0.3)), data
 
 
 @on_ranks(
@@ -269,7 +282,7 @@ class Poisoned(Tagger):
 
 
 @on_ranks(MAIN)
-def test_a_nan_is_blamed_on_the_regrouped_batch(ranks):
+def test_a_nan_is_traced_to_the_regrouped_batch(ranks):
     samples = text.sequences()
     samples[37][0][0] = 99
     trainer = trainer_of(Poisoned())
@@ -359,7 +372,7 @@ ONES = [1] * 51
         (DataLoader(ONES), len, None, "one number of at least 0 per sample"),
         (DataLoader(ONES), ["1"] * 51, None, "one number of at least 0 per sample"),
         (DataLoader(ONES), [*ONES[1:], -1], None, "one number of at least 0 per sample"),
-        (DataLoader(ONES), [*ONES[1:], math.nan], None, "one number of at least 0 per sample"),
+        (DataLoader(ONES), [*ONES[1:], math.nan], None, r"one number of at least 0 per sample, but \[50\] is nan"),
         (DataLoader(ONES), [*ONES[1:], 9], 8, "sample 50 alone has the length 9"),
         (DataLoader(ONES), ONES, 0, "max_tokens must be a number above 0"),
     ],
@@ -369,19 +382,14 @@ def test_bad_arguments_are_refused_at_once(loader, lengths, max_tokens, message)
         balanced(loader, lengths, max_tokens=max_tokens)
 
 
-def test_a_bad_length_is_named():
-    with pytest.raises(ConfigurationError, match=r"but \[40\] is nan"):
-        balanced(text.loader_of(), [*[1] * 40, float("nan"), *[1] * 10])
-
-
 @pytest.mark.parametrize("max_tokens", [None, 60])
 @pytest.mark.parametrize(
-    ("change", "is_told"), [(list, False), (lambda found: found[::-1], True), (lambda found: [20] * 51, True)]
+    ("change", "is_announced"), [(list, False), (lambda found: found[::-1], True), (lambda found: [20] * 51, True)]
 )
-def test_lengths_of_other_samples_are_told_and_change_no_update(change, is_told, max_tokens, caplog):
+def test_lengths_of_other_samples_are_announced_and_change_no_update(change, is_announced, max_tokens, caplog):
     lengths = change(text.lengths_of(text.sequences()))
     assert_exact(Tagger(), balanced(text.loader_of(), lengths, max_tokens=max_tokens))
-    assert caplog.text.count("do not match the batches") == is_told
+    assert caplog.text.count("do not match the batches") == is_announced
 
 
 def test_a_data_set_that_outgrows_its_lengths_is_refused():

@@ -1,4 +1,4 @@
-"""Any object is a batch, and its true size is known, or the user is told."""
+"""Any object is a batch, and its true size is known, or the run stops."""
 
 import copy
 import threading

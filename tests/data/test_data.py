@@ -218,7 +218,7 @@ def test_a_sampler_that_shards_itself_must_be_declared(ranks):
 
 
 @on_ranks([DDP])
-def test_ranks_that_read_different_data_are_told(ranks):
+def test_ranks_that_read_different_data_stop(ranks):
     with pytest.raises(RankMismatchError, match=r"from 20 samples.*from 21 samples"):
         toy_trainer(4).run(DataLoader(Numbers(20 + ranks.rank), 2))
     with pytest.raises(RankMismatchError, match=r"different data.*sharded\(data\)"):

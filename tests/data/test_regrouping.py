@@ -23,8 +23,8 @@ def test_a_cut_by_size_has_the_loaders_sizes(samples, size):
 
 
 @given(LENGTHS, st.integers(0, 3000), st.sampled_from([1, 2, 6, 8, 12]))
-def test_a_cut_by_budget_keeps_to_it_and_divides_evenly(lengths, spare, batches):
-    budget = max(lengths[0], 1) + spare
+def test_a_cut_by_budget_keeps_to_it_and_divides_evenly(lengths, slack, batches):
+    budget = max(lengths[0], 1) + slack
     cut = cut_by_budget(lengths, budget, batches)
     assert rows_in(cut) == list(range(len(lengths)))
     assert max(cost_of(rows, lengths) for rows in cut) <= budget
@@ -32,9 +32,9 @@ def test_a_cut_by_budget_keeps_to_it_and_divides_evenly(lengths, spare, batches)
 
 
 @given(st.lists(st.integers(1, 50), min_size=2, max_size=9), st.integers(0, 200))
-def test_no_other_cut_into_as_many_has_a_cheaper_costliest(lengths, spare):
+def test_no_other_cut_into_as_many_has_a_cheaper_costliest(lengths, slack):
     lengths = sorted(lengths, reverse=True)
-    cut = cut_by_budget(lengths, lengths[0] + spare, 4)
+    cut = cut_by_budget(lengths, lengths[0] + slack, 4)
     others = (
         [range(*edges) for edges in itertools.pairwise([0, *inner, len(lengths)])]
         for inner in itertools.combinations(range(1, len(lengths)), len(cut) - 1)
@@ -44,15 +44,15 @@ def test_no_other_cut_into_as_many_has_a_cheaper_costliest(lengths, spare):
 
 @given(st.lists(st.integers(0, 1000), max_size=40), st.integers(1, 9), st.booleans())
 def test_each_batch_is_dealt_once_and_no_rank_gets_two_more_than_another(costs, ranks, in_step):
-    hands = deal(costs, ranks, in_step)
-    assert sorted(itertools.chain(*hands)) == list(range(len(costs)))
-    assert max(map(len, hands)) - min(map(len, hands)) <= 1
+    shares = deal(costs, ranks, in_step)
+    assert sorted(itertools.chain(*shares)) == list(range(len(costs)))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
     if in_step:
-        turns = [[costs[n] for n in turn if n is not None] for turn in itertools.zip_longest(*hands)]
+        turns = [[costs[n] for n in turn if n is not None] for turn in itertools.zip_longest(*shares)]
         assert all(min(earlier) >= max(later) for earlier, later in itertools.pairwise(turns))
 
 
 def test_the_rank_with_the_longest_batch_gets_the_shortest_too():
     costs = [40, 16, 12, 10, 8, 6, 5, 3]
-    assert [[costs[n] for n in hand] for hand in deal(costs, 2, False)] == [[40, 6, 5, 3], [16, 12, 10, 8]]
-    assert [[costs[n] for n in hand] for hand in deal(costs, 2, True)] == [[40, 10, 6, 3], [16, 12, 8, 5]]
+    assert [[costs[n] for n in share] for share in deal(costs, 2, False)] == [[40, 6, 5, 3], [16, 12, 10, 8]]
+    assert [[costs[n] for n in share] for share in deal(costs, 2, True)] == [[40, 10, 6, 3], [16, 12, 8, 5]]

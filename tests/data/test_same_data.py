@@ -332,7 +332,7 @@ def test_an_assignment_that_would_do_nothing_is_an_error(assignment):
         trainer.run(DataLoader(ALL, 4))
 
 
-def test_a_plain_engine_is_told_to_change_its_batch_size(tmp_path):
+def test_a_plain_engine_is_asked_to_change_its_batch_size(tmp_path):
     def run(batch_size, epochs):
         Checkpoint(tmp_path).attach(engine := Engine(lambda engine, batch: None))
         engine.run(DataLoader(ALL, batch_size), max_epochs=epochs)

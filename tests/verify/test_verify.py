@@ -2,7 +2,7 @@
 
 import pytest
 
-from disttrain.verify.table import as_text
+from disttrain.verify.verdict import as_text
 from tests import verify_scripts as scripts
 from tests.layouts import BF16, DDP, FP16, FSDP, MAIN_DEVICES, OFFLOAD3, SHIPPED, ZERO2, ZERO3, ZERO3_TIGHT
 from tests.verifying import UPDATES, verified_on

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from disttrain import DisttrainWarning
-from disttrain.verify.loading import Loaders
-from disttrain.verify.table import as_text
+from disttrain.verify.batches import SampleFinder
+from disttrain.verify.verdict import as_text
 from tests.layouts import DDP, FSDP, ZERO2
 from tests.support import Net, loader_of, ragged_data, windows_of
 from tests.verify_batches import KINDS, SOURCES, Parts, row, script_of
@@ -152,7 +152,7 @@ def test_two_axes_that_give_two_losses_leave_the_join_in_doubt():
 def test_the_scripts_loaders_give_the_same_batches_while_they_are_watched():
     loader = DataLoader([row(i) for i in range(6)], 4)
     expected, collate = list(loader), loader.collate_fn
-    with Loaders().watching():
+    with SampleFinder().watching():
         assert len(iter(loader)) == 2
         torch.testing.assert_close(list(loader), expected)
     assert loader.collate_fn is collate

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from disttrain import DisttrainWarning, Events, create_supervised_trainer
 from disttrain.runtime import comm
 from disttrain.verify.record import Request
-from disttrain.verify.table import as_json, as_text
+from disttrain.verify.verdict import as_json, as_text
 from tests.layouts import DDP, FSDP, ZERO2, ZERO3
 from tests.support import Net, loader_of, ragged_data, sgd
 from tests.verify.test_verify import assert_caught
@@ -78,12 +78,12 @@ def sum_taken_for_a_mean():
     miscounted(loss_fn=lambda y_pred, y: (y_pred - y).square().sum() / 50)
 
 
-@fault(1, "plain check", "coupled samples")
+@fault(1, "plain check", "count_fn")
 def info_nce():
     miscounted(loss_fn=lambda y_pred, y: cross_entropy(y_pred @ y.T, torch.arange(len(y))))
 
 
-@fault(1, "plain check", "coupled samples")
+@fault(1, "plain check", "count_fn")
 def batch_dice():
     def dice(y_pred, y):
         predicted, wanted = y_pred.sigmoid(), (y > 0.5).float()
@@ -126,7 +126,7 @@ def centred_on_all_ranks(**options):
     train(loss_fn=loss_fn, batch_size=16 // comm.world.size, count_fn=len, **options)
 
 
-@fault(SHORT, "loss", "filler")
+@fault(SHORT, "loss", "rank-dependent loss")
 def own_collective_counts_the_filler():
     centred_on_all_ranks()
 
@@ -156,7 +156,7 @@ def with_a_loss_parameter(spoil=lambda scale: None):
     train(loss_fn=loss_fn, set_up=on(Events.STEP_COMPLETED, step))
 
 
-@fault(1, "change", "loss parameters", "loss_fn.scale")
+@fault(1, "change", "ranks drift apart", "loss_fn.scale")
 def loss_parameter_drifts():
     with_a_loss_parameter(lambda scale: scale.add_(1e-3 * on_last_rank()))
 
@@ -166,7 +166,7 @@ def replicas_drift_too_little_for_the_loss():
     train(set_up=on(Events.STEP_COMPLETED, lambda trainer: trainer.model[2].bias.data.add_(1e-6 * on_last_rank())))
 
 
-@fault(1, "gradient", "lost gradient", "0.weight")
+@fault(1, "gradient", "backward pass", "0.weight")
 def gradient_lost_on_several_ranks():
     model = mlp()
     model[1].register_forward_hook(lambda module, x, h: h.detach() + 0 * h if comm.world.size > 1 else h)
@@ -190,7 +190,7 @@ def edit_between_updates_is_lost():
     decay_through_old_tensors(Events.ITERATION_STARTED(once=2))
 
 
-@fault(0, "initial weights", "weight edit", "0.weight")
+@fault(0, "initial weights", "initial weights", "0.weight")
 def edit_before_the_run_is_lost():
     decay_through_old_tensors(None)
 
@@ -209,7 +209,7 @@ def with_noise(draw):
     train(model)
 
 
-@fault(1, "loss", "random numbers")
+@fault(1, "loss", "rank-dependent loss")
 def draws_from_its_own_generator():
     with_noise(np.random.default_rng(0).normal)
 
@@ -303,6 +303,12 @@ def test_the_plain_check_leaves_no_trace():
     assert (model.calls, model.sizes, model.total.item()) == (8, [4] * 8, 32)
     verdict = verify_here(with_a_loss_parameter, updates=UPDATES)
     assert verdict.difference is None and verdict.independent, as_text(verdict)
+
+
+def test_a_loss_parameter_that_steps_otherwise_on_all_ranks_is_caught():
+    config = record(lambda: with_a_loss_parameter(lambda scale: scale.add_(1e-2)), Request(1))
+    found = against_one_process(config, with_a_loss_parameter, updates=1).difference
+    assert (found.update, found.quantity, found.parameter) == (1, "change", "loss_fn.scale")
 
 
 def test_the_scripts_warnings_are_shown_once_even_if_it_hides_them():

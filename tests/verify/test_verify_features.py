@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from disttrain.verify.table import as_text
+from disttrain.verify.verdict import as_text
 from tests import features
 from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3
 from tests.support import Net, ragged_data

@@ -15,12 +15,13 @@ from disttrain import ConfigurationError, DisttrainError, Events, create_supervi
 from disttrain.handlers import Checkpoint, TensorboardLogger
 from disttrain.runtime import verifying
 from disttrain.shards import Shard, ShardSpec
-from disttrain.verify import dropout, plain, sketch
+from disttrain.verify import determinism, plain, sketch
 from disttrain.verify.compare import compare
 from disttrain.verify.record import Request
-from disttrain.verify.table import as_json, as_text
+from disttrain.verify.verdict import as_json, as_text
+from tests.ragged_text import pad
 from tests.support import Net, loader_of, ragged_data, sgd, windows_of
-from tests.verify_scripts import Attention, adamw, pad, sequences, train
+from tests.verify_scripts import Attention, adamw, sequences, train
 from tests.verifying import against_one_process, record, verify_here
 
 
@@ -64,8 +65,8 @@ def test_a_shard_is_read_unscaled_and_dense():
 def test_every_kind_of_dropout_is_switched_off_and_comes_back(build):
     model, x = build(), torch.randn(8, 4, 6)
     assert not torch.equal(model(x)[0], model(x)[0])
-    with dropout.functions_without_dropout():
-        dropout.clear_rates(model)
+    with determinism.without_dropout():
+        determinism.clear_dropout_rates(model)
         assert torch.equal(model(x)[0], model(x)[0])
     assert nn.functional.dropout(torch.ones(99)).min() == 0
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from disttrain import create_supervised_trainer
-from disttrain.verify.table import as_json, as_text
+from disttrain.verify.verdict import as_json, as_text
 from tests.layouts import DDP, FSDP
 from tests.support import CLASSES, TOKENS, Net, loader_of, ragged_data, sgd
 from tests.verifying import precision, verified_on, verify_here

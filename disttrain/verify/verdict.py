@@ -1,12 +1,13 @@
-"""A verdict as text, and as JSON."""
+"""A verdict, and its forms as text and as JSON."""
 
 import dataclasses
 import json
 import math
 import textwrap
+from dataclasses import dataclass, field
 from typing import Any
 
-from disttrain.verify.compare import ComparedRow, Mismatch, Verdict
+from disttrain.verify.measure import Tolerance
 from disttrain.wording import counted
 
 _COLUMNS = "{:>12}  {:>12}  {:>11}  {:>11}  {:>10}  {:>14}  {:>12}"
@@ -16,6 +17,66 @@ _KINDS = {
     False: ["The model treats each sample by itself, so any loader batch size gives the same update."],
     None: [],
 }
+
+
+@dataclass
+class ComparedRow:
+    """One update. Errors are relative; those of tensors are the worst parameter's."""
+
+    update: int
+    samples: int
+    # None where padding hides it; other samples would still show in the loss and the gradients.
+    same_samples: bool | None
+    loss: float
+    reference_loss: float
+    loss_error: float
+    gradient_error: float | None
+    change_error: float | None
+    skipped: str | None = None
+    # "short" or "uneven", for a window that verify added.
+    added: str | None = None
+
+
+@dataclass
+class Mismatch:
+    # 0 is before the first update.
+    update: int
+    quantity: str
+    parameter: str | None
+    description: str
+    cause: str
+    advice: str
+
+
+@dataclass
+class Verdict:
+    config: str
+    reference: str
+    tolerance: Tolerance
+    # The script's own updates, and those that verify added after them.
+    updates: list[ComparedRow] = field(default_factory=list)
+    added_updates: list[ComparedRow] = field(default_factory=list)
+    # The reference against plain PyTorch: its first update, and all that could be checked.
+    plain_check: ComparedRow | None = None
+    plain_checks: list[ComparedRow] = field(default_factory=list)
+    # Whether those could have shown a fault that both runs share. A window of one batch hides most.
+    independent: bool = False
+    # Whether the loader's batch size is a part of the model, as with BatchNorm. None where that was not found out.
+    depends_on_the_batch: bool | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    not_covered: list[str] = field(default_factory=list)
+    difference: Mismatch | None = None
+    # Whether a run for the plain check alone may settle what the reference has left open.
+    needs_isolation: bool = False
+    # False if the user has asked to compare only the layouts.
+    wants_proof: bool = True
+
+    @property
+    def outcome(self) -> str:
+        if self.difference:
+            return "different"
+        return "agree" if self.independent or not self.wants_proof else "no proof"
 
 
 def as_text(verdict: Verdict) -> str:
@@ -83,7 +144,7 @@ def _error(error: float | None) -> str:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and infinity, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
