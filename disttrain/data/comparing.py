@@ -4,7 +4,6 @@ import dataclasses
 
 from disttrain.data.fingerprints import Contents, Fingerprint, are_alike, differ
 from disttrain.data.resuming import StoredPosition
-from disttrain.data.sizes import length_of
 from disttrain.data.sources import Source
 from disttrain.errors import CheckpointError, RankMismatchError
 from disttrain.runtime import comm
@@ -38,7 +37,7 @@ class DataCheck:
         """Return the positions in a pass, and those up to which every rank has a batch of full size."""
         source = self._source
         description = source.describe() if source.shared and comm.world.size > 1 else "its own share"
-        length, self._samples = source.length(), length_of(source.dataset)
+        length, self._samples = source.length(), source.sample_count()
         full = length - 1 if length and source.ends_short() else length
         everyone = comm.gather_objects("compare the data", (description, length, full))
         descriptions, lengths, fulls = zip(*everyone, strict=True)

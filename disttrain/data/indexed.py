@@ -145,7 +145,7 @@ class IndexedSource(Source):
     def describe(self) -> str:
         if self.length() is None:
             return "a loader of unknown length"
-        return f"{self.length()} batches from {length_of(self.dataset)} samples"
+        return f"{self.length()} batches from {self.sample_count()} samples"
 
     def fingerprint(self, for_other_ranks: bool = False) -> Fingerprint:
         return Fingerprint(

@@ -89,6 +89,13 @@ class BatchIterator:
         self._check = DataCheck(self.source, checks)
         # The latest real batch, which a filler repeats.
         self._latest: MicroBatch | None = None
+        self._batches: Iterator[MicroBatch] | None = None
+        # Read, but not yet handed out, because a rank asked to stop.
+        self._pending: tuple[list[MicroBatch], int] | None = None
+        self._stream_state: StreamState | None = None
+        # A checkpoint's position, kept until the data has been compared with it.
+        self._stored: StoredPosition | None = None
+        self._is_unchecked, self._pass_is_open = True, False
         self.rewind(0)
 
     @property
@@ -292,18 +299,14 @@ class BatchIterator:
 
     def rewind(self, data_pass: int, position: int = 0) -> None:
         self._go_to(data_pass, position)
-        self._stream_state: StreamState | None = None
-        # A checkpoint's position, kept until the data has been compared with it.
-        self._stored: StoredPosition | None = None
+        self._stream_state = self._stored = None
 
     def _go_to(self, data_pass: int, position: int) -> None:
         self.data_pass, self.position = data_pass, position
         self.source.rewind()
         self._pass_is_open = False
         self._had_a_window = position > 0
-        self._batches: Iterator[MicroBatch] | None = None
-        # Read, but not yet handed out, because a rank asked to stop.
-        self._pending: tuple[list[MicroBatch], int] | None = None
+        self._batches = self._pending = None
 
     def put_back(self) -> None:
         """Go back to the position before the latest window."""

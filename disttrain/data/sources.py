@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from disttrain import nested
 from disttrain.data.batches import MicroBatch
 from disttrain.data.fingerprints import BatchChecksum, Contents, Fingerprint, contents_of
-from disttrain.data.sizes import Sizer, is_empty
+from disttrain.data.sizes import Sizer, is_empty, length_of
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
@@ -132,6 +132,9 @@ class Source:
     def found_length(self) -> int:
         """Return the number of batches in this pass if reading has shown it, or else 0."""
         return 0
+
+    def sample_count(self) -> int | None:
+        return length_of(self.dataset)
 
     def ends_short(self) -> bool:
         """Whether the last of the `length` batches is known to be smaller than the others."""
