@@ -41,39 +41,31 @@ plugins:
 
 nav:
   - Home: index.md
-  - tutorial.md
-  - How to:
-      - how-to/fine-tune.md
-      - how-to/contrastive.md
-      - how-to/clusters.md
-      - how-to/find-a-nan.md
-      - how-to/go-faster.md
+  - Start:
+      - tutorial.md
+      - promise.md
       - migration.md
-      - debugging.md
-      - examples.md
-  - promise.md
-  - Reference:
-      - reference.md
-      - messages.md
+  - Train:
       - api.md
-      - checks.md
+      - data.md
       - losses.md
       - optimizers.md
       - models.md
-      - fsdp.md
-      - transformers.md
       - large-models.md
+  - Run:
       - launching.md
-      - devices.md
-      - doctor.md
-      - logging.md
-      - guards.md
-      - report.md
       - checkpoints.md
       - long-runs.md
-      - stores.md
+  - Inspect:
+      - logging.md
+      - debugging.md
+      - report.md
       - verify.md
+  - Look up:
+      - reference.md
+      - checks.md
+      - messages.md
       - performance.md
-  - Project:
+  - Contribute:
       - contributing.md
       - development.md

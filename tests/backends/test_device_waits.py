@@ -1,4 +1,4 @@
-"""How often the host waits for the device, counted on the simulated one. docs/devices.md has these numbers."""
+"""How often the host waits for the device, counted on the simulated one."""
 
 from collections import Counter
 from contextlib import ExitStack

@@ -2,14 +2,12 @@
 
 import re
 import sys
-import warnings
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from disttrain import DisttrainWarning
 from disttrain.cli import main
 from tests import stores
 from tests.docs.manual import DOCS, PAGES, blocks_of, commands_of
@@ -18,7 +16,9 @@ from tests.support import loader_of
 from tools import messages
 
 # test_tutorial.py and test_migration.py run the first two, and the tests below the others.
-OWN_TESTS = ["tutorial.md", "migration.md", "stores.md", "development.md", "fine-tune.md", "find-a-nan.md"]
+OWN_TESTS = ["tutorial.md", "migration.md", "long-runs.md", "debugging.md"]
+# A block with a title is a part of a script, which is launched as the reader would.
+PAGES_WITH_SCRIPTS = {"tutorial.md", "development.md", "large-models.md"}
 
 
 def what_the_reader_has():
@@ -43,49 +43,52 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def snippets_of(page):
+    return [block for block in blocks_of(page, "python") if not block.title]
+
+
 def run_blocks(page):
     names = what_the_reader_has()
     model, before = names["model"], names["model"].fc.weight.detach().clone()
-    for block in blocks_of(page, "python"):
+    for block in snippets_of(page):
         exec(compile(block.text, str(page), "exec"), names)
     assert names["model"] is not model or not torch.equal(model.fc.weight, before)
     return names
 
 
 def as_a_script(page, path):
-    path.write_text("\n\n".join(block.text for block in blocks_of(page, "python")))
+    path.write_text("\n\n".join(block.text for block in blocks_of(page, "python") if block.title))
     return path
 
 
+@pytest.mark.filterwarnings("error::disttrain.DisttrainWarning")
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if blocks_of(p, "python") and p.name not in OWN_TESTS], ids=lambda page: page.name
+    "page", [p for p in PAGES if snippets_of(p) and p.name not in OWN_TESTS], ids=lambda page: page.name
 )
 def test_snippets_run_and_train(page):
-    with warnings.catch_warnings():
-        if page.parent.name == "how-to":
-            warnings.simplefilter("error", DisttrainWarning)
-        run_blocks(page)
+    run_blocks(page)
 
 
-def test_no_block_escapes_by_its_language():
+def test_no_block_escapes_by_its_language_or_title():
     for page in PAGES:
         assert 2 * len(blocks_of(page)) == page.read_text(encoding="utf-8").count("```"), page
         assert {block.language for block in blocks_of(page)} <= {"python", "sh", "text", "diff"}, page
+        assert page.name in PAGES_WITH_SCRIPTS or not any(block.title for block in blocks_of(page)), page
 
 
 @pytest.mark.slow
-def test_the_page_on_stores_with_its_commands(tmp_path):
+def test_the_long_run_in_a_store_with_its_commands(tmp_path):
     with stores.moto() as server:
         server.client.mkdir("bucket")
-        names = run_blocks(DOCS / "stores.md")
-        assert [main(command[1:]) for command in commands_of(DOCS / "stores.md")] == [0, 0]
+        names = run_blocks(DOCS / "long-runs.md")
+        assert [main(command[1:]) for command in commands_of(DOCS / "long-runs.md")] == [0, 0]
     assert load_file(tmp_path / "model.safetensors")["fc.weight"].equal(names["model"].fc.weight.cpu())
 
 
 def test_the_nan_is_found_as_the_page_says(caplog, capsys, tmp_path):
-    page = DOCS / "how-to" / "find-a-nan.md"
+    page = DOCS / "debugging.md"
     run_blocks(page)
-    (shown,) = blocks_of(page, "text")
+    shown = blocks_of(page, "text")[0]
     assert " ".join(shown.text.split()[1:]) in caplog.text.replace(str(tmp_path), "...")
     assert "tensor([[2, 5]])" in capsys.readouterr().out
 
@@ -102,7 +105,7 @@ def test_the_sample_of_a_test_on_ranks(tmp_path):
 def test_fine_tuning_on_two_sharded_ranks(tmp_path):
     from transformers import AutoModelForCausalLM
 
-    script = as_a_script(DOCS / "how-to" / "fine-tune.md", tmp_path / "train.py")
+    script = as_a_script(DOCS / "large-models.md", tmp_path / "train.py")
     output = run(launch_command("fsdp", script, flags=["--mixed_precision", "bf16"]), cwd=tmp_path, timeout=500).output
     assert "FSDP2, 2 ranks, cpu, bf16" in output and "DisttrainWarning" not in output
     assert len(re.findall("^Counting:", output, re.M)) == 2

@@ -1,1 +1,1 @@
-"""A simulated accelerator, "sim", for machines without a GPU. docs/devices.md lists the rules that it keeps."""
+"""A simulated accelerator, "sim", for machines without a GPU. docs/development.md says what it can show."""
