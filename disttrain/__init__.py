@@ -20,7 +20,7 @@ with _private_names.explained():
     from disttrain.losses.global_loss import global_loss
     from disttrain.optim.timing import on_plateau, per_epoch
     from disttrain.range_test import find_lr
-    from disttrain.runtime.reproducible import make_reproducible
+    from disttrain.runtime.rng import make_reproducible
     from disttrain.supervised import predict
 
 __version__ = "0.3.0"

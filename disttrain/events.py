@@ -105,7 +105,7 @@ class Events(EventEnum):
 
 
 class InnerEvents(EventEnum):
-    """Moments that only disttrain's own handlers use, in order. They fire on all ranks."""
+    """Moments that only disttrain's own handlers use, in order. All but the last fire on all ranks."""
 
     # Before STARTED, once the data and the run's length are known. This is the moment to resume.
     PREPARED = "prepared"
@@ -126,6 +126,10 @@ class InnerEvents(EventEnum):
     STEP_STARTED = "the optimizer's step"
     # A check is about to end the run, and the engine stands between two updates.
     CHECK_FAILED = "check_failed"
+    # After an iteration in which `engine.should_roll_back` was set. A handler now restores an earlier state.
+    ROLLING_BACK = "rolling_back"
+    # On one rank, from the watchdog's thread. Its handlers get the fields of the stall's record.
+    STALLED = "stalled"
 
 
 # The priorities of disttrain's own handlers that must come before or after any of the user's.
@@ -134,6 +138,8 @@ BEFORE_ALL, AFTER_ALL = 2**62, -(2**62)
 COUNTED_IN_EPOCHS = (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED)
 # Fired for real batches only, so the ranks need not fire them equally often.
 PER_MICRO_BATCH = (Events.FORWARD_COMPLETED, Events.LOSS_COMPUTED, Events.BACKWARD_COMPLETED)
+# Their handlers get a value after the engine.
+WITH_A_VALUE = (Events.EXCEPTION_RAISED, InnerEvents.STALLED)
 
 _IGNITE_HAS = (
     "STARTED", "EPOCH_STARTED", "ITERATION_STARTED", "ITERATION_COMPLETED", "EPOCH_COMPLETED", "TERMINATE",

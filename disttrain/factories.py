@@ -20,7 +20,7 @@ from disttrain.losses.model_loss import model_loss
 from disttrain.metrics import as_metric
 from disttrain.models.loss_parameters import move_loss
 from disttrain.optim.schedules import Schedules
-from disttrain.runtime import out_of_memory, private_names, verifying
+from disttrain.runtime import devices, private_names, verifying
 from disttrain.runtime.checks import Checks
 from disttrain.shards.norms import parse_norm_type
 from disttrain.supervised import memory_advice
@@ -170,7 +170,7 @@ def create_supervised_trainer(
         if verifying.observer is not None:
             verifying.observer.prepare(model, loss_fn)
 
-    with out_of_memory.explained(lambda: memory_advice.FOR_CREATING, "the creation of the trainer"):
+    with devices.explaining_out_of_memory(lambda: memory_advice.FOR_CREATING, "the creation of the trainer"):
         prepared = backends.prepare(accelerator, model, optimizers, objective.loss_fn, begin, master_weights, checks)
         initial.fill(prepared.backend)
     step = TrainingStep(

@@ -13,7 +13,7 @@ from disttrain.backends.model_info import STORED_TYPES, ModelInfo, plain_name, u
 from disttrain.backends.precision import LOW_PRECISION
 from disttrain.errors import ConfigurationError
 from disttrain.models.stateful_layers import power_iteration_vectors
-from disttrain.runtime import capacity, comm
+from disttrain.runtime import comm, devices
 
 TO_DECLINE = "pass master_weights=False, which trains in 16 bits and loses small steps"
 
@@ -37,7 +37,7 @@ def require_room(info: ModelInfo, optimizers: Sequence[Optimizer], device: torch
         size = torch.Size(info.shapes[name]).numel()
         copies = 4 if id(parameter) in has_moments else 2
         needed += size * (4 * copies if parameter.requires_grad else parameter.element_size()) // shards
-    (room,) = comm.merge("look at the memory", [capacity.memory_of(device) or float("inf")], [min])
+    (room,) = comm.merge("look at the memory", [devices.memory_of(device) or float("inf")], [min])
     if needed > room:
         raise ConfigurationError(
             f"The model is stored in 16 bits. With float32 master weights, their gradients and the optimizer's state, "

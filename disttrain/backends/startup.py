@@ -19,7 +19,7 @@ from disttrain.backends.zero import config as zero_config
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.runtime import (
     comm,
-    hardware,
+    devices,
     preflight,
     private_names,
     process_group,
@@ -98,9 +98,9 @@ def _start(kwargs: dict[str, Any]) -> None:
 
     def check_machine() -> None:
         if ranks and not _asks_for_cpu(kwargs):
-            hardware.refuse_missing_gpus()
+            preflight.refuse_missing_gpus()
         if str(kwargs.get("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION")) == "bf16":
-            hardware.refuse_missing_bf16(device)
+            preflight.refuse_missing_bf16(device)
 
     # Without LOCAL_RANK, Accelerate joins no GPU ranks, and _refuse_fallback says so.
     if not ranks or (device.type != "cpu" and "LOCAL_RANK" not in os.environ):
@@ -146,7 +146,7 @@ def _asked_timeout(handler: InitProcessGroupKwargs | None, deepspeed: bool) -> t
 def _device_to_come(kwargs: dict[str, Any]) -> torch.device:
     """Where this rank will compute."""
     kind = None if _asks_for_cpu(kwargs) else torch.accelerator.current_accelerator(check_available=True)
-    if kind is None or (_launched_size() > 1 and not hardware.has_collectives(kind)):
+    if kind is None or (_launched_size() > 1 and not devices.has_collectives(kind)):
         return torch.device("cpu")
     if named := os.environ.get("ACCELERATE_TORCH_DEVICE"):
         return torch.device(named)
@@ -163,8 +163,8 @@ def _take_roll_call(
     if process_group.is_started():
         backend = process_group.backend_for(device)
     # NCCL refuses two ranks on one GPU. Whoever chooses gloo for GPUs means to share one.
-    preflight.take(device, check_machine, may_share=backend == "gloo", timeout=timeout)
-    if note := hardware.idle_gpus(preflight.device_infos):
+    preflight.run(device, check_machine, may_share=backend == "gloo", timeout=timeout)
+    if note := preflight.idle_gpus(preflight.device_infos):
         _notes.append(note)
 
 
@@ -210,8 +210,8 @@ def _connect(accelerator: Accelerator) -> None:
 def _check_precision(accelerator: Accelerator) -> None:
     """Only now is the precision of a DeepSpeed file known."""
     if accelerator.mixed_precision == "bf16":
-        hardware.refuse_missing_bf16(accelerator.device)
-        hardware.warn_of_emulated_bf16(accelerator.device)
+        preflight.refuse_missing_bf16(accelerator.device)
+        preflight.warn_of_emulated_bf16(accelerator.device)
     if accelerator.mixed_precision == "fp16" and accelerator.distributed_type == DistributedType.DEEPSPEED:
         from deepspeed.accelerator import get_accelerator
 

@@ -169,6 +169,7 @@ class _Writer(dcp.FileSystemWriter):
         return StorageMeta()
 
 
+@torch_compat.silencing_checkpoint_writer()
 def write_shards(folder: Location, rank: int, shards: Mapping[str, Shard]) -> Written:
     """Write and sync one rank's file."""
     blocks, items = {}, []
@@ -178,7 +179,6 @@ def write_shards(folder: Location, rank: int, shards: Mapping[str, Shard]) -> Wr
             described = TensorWriteData(chunk, TensorProperties(block.dtype), torch.Size(shard.spec.shape))
             items.append(dcp.WriteItem(index, WriteItemType.SHARD, tensor_data=described))
             blocks[index] = block
-    torch_compat.silence_checkpoint_writer()
     writer = _Writer(folder)
     writer.set_up_storage_writer(False, rank=rank, use_collectives=False)
     plan = writer.prepare_local_plan(dcp.SavePlan(items))

@@ -62,14 +62,14 @@ class GlobalBatch(NamedTuple):
 class BatchIterator:
     """Reads windows, and keeps the position in the data. All ranks make the same calls, unless a method says otherwise.
 
-    `measure(batch, data_pass)` fills in a batch's `samples` and `count`, or makes an empty one a filler.
+    `measure(batch, seed, data_pass)` fills in a batch's `samples` and `count`, or makes an empty one a filler.
     """
 
     def __init__(
         self,
         data: Any,
         seed: int,
-        measure: Callable[[MicroBatch, int], None],
+        measure: Callable[[MicroBatch, int, int], None],
         sizer: Sizer,
         checks: Checks,
         may_regroup: bool = False,
@@ -167,7 +167,7 @@ class BatchIterator:
                 batches = with_few_open_files(self.source.open(self.data_pass, self.position), self.batches_per_rank)
             local, positions = self.source.take(batches)
             for micro in local:
-                self._measure(micro, self.data_pass)
+                self._measure(micro, self.source.seed, self.data_pass)
                 if not micro.is_filler:
                     self._latest = micro
             self._batches, self._pending = batches, (local, positions)

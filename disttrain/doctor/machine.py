@@ -12,7 +12,8 @@ import disttrain
 from disttrain.doctor.findings import Diagnosis
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import torch_compat
-from disttrain.runtime.hardware import has_collectives, refuse_missing_gpus
+from disttrain.runtime.devices import has_collectives
+from disttrain.runtime.preflight import refuse_missing_gpus
 
 # The ranks of the shipped configs, on a machine without a GPU.
 CPU_RANKS = 2

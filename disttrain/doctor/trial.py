@@ -25,7 +25,7 @@ from disttrain.events import Events
 from disttrain.factories import create_supervised_trainer
 from disttrain.handlers import Checkpoint
 from disttrain.runtime import comm, process_group
-from disttrain.runtime.reproducible import make_reproducible
+from disttrain.runtime.rng import make_reproducible
 from disttrain.supervised import Trainer
 from disttrain.wording import counted
 
@@ -165,7 +165,7 @@ class Trial:
         numbers, right = torch.tensor(got.losses + got.norms), torch.tensor(expected.losses + expected.norms)
         errors = [(got.weights - expected.weights).norm() / moved, ((numbers - right) / right).abs().max()]
         # Unlike Python's max, torch's keeps a NaN.
-        everyone = comm.exchange("compare the errors", [error.item() for error in errors])
+        everyone = comm.gather_objects("compare the errors", [error.item() for error in errors])
         in_weights, in_numbers = torch.tensor(everyone).amax(0).tolist()
         weights_bound, numbers_bound = _BOUNDS[precision]
         clipped = sum(norm > problem.max_grad_norm for norm in expected.norms)

@@ -11,7 +11,16 @@ from typing import Any, TypeVar
 
 from disttrain.engine.state import State
 from disttrain.errors import ConfigurationError, RankMismatchError
-from disttrain.events import COUNTED_IN_EPOCHS, PER_MICRO_BATCH, EventEnum, Events, EventSpec, FilteredEvent, expand
+from disttrain.events import (
+    COUNTED_IN_EPOCHS,
+    PER_MICRO_BATCH,
+    WITH_A_VALUE,
+    EventEnum,
+    Events,
+    EventSpec,
+    FilteredEvent,
+    expand,
+)
 from disttrain.runtime import comm, progress
 from disttrain.wording import shown
 
@@ -67,6 +76,8 @@ class Collective:
 
 
 class Dispatcher:
+    """The part of an engine that holds the handlers and fires events."""
+
     state: State
 
     def __init__(self) -> None:
@@ -107,8 +118,8 @@ class Dispatcher:
                     f"{_name_of(handler)} needs all ranks, but {when.event.name} fires only on those that have a "
                     "batch. Attach it to ITERATION_COMPLETED."
                 )
-            exception = (None,) if when.event is Events.EXCEPTION_RAISED else ()
-            takes_engine = _takes_engine(handler, (*exception, *args), kwargs)
+            value = (None,) if when.event in WITH_A_VALUE else ()
+            takes_engine = _takes_engine(handler, (*value, *args), kwargs)
             all_args = (self, *args) if takes_engine else args
             handle._attachments.append(_Attachment(when, handler, all_args, kwargs, takes_engine))
         for added in handle._attachments:
@@ -179,11 +190,13 @@ class Dispatcher:
         finally:
             self._attached, self._on_some_ranks = before
 
-    def _fire_exception(self, error: Exception) -> None:
-        attached = self._attached.get(Events.EXCEPTION_RAISED, ())
-        places = [1 if found.takes_engine else 0 for found in attached]
-        with_error = (replace(a, args=(*a.args[:n], error, *a.args[n:])) for a, n in zip(attached, places, strict=True))
-        self._call(tuple(with_error), Events.EXCEPTION_RAISED)
+    def fire_with(self, event: EventEnum, value: Any) -> None:
+        """Call the handlers of an event that gives them a value. This is no heartbeat, so the watchdog may call it."""
+        count = self.state.iteration
+        for found in self._attached.get(event, ()):
+            if found.when.may_pass(count) and (found.when.event_filter is None or found.when.event_filter(self, count)):
+                place = 1 if found.takes_engine else 0
+                found.handler(*found.args[:place], value, *found.args[place:], **found.kwargs)
 
     def pass_over_event(self, event_name: EventEnum) -> None:
         """Wait for ranks that have a handler which this one lacks. If it communicates, all raise and none hangs."""
@@ -204,7 +217,7 @@ class Dispatcher:
         progress.now.phase = phase
 
     def _require_same_handlers(self, also: list[str], before_collectives: tuple[Events, ...]) -> None:
-        """Name any handler that would wait for ranks on which it never runs."""
+        """Raise if a handler would wait for ranks on which it never runs, and note those that only some ranks have."""
         attachments = [found for attached in self._attached.values() for found in attached]
         marked = Counter(also) + Counter(
             f"{_name_of(found.handler)} on {found.when}"

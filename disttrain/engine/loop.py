@@ -1,13 +1,15 @@
-"""The loop: epochs of windows, with events around them."""
+"""The loop: epochs of windows, with events around them.
+
+`run` calls `_run_epochs`, which calls `_run_windows`, which calls `_iterate` for each window. That runs the step.
+"""
 
 from __future__ import annotations
 
 import copy
 import time
-import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from accelerate import Accelerator
@@ -15,39 +17,15 @@ from accelerate import Accelerator
 from disttrain import backends
 from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.sizes import Sizer
-from disttrain.engine.controls import Controls
-from disttrain.engine.failures import Failures
-from disttrain.engine.position import LIMITS, Cut, Position, completed
-from disttrain.engine.reading import DataReader
-from disttrain.engine.requests import NO_DATA
-from disttrain.engine.seeds import Seeds
-from disttrain.engine.state import State, WithheldMetrics
+from disttrain.engine.controls import NO_DATA, Controls, ExceptionHandling, Stop, catching_signals
+from disttrain.engine.meters import Meters
+from disttrain.engine.position import LIMITS, Cut, DataReader, Position, with_all_counters
+from disttrain.engine.state import Seeds, State
 from disttrain.engine.step import FunctionStep, Step
-from disttrain.engine.stopping import Stop, catching_signals
 from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError, RankMismatchError, require_count
 from disttrain.events import Events, InnerEvents
-from disttrain.runtime import comm, out_of_memory, private_names, progress, rng
+from disttrain.runtime import comm, devices, private_names, progress, rng
 from disttrain.runtime.checks import Checks
-
-
-class Meter(Protocol):
-    """A metric, as the engine drives it. Every call is made on all ranks."""
-
-    name: str
-    # Whether it has missed some of this epoch's batches, so that its result is withheld.
-    is_partial: bool
-
-    def state_holders(self) -> list[Any]: ...
-    def start_epoch(self) -> None: ...
-    def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None: ...
-    def end_iteration(self, engine: Engine) -> None: ...
-    def end_epoch(self, engine: Engine) -> None: ...
-    def reset(self) -> None: ...
-    def state_dict(self) -> dict[str, Any]: ...
-
-
-# By the id of an object that holds a metric's state, the engine that has used it last.
-_counting_for: weakref.WeakValueDictionary[int, Engine] = weakref.WeakValueDictionary()
 
 
 class Engine(Controls):
@@ -68,7 +46,7 @@ class Engine(Controls):
     """
 
     # The engines inside `run`, outermost first.
-    running: ClassVar[list[Engine]] = []
+    running: ClassVar[list[Engine]] = progress.now.runs
 
     # What the script keeps that no checkpoint holds, and how it differs from the run that it has resumed.
     unsaved: str | None = None
@@ -93,9 +71,9 @@ class Engine(Controls):
         self.given_seed = seed
         self.seeds = Seeds(self.accelerator.device)
         self._position = Position(self.state)
-        self.reading = DataReader(self.step, self._position, self.seeds, self._outer_iterators)
+        self.reading = DataReader(self.step, self._position, self.seeds)
         self._window: Window | None = None
-        self.meters: list[Meter] = []
+        self.meters = Meters(self._position)
         # By name, objects with state_dict and load_state_dict that belong in a checkpoint.
         self.stateful: dict[str, Any] = {}
         # Whether a checkpoint may make this run repeat iterations that were logged before.
@@ -104,14 +82,10 @@ class Engine(Controls):
         self.is_paused = False
         # Open during a run; what handlers push here is undone however the run ends.
         self.resources = ExitStack()
-        self._failures: Failures | None = None
+        self._exception_handling: ExceptionHandling | None = None
         self._is_between_updates = True
-        # Whether the metrics are collecting an epoch's batches.
-        self._metrics_are_open = False
         # What `load_state_dict` was given, until the next run.
         self._loaded: dict[str, Any] | None = None
-        # Set from a handler, on all ranks: after this iteration it is called, to restore an earlier state.
-        self.way_back: Callable[[], None] | None = None
 
     @property
     def iterator(self) -> BatchIterator:
@@ -124,8 +98,23 @@ class Engine(Controls):
         assert self._window is not None
         return self._window
 
-    def _outer_iterators(self) -> list[BatchIterator]:
-        return [found for other in Engine.running if other is not self and (found := other.reading.iterator)]
+    @property
+    def global_step(self) -> int:
+        """The iteration that logs are drawn against: the trainer's, also when this engine only evaluates."""
+        return (Engine.running or [self])[0].state.iteration
+
+    @property
+    def epochs_done(self) -> int:
+        return self._position.epochs_done
+
+    def epoch_may_end(self) -> bool:
+        """Whether the current iteration could be its epoch's last."""
+        return self._epoch_is_over() or (self._position.length is None and self.iterator.length is None)
+
+    def is_past_its_limits(self, counters: Mapping[str, Any]) -> bool:
+        return self._position.is_behind(counters)
+
+    # The loop
 
     def run(
         self,
@@ -149,12 +138,12 @@ class Engine(Controls):
         """
         if self in Engine.running:
             raise ConfigurationError("This engine is already running. Use another for the inner run.")
-        self._failures = None
+        self._exception_handling = None
         try:
             with private_names.explained(), ExitStack() as self.resources:
                 stop = self._run(data, {"max_epochs": max_epochs, "max_iters": max_iters, "epoch_length": epoch_length})
         except Exception as error:
-            if self._failures is None or not self._failures.is_handled(error):
+            if self._exception_handling is None or not self._exception_handling.handle(error):
                 raise
             return self.state
         # The launcher kills the rest as soon as one rank exits with a status, so all finish writing first.
@@ -163,24 +152,33 @@ class Engine(Controls):
             raise stop.exception()
         return self.state
 
-    def _run(self, data: Any, limits: dict[str, Any]) -> Stop:
-        began, times = time.perf_counter(), self.state.times
-        self.resources.enter_context(rng.preserved(self.accelerator.device))
+    def _run(self, data: Any, limits: dict[str, int | None]) -> Stop:
+        began, resources, checks = time.perf_counter(), self.resources, self.step.checks
+        resources.enter_context(rng.preserved(self.accelerator.device))
         if self.step.continues and not Engine.running:
-            self.resources.enter_context(catching_signals(self.request_stop))
-        self.resources.enter_context(progress.running(self.state))
-        self.resources.enter_context(
-            out_of_memory.explained(lambda: self.step.advise_on_memory(self._window, self.reading.iterator))
+            resources.enter_context(catching_signals(self.request_stop))
+        resources.enter_context(progress.running(self))
+        resources.enter_context(
+            devices.explaining_out_of_memory(lambda: self.step.advise_on_memory(self._window, self.reading.iterator))
         )
-        Engine.running.append(self)
-        self.resources.callback(Engine.running.remove, self)
-        self._stop, self.way_back = Stop.NO, None
-        self._requests.clear()
-        times.update(dict.fromkeys(times))
         self._set_up(data, limits)
         self.fire_event(InnerEvents.PREPARED)
         self._fire_seeded(Events.STARTED)
-        stop = self._run_checked(data)
+
+        first, stop = self.state.iteration, Stop.NO
+        if not self.is_past_its_limits(vars(self.state)):
+            try:
+                stop = self._run_epochs(data)
+            except DisttrainError as error:
+                # A check that ends the run has it saved first.
+                if error is checks.failure and self._undo_iteration() and self.state.iteration > first:
+                    self.fire_event(InnerEvents.CHECK_FAILED)
+                raise
+            finally:
+                self.meters.is_open = False
+            if self.resumable and self.state.iteration == first > 0 and stop <= Stop.TERMINATE:
+                self._require_the_same_run()
+
         if stop > Stop.TERMINATE:
             comm.announce(f"stopping after update {self.state.iteration} ({stop.name})")
             self._fire_seeded(Events.INTERRUPT)
@@ -189,175 +187,6 @@ class Engine(Controls):
             self._fire_seeded(Events.TERMINATE)
         self._fire_timed(Events.COMPLETED, began)
         return stop
-
-    def _run_checked(self, data: Any) -> Stop:
-        """A check that ends the run has it saved first."""
-        first, checks = self.state.iteration, self.step.checks
-        if self.is_past_its_limits(vars(self.state)):
-            return Stop.NO
-        try:
-            stop = self._run_epochs(data)
-        except DisttrainError as error:
-            if error is checks.failure and self._step_back() and self.state.iteration > first:
-                self.fire_event(InnerEvents.CHECK_FAILED)
-            raise
-        finally:
-            self._metrics_are_open = False
-        if self.resumable and self.state.iteration == first > 0 and stop <= Stop.TERMINATE and checks.is_on("data"):
-            self._require_the_same_run()
-        return stop
-
-    def _step_back(self) -> bool:
-        """Go to the point before an update that a check has ended. Returns whether the run now stands between two."""
-        if not self._is_between_updates and self.step.abandon():
-            assert self._position.in_epoch is not None
-            self.state.iteration -= 1
-            self._position.in_epoch -= 1
-            self.iterator.put_back()
-            for meter in self.meters:
-                meter.is_partial |= self.state.micro_batch is not None
-            self._is_between_updates = True
-        return self._is_between_updates
-
-    def _require_the_same_run(self) -> None:
-        """Two folds, or two seeds, that share a folder would otherwise end as one."""
-        if self.iterator.is_other_than_the_checkpoint_s():
-            other = "other data"
-        elif comm.broadcast_object("compare the seeds", self.given_seed not in (None, self.state.seed)):
-            other = "another seed"
-        elif self.other_setting:
-            other = f"other settings ({self.other_setting})"
-        else:
-            return
-        self.step.checks.stop(
-            "data",
-            f"The checkpoint is that of a finished run with {other}, so this run would train nothing. Give each run a "
-            "folder of its own, or raise max_epochs or max_iters to train on.",
-            CheckpointError,
-        )
-
-    def is_past_its_limits(self, counters: Mapping[str, Any]) -> bool:
-        return self._position.is_behind(counters)
-
-    def _is_running(self) -> bool:
-        return self in Engine.running
-
-    @property
-    def global_step(self) -> int:
-        """The iteration that logs are drawn against: the trainer's, also when this engine only evaluates."""
-        return (Engine.running or [self])[0].state.iteration
-
-    @property
-    def epochs_done(self) -> int:
-        return self._position.epochs_done
-
-    def epoch_may_end(self) -> bool:
-        """Whether the current iteration could be its epoch's last."""
-        return self._epoch_is_over() or (self._position.length is None and self.iterator.length is None)
-
-    def _set_up(self, data: Any, limits: dict[str, Any]) -> None:
-        for name, limit in limits.items():
-            if limit is not None:
-                require_count(name, limit)
-        state, position = self.state, self._position
-        comm.look_for_services()
-        self._require_same_handlers(
-            [f"The metric {meter.name!r}" for meter in self.meters], self.step.events_before_collectives
-        )
-        self._take_the_metrics()
-        state.seed, loaded = self._compare_settings(limits)
-        if self.step.checks.skipped and self.step.continues:
-            comm.announce(f"skip_checks switches off these checks: {', '.join(self.step.checks.skipped)}")
-        if loaded is not None:
-            position.restore(loaded)
-            if not any(limits[name] for name in LIMITS):
-                limits |= {name: loaded.get(name) for name in LIMITS}
-            limits["epoch_length"] = limits["epoch_length"] or loaded.get("fixed_length")
-        state.max_iters, position.fixed_length = limits["max_iters"], limits["epoch_length"]
-        state.max_epochs = limits["max_epochs"] or (None if state.max_iters else 1)
-        fresh = position.is_done or not (self.step.continues or loaded)
-        if fresh:
-            position.restart()
-        iterator = self.reading.start_run(data, fresh, self.resources)
-        if loaded is not None and not fresh and loaded.get("data") is None:
-            # Ignite's state does not say whether its length was the data's own.
-            is_own = iterator.windows_per_pass() in (None, loaded.get("epoch_length"))
-            position.fixed_length = position.fixed_length or (None if is_own else loaded.get("epoch_length"))
-        state.epoch_length = None
-        position.expect(position.length or iterator.windows_per_pass())
-        self.step.start(self, iterator)
-        if loaded is not None and not fresh:
-            self._continue_from(loaded)
-
-    def _take_the_metrics(self) -> None:
-        """One object can count for only one engine at a time."""
-        for meter in self.meters:
-            for holder in meter.state_holders():
-                earlier = _counting_for.get(id(holder))
-                if earlier is not None and earlier is not self:
-                    earlier._lose_state_of(holder)
-                _counting_for[id(holder)] = self
-
-    def _lose_state_of(self, holder: Any) -> None:
-        for meter in self.meters:
-            if any(own is holder for own in meter.state_holders()):
-                if self._metrics_are_open:
-                    raise ConfigurationError(
-                        f"This engine shares a {type(holder).__name__} with the metric {meter.name!r} of another, "
-                        "which is within its epoch, so their batches would be mixed. Create one object for each engine."
-                    )
-                meter.is_partial |= self._position.in_epoch is not None
-
-    def _compare_settings(self, limits: dict[str, Any]) -> tuple[int, dict[str, Any] | None]:
-        """Returns rank 0's seed, and the state that any rank has loaded."""
-        loaded, self._loaded = self._loaded, None
-        loaded_at = None if loaded is None else (loaded["iteration"], loaded["epoch"])
-        own = self.state.seed, limits | self.step.settings(), self.has_handlers(Events.EXCEPTION_RAISED), loaded_at
-        seeds, settings, handle_exceptions, places = zip(*comm.gather_objects("compare settings", own), strict=True)
-        if any(handle_exceptions):
-            self._failures = Failures(self._fire_exception)
-        for name in settings[0]:
-            if len({str(found[name]) for found in settings}) > 1:
-                found = comm.describe_ranks([found[name] for found in settings])
-                raise RankMismatchError(f"The ranks differ in {name} ({found}). Pass the same on every rank.")
-        if len(set(places) - {None}) > 1:
-            found = comm.describe_ranks([place and f"iteration {place[0]}" for place in places])
-            raise RankMismatchError(f"The ranks loaded different states ({found}). Load the same, or on one rank only.")
-        if any(places):
-            source = next(rank for rank, place in enumerate(places) if place)
-            loaded = comm.broadcast_object("share the loaded state", loaded, source)
-        return seeds[0], loaded
-
-    def _continue_from(self, loaded: dict[str, Any]) -> None:
-        self.restore(loaded)
-        self.fire_event(InnerEvents.STATE_LOADED)
-        for meter in self.meters:
-            meter.reset()
-            meter.is_partial = bool(self._position.in_epoch)
-
-    def _epoch_is_over(self) -> bool:
-        position = self._position
-        if position.cut:
-            return True
-        return self.iterator.pass_is_over() if position.length is None else (position.in_epoch or 0) >= position.length
-
-    def _own_stop(self) -> Stop:
-        return Stop.REQUEST if self._requests and not self._stop else self._stop
-
-    def _agree_on_stop(self) -> Stop:
-        stop = Stop(int(comm.merge("go on after an epoch", [self._own_stop()], [max])[0]))
-        if stop:
-            self._follow_requests()
-        return Stop.NO if stop is Stop.REQUEST else stop
-
-    def _follow_requests(self) -> None:
-        data, cut = self._requests.take()
-        position = self._position
-        if position.in_epoch is not None:
-            position.cut = max(position.cut, cut)
-        if data is not NO_DATA:
-            self.reading.replace(data, self.resources)
-            self.fire_event(InnerEvents.DATA_CHANGED)
 
     def _run_epochs(self, data: Any) -> Stop:
         position = self._position
@@ -368,70 +197,20 @@ class Engine(Controls):
                     return Stop.NO if position.is_done and stop > Stop.TERMINATE else stop
                 self._start_epoch()
             stop, epoch_is_over = self._run_windows()
-            if self.way_back is not None:
-                self._go_back(data)
+            if self.should_roll_back:
+                self._roll_back(data)
                 continue
             if stop <= Stop.TERMINATE and position.in_epoch:
-                for meter in self.meters:
-                    if not meter.is_partial:
-                        meter.end_epoch(self)
-                    # It may find that out only as it computes.
-                    if meter.is_partial:
-                        self._withhold(meter)
-            self._metrics_are_open = False
+                self.meters.end_epoch(self)
+            self.meters.is_open = False
             if stop or not epoch_is_over:
                 return stop
             self._end_epoch(began)
 
-    def _withhold(self, meter: Meter) -> None:
-        comm.warn(
-            f"The metric {meter.name!r} has missed a part of this epoch, so its value is withheld, and reads as NaN. "
-            "Resume from an epoch's end, or give it a state_dict and an object of its own."
-        )
-        self.state.metrics = WithheldMetrics(self.state.metrics, meter.name)
-
-    def _go_back(self, first_data: Any) -> None:
-        """As a resume, within the run. What the abandoned iterations have asked for is void, but a signal is not."""
-        assert self.way_back is not None
-        restore, self.way_back = self.way_back, None
-        self._requests.clear()
-        self.should_terminate = False
-        latest, set_at = self.iterator, self._position.data_set_at
-        if self.reading.start_again(first_data, self.resources) is not latest:
-            self.fire_event(InnerEvents.DATA_CHANGED)
-        restore()
-        if self.reading.awaits_data and self._position.data_set_at == set_at:
-            self._requests.data = latest.data
-        self._fire_seeded(Events.ROLLED_BACK)
-
-    def _start_epoch(self) -> None:
-        if self._position.fixed_length is None and self.iterator.position:
-            self.iterator.next_pass()
-        self.state.epoch += 1
-        self._position.in_epoch = 0
-        self._take_the_metrics()
-        self._metrics_are_open = True
-        for meter in self.meters:
-            meter.is_partial = False
-            meter.start_epoch()
-        self._fire_seeded(Events.EPOCH_STARTED)
-
-    def _end_epoch(self, began: float) -> None:
-        iterator, position = self.iterator, self._position
-        if cut := position.cut:
-            if position.fixed_length is not None and iterator.position:
-                iterator.next_pass()
-            self._fire_seeded(Events.TERMINATE_SINGLE_EPOCH)
-        elif iterator.length is None and position.kept_length is None:
-            position.expect(position.in_epoch)
-        position.end_epoch()
-        if cut is not Cut.WITHOUT_EPOCH_COMPLETED:
-            self._fire_timed(Events.EPOCH_COMPLETED, began)
-
     def _run_windows(self) -> tuple[Stop, bool]:
         """Run until the epoch ends or the run must. Returns why it must, and whether the epoch ended."""
         state, position, iterator = self.state, self._position, None
-        self._metrics_are_open = self._is_between_updates = True
+        self.meters.is_open = self._is_between_updates = True
         if self.reading.awaits_data:
             self._follow_requests()
             self.reading.stop_waiting()
@@ -461,7 +240,7 @@ class Engine(Controls):
                 self._is_between_updates, state.micro_batch = False, None
                 self._iterate(window)
                 self._is_between_updates = True
-                if self.way_back is not None:
+                if self.should_roll_back:
                     return Stop.NO, False
             elif position.length is None:
                 return Stop.NO, True
@@ -488,14 +267,31 @@ class Engine(Controls):
         self.fire_event(Events.ITERATION_COMPLETED)
         progress.enter("the end of an iteration")
 
-    def run_window_of(self, data: Iterable[Any]) -> None:
-        """For `disttrain verify`, from a handler: one more iteration, on the first window of other data."""
-        iterator = self.reading.new_iterator(data)
-        iterator.batches_per_rank, self.reading.iterator = self.iterator.batches_per_rank, iterator
-        iterator.start()
-        window, _ = iterator.next_window(Stop.NO)
-        assert window is not None
-        self._iterate(window)
+    def _start_epoch(self) -> None:
+        if self._position.fixed_length is None and self.iterator.position:
+            self.iterator.next_pass()
+        self.state.epoch += 1
+        self._position.in_epoch = 0
+        self.meters.start_epoch()
+        self._fire_seeded(Events.EPOCH_STARTED)
+
+    def _end_epoch(self, began: float) -> None:
+        iterator, position = self.iterator, self._position
+        if cut := position.cut:
+            if position.fixed_length is not None and iterator.position:
+                iterator.next_pass()
+            self._fire_seeded(Events.TERMINATE_SINGLE_EPOCH)
+        elif iterator.length is None and position.kept_length is None:
+            position.expect(position.in_epoch)
+        position.end_epoch()
+        if cut is not Cut.WITHOUT_EPOCH_COMPLETED:
+            self._fire_timed(Events.EPOCH_COMPLETED, began)
+
+    def _epoch_is_over(self) -> bool:
+        position = self._position
+        if position.cut:
+            return True
+        return self.iterator.pass_is_over() if position.length is None else (position.in_epoch or 0) >= position.length
 
     def _fire_seeded(self, event: Events) -> None:
         progress.enter(f"the event {event.name}")
@@ -503,15 +299,146 @@ class Engine(Controls):
         self.fire_event(event)
 
     def _fire_timed(self, event: Events, began: float) -> None:
-        """As in Ignite, the event's handlers see the time without themselves, and later ones see it with them."""
+        """Fire an event and record its time. As in Ignite, that includes the handlers only once they are done."""
         self.state.times[event.name] = time.perf_counter() - began
         self._fire_seeded(event)
         self.state.times[event.name] = time.perf_counter() - began
 
     def show_to_metrics(self, micro: MicroBatch, output: Any) -> None:
-        """For the step. Metrics see fillers too, since they may communicate."""
+        """Give a batch's output to the metrics. They see fillers too, since they may communicate."""
         for meter in self.meters:
             meter.observe(self, micro, output)
+
+    # Leaving the straight path
+
+    def _agree_on_stop(self) -> Stop:
+        stop = Stop(int(comm.merge("go on after an epoch", [self._own_stop()], [max])[0]))
+        if stop:
+            self._follow_requests()
+        return Stop.NO if stop is Stop.REQUEST else stop
+
+    def _follow_requests(self) -> None:
+        """Act on `terminate_epoch` and `set_data`. All ranks call this."""
+        data, cut = self._take_requests()
+        position = self._position
+        if position.in_epoch is not None:
+            position.cut = max(position.cut, cut)
+        if data is not NO_DATA:
+            self.reading.replace(data, self.resources)
+            self.fire_event(InnerEvents.DATA_CHANGED)
+
+    def _roll_back(self, first_data: Any) -> None:
+        """Resume from an earlier state. What the abandoned iterations have asked for is void, but a signal is not."""
+        self._clear_requests()
+        self.should_terminate = False
+        latest, set_at = self.iterator, self._position.data_set_at
+        if self.reading.start_again(first_data, self.resources) is not latest:
+            self.fire_event(InnerEvents.DATA_CHANGED)
+        self.fire_event(InnerEvents.ROLLING_BACK)
+        if self.reading.awaits_data and self._position.data_set_at == set_at:
+            self._new_data = latest.data
+        self._fire_seeded(Events.ROLLED_BACK)
+
+    def _undo_iteration(self) -> bool:
+        """Go to the point before an update that a check has ended. Returns whether the run now stands between two."""
+        if not self._is_between_updates and self.step.abandon():
+            assert self._position.in_epoch is not None
+            self.state.iteration -= 1
+            self._position.in_epoch -= 1
+            self.iterator.put_back()
+            for meter in self.meters:
+                meter.is_partial |= self.state.micro_batch is not None
+            self._is_between_updates = True
+        return self._is_between_updates
+
+    def run_window_of(self, data: Iterable[Any]) -> None:
+        """Run one more iteration, on the first window of other data. `disttrain verify` calls this from a handler."""
+        iterator = self.reading.new_iterator(data)
+        iterator.batches_per_rank, self.reading.iterator = self.iterator.batches_per_rank, iterator
+        iterator.start()
+        window, _ = iterator.next_window(Stop.NO)
+        assert window is not None
+        self._iterate(window)
+
+    # The start of a run
+
+    def _set_up(self, data: Any, limits: dict[str, int | None]) -> None:
+        """Compare the ranks, decide whether the run starts afresh or goes on, and start the data and the step."""
+        for name, limit in limits.items():
+            if limit is not None:
+                require_count(name, limit)
+        state, position, step = self.state, self._position, self.step
+        self._stop = Stop.NO
+        self._clear_requests()
+        state.times.update(dict.fromkeys(state.times))
+        comm.look_for_services()
+        metrics = [f"The metric {meter.name!r}" for meter in self.meters]
+        self._require_same_handlers(metrics, step.events_before_collectives)
+        self.meters.claim_states()
+        state.seed, loaded = self._compare_settings(limits)
+        if step.checks.skipped and step.continues:
+            comm.announce(f"skip_checks switches off these checks: {', '.join(step.checks.skipped)}")
+
+        if loaded:
+            position.restore(loaded)
+        position.set_limits(limits, loaded or {})
+        fresh = position.is_done or not (step.continues or loaded)
+        if fresh:
+            loaded = None
+            position.restart()
+        iterator = self.reading.start_run(data, fresh, self.resources)
+        if loaded and loaded.get("data") is None and position.fixed_length is None:
+            # Ignite's state does not say whether its length was the data's own.
+            is_own = iterator.windows_per_pass() in (None, loaded.get("epoch_length"))
+            position.fixed_length = None if is_own else loaded.get("epoch_length")
+        state.epoch_length = None
+        position.expect(position.length or iterator.windows_per_pass())
+        step.start(self, iterator)
+        if loaded:
+            self.restore(loaded)
+            self.fire_event(InnerEvents.STATE_LOADED)
+            self.meters.reset()
+
+    def _compare_settings(self, limits: dict[str, Any]) -> tuple[int, dict[str, Any] | None]:
+        """Raise if the ranks differ in a setting. Returns rank 0's seed, and the state that any rank has loaded."""
+        loaded, self._loaded = self._loaded, None
+        loaded_at = None if loaded is None else (loaded["iteration"], loaded["epoch"])
+        own = self.state.seed, limits | self.step.settings(), self.has_handlers(Events.EXCEPTION_RAISED), loaded_at
+        seeds, settings, handle_exceptions, places = zip(*comm.gather_objects("compare settings", own), strict=True)
+        if any(handle_exceptions):
+            self._exception_handling = ExceptionHandling(self)
+        for name in settings[0]:
+            if len({str(found[name]) for found in settings}) > 1:
+                found = comm.describe_ranks([found[name] for found in settings])
+                raise RankMismatchError(f"The ranks differ in {name} ({found}). Pass the same on every rank.")
+        if len(set(places) - {None}) > 1:
+            found = comm.describe_ranks([place and f"iteration {place[0]}" for place in places])
+            raise RankMismatchError(f"The ranks loaded different states ({found}). Load the same, or on one rank only.")
+        if any(places):
+            source = next(rank for rank, place in enumerate(places) if place)
+            loaded = comm.broadcast_object("share the loaded state", loaded, source)
+        return seeds[0], loaded
+
+    def _require_the_same_run(self) -> None:
+        """Stop if a finished checkpoint is another run's. Two folds that share a folder would otherwise end as one."""
+        if not self.step.checks.is_on("data"):
+            return
+        if self.iterator.is_other_than_the_checkpoint_s():
+            other = "other data"
+        elif comm.broadcast_object("compare the seeds", self.given_seed not in (None, self.state.seed)):
+            other = "another seed"
+        elif self.other_setting:
+            other = f"other settings ({self.other_setting})"
+        else:
+            return
+        self.step.checks.stop(
+            "data",
+            f"The checkpoint is that of a finished run with {other}, so this run would train nothing. Give each run a "
+            "folder of its own, or raise max_epochs or max_iters to train on.",
+            CheckpointError,
+        )
+
+    # Saving and loading
 
     def keep_in_checkpoints(self, kind: str, owner: Any, undo: ExitStack) -> None:
         """Put `owner` in `stateful` until `undo` is closed, under a name that the same script gives it again."""
@@ -537,8 +464,8 @@ class Engine(Controls):
             )
         limits = {name: getattr(self.state, name) for name in (*LIMITS, "epoch_length")}
         stored = self._position.capture() | self.reading.capture(alone=True) | limits
-        if self._requests.cut:
-            stored["cut"] = int(self._requests.cut)
+        if self._cut:
+            stored["cut"] = int(self._cut)
         return copy.deepcopy(stored | {"fixed_length": self._position.fixed_length})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -555,18 +482,18 @@ class Engine(Controls):
         """
         if self in Engine.running:
             raise ConfigurationError("load_state_dict cannot move a run that is under way. Call it before run().")
-        self._loaded = copy.deepcopy(completed(state_dict))
+        self._loaded = copy.deepcopy(with_all_counters(state_dict))
         self._position.restore(self._loaded)
         for name in (*LIMITS, "epoch_length"):
             setattr(self.state, name, self._loaded.get(name))
 
     def capture(self) -> dict[str, Any]:
-        """For a checkpoint, on all ranks. What the handlers have just asked for is a part of it."""
+        """Return the position for a checkpoint, with what the handlers have just asked for. Call on all ranks."""
         self._follow_requests()
         return self._position.capture() | self.reading.capture()
 
     def restore(self, stored: Mapping[str, Any]) -> None:
-        """Once the run is set up, and before STARTED."""
+        """Go to a captured position. Call once the run is set up, and before STARTED."""
         self._position.restore(stored)
         self.reading.restore(stored)
         self._position.expect(self._position.kept_length)

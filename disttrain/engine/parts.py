@@ -10,7 +10,8 @@ from disttrain.checkpoint.part import Contents, Part
 from disttrain.checkpoint.reading import Stored
 from disttrain.checkpoint.serialization import differences
 from disttrain.data.iterator import GlobalBatch
-from disttrain.engine.loop import Engine, Meter
+from disttrain.engine.loop import Engine
+from disttrain.engine.meters import Meter
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 

@@ -1,16 +1,21 @@
-"""What handlers can read about a run."""
+"""What handlers can read about a run, and the seeds that follow from it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from disttrain.data import MicroBatch
+import torch
+
+from disttrain.data import MicroBatch, Window
+from disttrain.events import Events
+from disttrain.runtime import rng
 
 
 @dataclass
 class State:
-    """What handlers read as `engine.state`. Its fields are described in docs/api.md.
+    """What handlers read as `engine.state`.
 
     All but `batch`, `micro_batch`, `output`, `data_seconds` and `times` are the same on every rank.
     """
@@ -66,17 +71,32 @@ class State:
         return min((limit for limit in (by_iterations, self.max_epochs) if limit), default=None)
 
 
-class WithheldMetrics(dict[str, Any]):
-    """The metrics without the one that is `withheld`. A handler that asks for that gets NaN, and the run goes on."""
+class Seeds:
+    """Seeds the generators by the position in the run, so that any layout and any resume draw the same."""
 
-    def __init__(self, metrics: dict[str, Any], withheld: str) -> None:
-        stale = metrics.get(withheld)
-        # A result that is a dict was also stored under each of its own keys.
-        names = {withheld, *(stale if isinstance(stale, Mapping) else ())}
-        super().__init__({name: value for name, value in metrics.items() if name not in names})
-        self._withheld: set[str] = names | getattr(metrics, "_withheld", set())
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        # The number of this run's first pass over the data. It goes on from run to run, so that each has a new order.
+        self.first_pass = 0
 
-    def __missing__(self, name: str) -> float:
-        if name not in self._withheld:
-            raise KeyError(name)
-        return math.nan
+    def of_event(self, state: State, event: Events) -> int:
+        return rng.derive(state.seed, event.value, state.iteration, self.first_pass)
+
+    def seed_event(self, state: State, event: Events) -> None:
+        """Seed so that the event's handlers draw the same numbers on every rank."""
+        rng.seed_all(self.of_event(state, event), self._device)
+
+    @contextmanager
+    def batches_drawing(self, state: State, handlers_have_drawn: bool) -> Iterator[None]:
+        """Make NumPy and `random` alike on all ranks again after the block, in which each batch seeds them."""
+        if handlers_have_drawn:
+            with rng.numpy_and_random_preserved():
+                yield
+        else:
+            # Seeding is far cheaper than copying the generators' state.
+            yield
+            self.seed_event(state, Events.ITERATION_STARTED)
+
+    def seed_batch(self, state: State, micro: MicroBatch, window: Window) -> None:
+        """Seed so that a batch's dropout masks depend on its place in the data, not on the rank that got it."""
+        rng.seed_all(rng.derive(state.seed, "forward", window.data_pass, micro.position), self._device)

@@ -1,4 +1,4 @@
-"""What an engine does in an iteration. The engine owns time, and is given its step."""
+"""The step: what an engine does with each window of batches. The engine runs the loop around it."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -11,11 +11,10 @@ from disttrain.checkpoint.part import Part
 from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.iterator import GlobalBatch
 from disttrain.data.sizes import Sizer, origin_of
-from disttrain.engine.seeds import Seeds
-from disttrain.engine.state import State
+from disttrain.engine.state import Seeds, State
 from disttrain.events import EventEnum, Events
 from disttrain.runtime.checks import Checks
-from disttrain.runtime.out_of_memory import shapes_in
+from disttrain.runtime.devices import shapes_in
 
 
 class Loop(Protocol):
@@ -25,8 +24,9 @@ class Loop(Protocol):
     seeds: Seeds
     accelerator: Accelerator
     resources: ExitStack
-    meters: list[Any]
 
+    @property
+    def meters(self) -> list[Any]: ...
     def fire_event(self, event_name: EventEnum) -> None: ...
     def pass_over_event(self, event_name: EventEnum) -> None: ...
     def has_handlers(self, event: EventEnum) -> bool: ...

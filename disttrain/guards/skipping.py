@@ -1,6 +1,5 @@
 """Reports the updates that are skipped for a fault, and ends a run that has too many. All ranks judge alike."""
 
-import functools
 import math
 from collections import deque
 from typing import Any, Protocol
@@ -10,7 +9,7 @@ from disttrain.errors import DisttrainError, NonFiniteError
 from disttrain.events import AFTER_ALL, BEFORE_ALL, Events, InnerEvents
 from disttrain.guards.health import Health
 from disttrain.guards.incidents import Incident, IncidentLog
-from disttrain.runtime import comm, progress
+from disttrain.runtime import comm
 from disttrain.supervised import Trainer
 
 # A run ends once it has skipped over half of its last `_SPAN * max_consecutive_skips` updates.
@@ -47,14 +46,13 @@ class SkipGuard:
         trainer.add_event_handler(InnerEvents.PREPARED(priority=BEFORE_ALL), self._start_run)
         trainer.add_event_handler(InnerEvents.UPDATE_MEASURED(priority=AFTER_ALL), self._count_if_sound)
         trainer.add_event_handler(Events.STEP_SKIPPED(priority=BEFORE_ALL), self._count_fault)
+        trainer.add_event_handler(InnerEvents.STALLED, lambda fields: self.log.record_of_the_run("stall", fields))
         # A run that has failed is saved first.
         trainer.add_event_handler(Events.COMPLETED(priority=AFTER_ALL), self._end_run)
 
     def _start_run(self, trainer: Trainer) -> None:
         if not trainer.state.iteration:
             self._start_afresh()
-        if len(progress.now.runs) == 1:
-            progress.now.record_stall = functools.partial(self.log.record_of_the_run, "stall")
 
     def _start_afresh(self) -> None:
         self._in_a_row = 0

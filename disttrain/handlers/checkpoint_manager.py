@@ -162,7 +162,7 @@ class CheckpointManager:
         due = [manager for manager in managers if manager.is_due]
         for manager in due:
             manager.is_due = False
-        if self.trainer.way_back is not None:
+        if self.trainer.should_roll_back:
             return
         scores = {manager: manager._score() for manager in due}
         plan = [[managers.index(manager), manager.folder.path.name, score] for manager, score in scores.items()]

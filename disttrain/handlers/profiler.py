@@ -70,7 +70,7 @@ class Profiler:
         activities = [ProfilerActivity.CPU]
         if trainer.accelerator.device.type == "cuda":
             activities.append(ProfilerActivity.CUDA)
-        torch_compat.silence_profiler()
+        self._recording.enter_context(torch_compat.silencing_profiler())
         self.profile = torch.profiler.profile(**{"activities": activities, **self._options})  # type: ignore[arg-type]
         self._recording.callback(self._write, self.profile)
         self._recording.enter_context(self.profile)

@@ -103,6 +103,7 @@ class RollBack:
             (InnerEvents.UPDATE_MEASURED(priority=Priority.FIRST), monitor.skip_if_marked),
             (InnerEvents.STEP_STARTED, monitor.lower_the_rates),
             (Events.ITERATION_COMPLETED(priority=Priority.FIRST), monitor.observe),
+            (InnerEvents.ROLLING_BACK, monitor.roll_back),
             (Events.COMPLETED(priority=Priority.LAST - 1), monitor.check_at_the_end),
         ]
         for event, handler in handlers:
@@ -269,7 +270,7 @@ class _DivergenceMonitor:
     def _decide(self, state: State) -> None:
         (decision, seen), epoch = self._divergence(state), state.epoch
         if self.has_tries:
-            self._trainer.way_back = lambda: self._roll_back(decision, seen, epoch)
+            self._pending, self._trainer.should_roll_back = (decision, seen, epoch), True
         elif self._is_ruined(_TO_RECOVER):
             self.give_up(state)
         elif self._in_a_row == self.settings._patience:
@@ -288,7 +289,8 @@ class _DivergenceMonitor:
         self._record(decision, state.epoch, message, gave_up=True)
         raise DisttrainError(message)
 
-    def _roll_back(self, decision: _Decision, seen: str, epoch: int) -> None:
+    def roll_back(self) -> None:
+        decision, seen, epoch = self._pending
         manager, decisions, earliest = self._manager, [*self._decisions, decision], self._earliest
         with progress.during("rolling back"):
             path = manager.delete_after(decision.first - 1)

@@ -3,7 +3,7 @@
 import time
 
 from disttrain.engine import Engine
-from disttrain.engine.stopping import Stop
+from disttrain.engine.controls import Stop
 from disttrain.errors import require_positive
 from disttrain.events import Events, EventSpec
 from disttrain.runtime import progress

@@ -66,7 +66,7 @@ class Average(Metric):
 
     def end_epoch(self, engine: Engine) -> None:
         super().end_epoch(engine)
-        if any(guessed for (guessed,) in comm.exchange(f"check the metric {self.name}", [self._weighed_by_a_guess])):
+        if comm.merge(f"check the metric {self.name}", [self._weighed_by_a_guess], [max])[0]:
             engine.step.checks.stop(
                 "batch_size",
                 f"The metric {self.name!r} weighs each batch by its size, which these batches do not show. "

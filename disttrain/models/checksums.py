@@ -47,7 +47,7 @@ def first_difference(purpose: str, tensors: Mapping[str, Tensor]) -> str | None:
     """The name of a tensor that differs between ranks. All ranks call this, and get the same answer."""
     mine = checksums(tensors)
     # In the usual case, one number per rank is enough.
-    if len({row[0] for row in comm.exchange(purpose, [hash(tuple(mine.values())) % 2**52])}) == 1:
+    if comm.all_equal(purpose, hash(tuple(mine.values())) % 2**52):
         return None
     everyone = comm.gather_objects(purpose, mine)
     shared = (name for name in everyone[0] if all(name in found for found in everyone))

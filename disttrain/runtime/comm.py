@@ -1,7 +1,8 @@
-"""disttrain's own collectives.
+"""disttrain's own collectives: `merge` for numbers, and `merge_objects`, `gather_objects` and `broadcast_object`.
 
-They run on a gloo group in host memory, so they never wait for a GPU. Each starts with a message of
-one fixed size that names its purpose: ranks that ask for different things get an error, not a hang.
+The other functions here are built on those. They run on a gloo group in host memory, so they never wait for a GPU.
+Each starts with a message of one fixed size that names its purpose: ranks that ask for different things get an
+error, not a hang.
 
 That message is merged on its way up a tree, and rank 0 broadcasts the result. So all ranks get the same bits, and a
 rank's work does not grow with their number. gloo's own all-gather and all-reduce go round a ring, one step per rank.
@@ -28,7 +29,9 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
+from disttrain import nested
 from disttrain.errors import DisttrainError, DisttrainWarning, RankMismatchError
 from disttrain.runtime import messages, progress, torch_compat
 from disttrain.wording import masked
@@ -39,6 +42,8 @@ Rule = Callable[[Sequence[float]], float]
 
 MESSAGE_WIDTH = 32
 _CHILDREN_PER_RANK = 4
+# Each packed tensor starts at a multiple of this many bytes, so that it can be viewed in its own type.
+_ALIGNMENT = 16
 # Long enough for a rank to wait while another writes a large checkpoint.
 TIMEOUT = timedelta(minutes=30)
 PATIENCE_SECONDS = 30.0
@@ -78,7 +83,7 @@ def new_host_group() -> Any:
 
 
 def world_for_a_thread(purpose: str) -> World:
-    """The same ranks in a group of their own, since a group's collectives must come in one order on all ranks."""
+    """Make a second group of the same ranks, since a group's collectives must come in one order on all ranks."""
     meet(purpose)
     return replace(world, group=new_host_group() if world.size > 1 else None)
 
@@ -106,7 +111,7 @@ def merge(purpose: str, values: Sequence[float], rules: Sequence[Rule], on: Worl
 
 
 class Service:
-    """A collective that some ranks may ask for alone. The others run it from whichever collective of ours they are in.
+    """An all-gather on demand, which the other ranks join at their next collective.
 
     All ranks create their services in the same order.
     """
@@ -142,7 +147,7 @@ class Service:
 
 
 def _first_request(purpose: str, on: World) -> Service:
-    """For ranks that came with different purposes. The earliest service goes first, so that its ranks catch up."""
+    """Find the service that some ranks have asked for, or raise. The earliest goes first, so its ranks catch up."""
     purposes: list[Any] = [None] * on.size
     dist.all_gather_object(purposes, purpose, group=on.group)
     requested = [service for found in set(purposes) if (service := Service._by_purpose.get(found)) is not None]
@@ -156,7 +161,7 @@ def _first_request(purpose: str, on: World) -> Service:
 
 
 def serve_the_others() -> None:
-    """Before a backend's own collectives, in which a rank could not answer a request."""
+    """Answer pending requests. Call before a backend's own collectives, in which a rank could not do so."""
     if Service.may_exist:
         began = time.perf_counter()
         meet("go on with the model")
@@ -164,7 +169,7 @@ def serve_the_others() -> None:
 
 
 def look_for_services() -> None:
-    """All ranks call this now and then, so that `serve_the_others` costs nothing once the services are gone."""
+    """Make `serve_the_others` free once no rank has a service left. All ranks call this now and then."""
     if Service.may_exist:
         Service.may_exist = bool(merge("look for sharded frozen models", [len(Service._by_purpose)], [max])[0])
 
@@ -174,9 +179,14 @@ def meet(purpose: str, on: World = world) -> None:
     merge(purpose, (), (), on)
 
 
+def all_equal(purpose: str, value: float) -> bool:
+    """Whether all ranks have the same number, such as a checksum."""
+    return not math.isnan(merge(purpose, [value], [common])[0])
+
+
 @contextmanager
 def refusing(reason: str) -> Iterator[None]:
-    """Meanwhile a collective raises at once, since the other ranks are known not to come."""
+    """Make every collective in the block raise at once, since the other ranks are known not to come."""
     world.refusal = reason
     try:
         yield
@@ -212,7 +222,7 @@ def merge_objects(purpose: str, value: T, rule: Callable[[list[T]], T], on: Worl
         merged = next((part for part in parts if isinstance(part, _Failure)), None)
         try:
             merged = merged or rule(parts)
-        except Exception as error:
+        except Exception as error:  # The rule may be the user's, and the other ranks wait for this one.
             merged = _Failure(f"Could not {purpose}: {type(error).__name__}: {error}")
     data = pickle.dumps(merged)
     if parent is not None:
@@ -221,14 +231,6 @@ def merge_objects(purpose: str, value: T, rule: Callable[[list[T]], T], on: Worl
     if isinstance(merged, _Failure):
         raise DisttrainError(merged.message)
     return merged
-
-
-def exchange(purpose: str, values: Sequence[float] = ()) -> list[list[float]]:
-    """Return every rank's `values`, in rank order. The cost grows with the ranks, so a steady step uses `merge`."""
-    if world.size == 1:
-        return [list(values)]
-    meet(purpose)
-    return _all_gather(np.array(values, np.float64)).tolist()
 
 
 def gather_objects(purpose: str, value: T) -> list[T]:
@@ -242,8 +244,10 @@ def gather_objects(purpose: str, value: T) -> list[T]:
     longest, *halves = merge(purpose, summary, [max, common, common])
     if not any(map(math.isnan, halves)):
         return [pickle.loads(data)] * world.size
-    padded = np.frombuffer(bytearray(data.ljust(int(longest))), np.uint8)
-    return [pickle.loads(row) for row in _all_gather(padded)]
+    padded = torch.frombuffer(bytearray(data.ljust(int(longest))), dtype=torch.uint8)
+    gathered = np.empty((world.size, len(padded)), np.uint8)
+    torch_compat.all_gather_single(torch.from_numpy(gathered.reshape(-1)), padded, world.group)
+    return [pickle.loads(row.data) for row in gathered]
 
 
 def gather_on_first(purpose: str, value: T, on: World = world) -> list[T]:
@@ -266,7 +270,43 @@ def broadcast_object(purpose: str, value: T, source: int = 0) -> T:
     return value if world.rank == source else pickle.loads(data)
 
 
-def reduce_(tensor: torch.Tensor, op: str = "SUM") -> torch.Tensor:
+def gather_nested(purpose: str, value: Any, device: torch.device) -> list[Any]:
+    """As `gather_objects`, but the tensors in `value` go from device to device, through the default group.
+
+    This rank's entry is `value` itself. The others' tensors are on `device`, without a graph.
+    """
+    if world.size == 1:
+        return [value]
+    pieces: list[Tensor] = []
+
+    def pack(tensor: Tensor) -> Tensor:
+        flat = tensor.detach().reshape(-1).to(device, copy=True, memory_format=torch.contiguous_format)
+        pieces.extend([flat.view(torch.uint8), flat.new_zeros(-flat.nbytes % _ALIGNMENT, dtype=torch.uint8)])
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+    meta_tensors = nested.map_all_tensors(pack, value)
+    everyone = gather_objects(purpose, (meta_tensors, sum(map(len, pieces))))
+    longest = max(length for _, length in everyone)
+    received = torch.empty((world.size, longest), dtype=torch.uint8, device=device)
+    if longest:
+        own = torch.cat([*pieces, received.new_zeros(longest - everyone[world.rank][1])])
+        torch_compat.all_gather_single(received.view(-1), own)
+    rows = zip(everyone, received, strict=True)
+    return [value if rank == world.rank else _unpack(found, row) for rank, ((found, _), row) in enumerate(rows)]
+
+
+def _unpack(meta_tensors: Any, data: Tensor) -> Any:
+    done = 0
+
+    def fill(meta: Tensor) -> Tensor:
+        nonlocal done
+        start, done = done, done + meta.nbytes + -meta.nbytes % _ALIGNMENT
+        return data[start : start + meta.nbytes].view(meta.dtype).view(meta.shape)
+
+    return nested.map_all_tensors(fill, meta_tensors)
+
+
+def reduce_(tensor: Tensor, op: str = "SUM") -> Tensor:
     """All-reduce a host tensor in place. Call `meet` first."""
     if world.size > 1:
         dist.all_reduce(tensor, op=getattr(dist.ReduceOp, op), group=world.group)
@@ -279,7 +319,7 @@ def failing_together(purpose: str, error_type: type[DisttrainError]) -> Iterator
     failure = None
     try:
         yield
-    except Exception as error:
+    except Exception as error:  # Whatever it is, the other ranks must learn of it.
         failure = error
     message = None
     if failure is not None:
@@ -332,7 +372,7 @@ def _place_in_tree(rank: int, size: int) -> tuple[int | None, range]:
 
 
 def _merge_numbers(values: Sequence[float], rules: Sequence[Rule], on: World) -> list[float]:
-    """The first value names the purpose, and becomes NaN if the ranks differ in it."""
+    """Merge one message. Its first value names the purpose, and becomes NaN if the ranks differ in it."""
     own = progress.now
     own.collectives += 1
     own.beats += 1
@@ -369,10 +409,3 @@ def _transfer(move: Callable[..., Any], data: bytes, rank: int, on: World) -> by
     buffer = bytearray(data if length[0] == len(data) else int(length[0]))
     move(torch.frombuffer(buffer, dtype=torch.uint8), rank, group=on.group)
     return buffer
-
-
-def _all_gather(local: np.ndarray) -> np.ndarray:
-    gathered = np.empty((world.size, len(local)), local.dtype)
-    if len(local):
-        torch_compat.all_gather_single(torch.from_numpy(gathered.reshape(-1)), torch.from_numpy(local), world.group)
-    return gathered

@@ -1,7 +1,7 @@
-"""What this rank is doing, and a count that rises while it gets on. The watchdog's threads read both."""
+"""This rank's current phase and its heartbeat, a count that rises with each bit of work. The watchdog reads both."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +20,7 @@ class Progress:
     beats: int = 0
     # It is turned into text only for a message.
     phase: object = "the script"
-    # The states of the engines that are running, outermost first.
+    # The engines that are running, outermost first.
     runs: list[Any] = field(default_factory=list)
     # How many of our own collectives this rank has entered, and how many it is in.
     collectives: int = 0
@@ -28,8 +28,6 @@ class Progress:
     # On the monotonic clock: when a stop signal came, and when the run's time limit is reached.
     signalled_at: float = math.inf
     deadline: float = math.inf
-    # Writes a stall's incident record, and returns where.
-    record_stall: Callable[[dict[str, Any]], object] | None = None
 
 
 now = Progress()
@@ -55,12 +53,12 @@ def during(phase: str) -> Iterator[None]:
 
 
 @contextmanager
-def running(state: Any) -> Iterator[None]:
-    now.runs.append(state)
+def running(engine: Any) -> Iterator[None]:
+    now.runs.append(engine)
     try:
         with during("the start of a run"):
             yield
     finally:
         now.runs.pop()
         if not now.runs:
-            now.deadline, now.record_stall = math.inf, None
+            now.deadline = math.inf

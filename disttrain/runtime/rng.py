@@ -1,17 +1,23 @@
-"""Seeding by position.
+"""Seeding by position, and the settings of torch under which a GPU repeats a run bit for bit.
 
 The global generators are seeded from the run's seed and the place in the run: this batch, that update.
 No draw depends on an earlier one, so layouts agree and a checkpoint needs no generator state.
 """
 
 import hashlib
+import os
 import pickle
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
+from accelerate.state import is_initialized
+
+from disttrain.errors import DisttrainWarning
 
 
 def derive(seed: int, purpose: str, major: int = 0, minor: int = 0) -> int:
@@ -61,3 +67,46 @@ def preserved(device: torch.device) -> Iterator[None]:
         torch.set_rng_state(host_state)
         if module:
             module.set_rng_state(device_state, device)
+
+
+def make_reproducible(*, warn_only: bool = False) -> None:
+    """Switch off TF32 and nondeterministic kernels in this process. Both are faster, so nothing else does this.
+
+    Args:
+        warn_only: Let an operation that has no deterministic kernel warn, instead of raise.
+
+    Example:
+        make_reproducible()
+        trainer.run(train_loader)
+    """
+    if _accelerate_will_allow_tf32():
+        warnings.warn(
+            "The config sets dynamo_backend, for which Accelerate switches TF32 on when it starts. "
+            "Call make_reproducible() after the trainer is created.",
+            DisttrainWarning,
+            stacklevel=2,
+        )
+    _use_full_float32()
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    # That would also write NaN into every torch.empty, which costs a kernel each and changes no right result.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    # Timing picks among deterministic convolutions too, and each of them rounds in its own way.
+    torch.backends.cudnn.benchmark = False
+
+
+def _use_full_float32() -> None:
+    """Compute float32 products in float32: neither in TF32 on a GPU, nor in bf16 on a CPU."""
+    # torch has old and new flags for this, and reading an old one raises unless the new ones agree. So set both,
+    # the old first: they reset some of the new to "none", which inherits whatever a script chose for all of torch.
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    backends: Any = torch.backends  # These modules gain their flags at run time.
+    cudnn, onednn = backends.cudnn, backends.mkldnn
+    for flags in (backends, cudnn, cudnn.conv, cudnn.rnn, onednn, onednn.conv, onednn.rnn):
+        flags.fp32_precision = "ieee"
+
+
+def _accelerate_will_allow_tf32() -> bool:
+    compiles = os.environ.get("ACCELERATE_DYNAMO_BACKEND", "no").lower() != "no"
+    in_float32 = os.environ.get("ACCELERATE_MIXED_PRECISION", "no") == "no"
+    return compiles and in_float32 and not is_initialized() and torch.cuda.is_available()

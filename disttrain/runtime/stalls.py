@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 
 from disttrain.errors import ConfigurationError
@@ -33,7 +33,7 @@ _COMMUNICATING = (
 
 @dataclass(frozen=True)
 class Limits:
-    """In seconds without progress on any rank."""
+    """When a job has stalled and when it ends, in seconds without progress on any rank."""
 
     stall: float = _STALL_SECONDS
     timeout: float = math.inf
@@ -63,7 +63,7 @@ def _seconds_in(name: str) -> float | None:
 
 
 def group_timeout() -> timedelta | None:
-    """What the process groups need in order to outlast the time-out, if that is more than their default."""
+    """Return the time-out that the process groups need in order to outlast ours, if above their default."""
     seconds = min((_seconds_in(TIMEOUT_VARIABLE) or 0) + _LEAD_SECONDS, _LONGEST_SECONDS)
     return timedelta(seconds=seconds) if seconds > comm.TIMEOUT.total_seconds() else None
 
@@ -73,6 +73,7 @@ class Status:
     """One rank, as its watchdog sees it."""
 
     rank: int
+    # The seconds since any rank has made progress, as far as this one knows.
     idle: float
     phase: str
     update: int | None
@@ -92,7 +93,9 @@ class Status:
         runs, phase = list(own.runs), str(own.phase)
         update = epoch = None
         if runs:
-            update, epoch = runs[0].iteration + (phase == progress.READING and len(runs) == 1), runs[0].epoch
+            update, epoch = runs[0].state.iteration, runs[0].state.epoch
+            if phase == progress.READING and len(runs) == 1:
+                update += 1  # The counter rises only once the data has been read.
         phase += " of an inner run, such as an evaluation" if len(runs) > 1 else ""
         status = cls(comm.world.rank, idle, phase, update, epoch, clock - own.signalled_at, clock >= own.deadline)
         status.may_wait = own.waiting > 0 or (own.phase in _COMMUNICATING and process_group.counts_launches())
@@ -106,7 +109,7 @@ class Status:
 
 
 def _stacks() -> str:
-    """Without the source lines, which may lie on the very disk that has stalled."""
+    """Format all threads' stacks, without the source lines, which may lie on the very disk that has stalled."""
     frames, lines = sys._current_frames(), []
     for thread in threading.enumerate():
         if thread.ident in frames and not thread.name.startswith(("disttrain-watchdog", "disttrain-lease")):
@@ -117,6 +120,7 @@ def _stacks() -> str:
 
 
 def why_to_end(limits: Limits, statuses: list[Status], some_wait: bool) -> str | None:
+    """Return the reason to end a job without a save, if there is one."""
     idle, signalled = min(status.idle for status in statuses), max(status.signalled for status in statuses)
     # Syncing a large file shows no progress.
     is_saving = any(status.phase == progress.SAVING for status in statuses)
@@ -135,14 +139,15 @@ class StallVerdict:
     # None if the job makes progress.
     message: str | None
     ends: bool
-    # For the incident record, which the lowest rank that answers writes.
-    record: dict[str, object]
-    writer: int
-    silent: list[int]
+    # The lowest rank that answers. It prints the message and writes the incident record.
+    reporter: int
+    record: dict[str, object] = field(default_factory=dict)
+    # The processes of the ranks that do not answer, and so cannot end themselves.
+    to_kill: list[object] = field(default_factory=list)
 
 
 def judge(limits: Limits, statuses: list[Status], size: int, store_answers: bool = True) -> StallVerdict:
-    """`statuses` are those of the ranks that answered, in order."""
+    """Decide whether the job has stalled, on which rank, and whether it ends. `statuses` are in rank order."""
     idle, answered = min(status.idle for status in statuses), {status.rank for status in statuses}
     silent = [rank for rank in range(size) if rank not in answered and store_answers]
     fewest = min(status.collectives for status in statuses)
@@ -152,7 +157,7 @@ def judge(limits: Limits, statuses: list[Status], size: int, store_answers: bool
     some_wait = bool(waiting) or len(statuses) < size or may_hang
     reason = why_to_end(limits, statuses, some_wait)
     if idle < limits.stall and reason is None:
-        return StallVerdict(idle, None, False, {}, statuses[0].rank, [])
+        return StallVerdict(idle, None, False, statuses[0].rank)
     culprits = [] if silent else behind[:_MOST_CULPRITS]
     if not store_answers:
         what = (
@@ -191,7 +196,7 @@ def judge(limits: Limits, statuses: list[Status], size: int, store_answers: bool
     record: dict[str, object] = {"iteration": shown.update or 0, "epoch": shown.epoch or 0, "message": summary}
     record |= {"stage": shown.phase, "rank": ranks[0] if ranks else None, "ranks": ranks, "seconds": round(idle, 1)}
     record |= {"ended": reason is not None, "stacks": stacks.lstrip()}
-    return StallVerdict(idle, summary + stacks, reason is not None, record, statuses[0].rank, silent)
+    return StallVerdict(idle, summary + stacks, reason is not None, statuses[0].rank, record)
 
 
 def _ranks(ranks: list[int]) -> str:

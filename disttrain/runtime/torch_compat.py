@@ -7,6 +7,8 @@ import functools
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -119,16 +121,34 @@ def refuse_shared_rates(optimizer: Optimizer) -> None:
 # Warnings that a user can do nothing about
 
 
-def silence_checkpoint_writer() -> None:
-    """Older writers use a deprecated method. A save may run in a thread, where a filter cannot be taken back."""
-    if release() < (2, 11):
-        warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=r"torch\.distributed\.checkpoint")
+@contextmanager
+def silencing_checkpoint_writer() -> Iterator[None]:
+    """Hide the warning that older writers give because they use a deprecated method."""
+    with _ignoring("TypedStorage is deprecated", fixed_in=(2, 11), module=r"torch\.distributed\.checkpoint"):
+        yield
 
 
-def silence_profiler() -> None:
-    """Some releases warn of losing the events of earlier cycles, also when there is only one."""
-    if release() < (2, 13):
-        warnings.filterwarnings("ignore", "Warning: Profiler clears events")
+@contextmanager
+def silencing_profiler() -> Iterator[None]:
+    """Hide the warning of losing earlier cycles' events, which some releases give also when there is only one."""
+    with _ignoring("Warning: Profiler clears events", fixed_in=(2, 13)):
+        yield
+
+
+@contextmanager
+def _ignoring(message: str, fixed_in: tuple[int, int], module: str = "") -> Iterator[None]:
+    """Add a filter, and take out that one alone. `catch_warnings` would also undo what other threads add meanwhile."""
+    if release() >= fixed_in:
+        yield
+        return
+    filters: Any = warnings.filters
+    warnings.filterwarnings("ignore", message, module=module)
+    added = filters[0]
+    try:
+        yield
+    finally:
+        with suppress(ValueError):
+            filters.remove(added)
 
 
 # Counting FLOPs

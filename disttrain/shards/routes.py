@@ -48,7 +48,7 @@ class Routes:
     ) -> None:
         self._specs, self._dtypes, self._owners = {spec.name: spec for spec in specs}, dtypes, owners
         local = [number for spec in specs for number in (spec.start, spec.length, spec.owned)]
-        table = np.array(comm.exchange("find the tensors' shards", local), np.int64)
+        table = np.array(comm.gather_objects("find the tensors' shards", local), np.int64)
         table = table.reshape(comm.world.size, len(specs), 3)
         loads, rank = {}, comm.world.rank
         # For this rank's own tensors: each rank's start, its length, and whether it is the one to send that part.

@@ -25,8 +25,8 @@ from disttrain.losses.terms import TOTAL
 from disttrain.models.snapshot import Snapshot
 from disttrain.runtime import comm, rng
 from disttrain.runtime.checks import Checks
+from disttrain.runtime.comm import gather_nested
 from disttrain.runtime.devices import read_together
-from disttrain.runtime.gathering import gather_nested
 from disttrain.supervised.dry_run import with_copies
 from disttrain.supervised.reduction import LossContext, MeanLoss, Outcome
 

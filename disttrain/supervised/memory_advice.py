@@ -4,7 +4,7 @@ from disttrain import nested
 from disttrain.backends import DistributedModel
 from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.runtime import progress
-from disttrain.runtime.out_of_memory import shapes_in
+from disttrain.runtime.devices import shapes_in
 from disttrain.wording import counted
 
 FOR_CREATING = (

@@ -138,8 +138,7 @@ class SideEffects:
         """Whether all ranks' backward passes reached the same parameters."""
         if checksums_agree or not self._before[0]:
             return checksums_agree
-        rows = comm.exchange("compare the used parameters", [self._backend.usage_checksum()])
-        return all(row == rows[0] for row in rows)
+        return comm.all_equal("compare the used parameters", self._backend.usage_checksum())
 
     def keep(self, checksums_agree: bool) -> None:
         """Make the buffers of all ranks equal, once the optimizers have stepped."""

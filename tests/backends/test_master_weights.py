@@ -11,7 +11,7 @@ from torch import nn
 from disttrain import CheckpointError, ConfigurationError, Events, create_supervised_trainer, empty_weights, predict
 from disttrain.checkpoint import export_pretrained, export_weights
 from disttrain.handlers import Checkpoint, EMAHandler
-from disttrain.runtime import capacity
+from disttrain.runtime import devices
 from tests.architectures import ARCHITECTURES
 from tests.launching import ROOT
 from tests.layouts import BF16, CPU, DDP, FSDP, FSDP1, MAIN_DEVICES, SHIPPED, ZERO2, ZERO3
@@ -146,7 +146,7 @@ def test_fp16_gets_a_loss_scale_that_no_other_trainer_sees(ranks):
 def test_masters_that_cannot_fit_stop_the_start(ranks):
     model = Net().bfloat16()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(ConfigurationError, match="master_weights=False"):
-        patch.setattr(capacity, "memory_of", lambda device: 1000)
+        patch.setattr(devices, "memory_of", lambda device: 1000)
         create_supervised_trainer(model, adamw(model), LOSS)
     assert model.head.weight.dtype == torch.bfloat16
 

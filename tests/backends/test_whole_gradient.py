@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from disttrain import Events, create_supervised_trainer
-from disttrain.runtime import capacity
+from disttrain.runtime import devices
 from tests.layouts import DDP, FSDP, FSDP1, HSDP, ZERO3
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, reference_run, sgd, update_error, weights_of, windows_of
@@ -27,7 +27,7 @@ def test_only_a_gradient_that_would_not_fit_is_reduced_after_every_batch(ranks, 
     if ranks.layout == FSDP:
         trainer.add_event_handler(Events.BACKWARD_COMPLETED, lambda: reduced.append(model.head.weight.grad is not None))
     # Only the last rank is short of memory, and all must follow it.
-    with patch.object(capacity, "memory_of", lambda device: memory if ranks.rank == ranks.size - 1 else None):
+    with patch.object(devices, "memory_of", lambda device: memory if ranks.rank == ranks.size - 1 else None):
         trainer.run(loader_of(x, y))
     switched = "sdp" in ranks.layout.config and memory == 2_000 and setting is False
     assert ('sync_each_batch="never" forbids this' in ranks.stdout.getvalue()) == (switched and ranks.rank == 0)
@@ -36,9 +36,9 @@ def test_only_a_gradient_that_would_not_fit_is_reduced_after_every_batch(ranks, 
 
 
 def test_ranks_on_the_cpu_share_the_containers_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(capacity, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    monkeypatch.setattr(devices, "_CONTAINER_LIMIT", tmp_path / "memory.max")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     (tmp_path / "memory.max").write_text("max\n")
-    assert capacity.memory_of(torch.device("cpu")) == pytest.approx(capacity.psutil.virtual_memory().total / 4)
+    assert devices.memory_of(torch.device("cpu")) == pytest.approx(devices.psutil.virtual_memory().total / 4)
     (tmp_path / "memory.max").write_text("4000\n")
-    assert capacity.memory_of(torch.device("cpu")) == 1000
+    assert devices.memory_of(torch.device("cpu")) == 1000

@@ -4,7 +4,6 @@ import io
 import time
 import weakref
 from contextlib import suppress
-from datetime import timedelta
 
 import ignite.engine as ignite
 import pytest
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader
 
 import disttrain
 from disttrain import CheckpointError, ConfigurationError, Engine, Events, RankMismatchError, create_supervised_trainer
-from disttrain.engine import failures
+from disttrain.engine import controls
 from disttrain.handlers import Checkpoint
 from disttrain.metrics import Average
 from disttrain.runtime import comm
@@ -325,7 +324,7 @@ def test_a_handler_that_raises_on_one_rank_ends_all(ranks):
 
 
 def raises_on_rank_1(event, saves):
-    failures.PATIENCE = timedelta(seconds=0.5)
+    controls.EXCEPTION_SECONDS = 0.5
     disttrain.create_accelerator()
     trainer = failing_trainer(comm.world.rank == 1, Events[event])
 

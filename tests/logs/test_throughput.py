@@ -13,7 +13,7 @@ from disttrain.logs import tags
 from disttrain.logs.probes.attempts import Attempts
 from disttrain.logs.probes.throughput import FlopCounter
 from disttrain.runtime import torch_compat
-from disttrain.runtime.capacity import peak_flops_by_name
+from disttrain.runtime.devices import peak_flops_by_name
 from tests.architectures import ARCHITECTURES, VOCABULARY
 from tests.event_logs import Log, read_log
 from tests.layouts import CPU, DDP, FSDP, FSDP1, ONE_SIM, SIM, ZERO2, ZERO3

@@ -48,7 +48,7 @@ def numbers_merge_by_their_rules(rank):
     for length in (31, 32, 100):
         assert comm.merge("test", [rank * n for n in range(length)], [sum] * length) == [21 * n for n in range(length)]
     rounded = comm.merge("test", [0.1 * 3**rank], [sum])
-    assert comm.exchange("test", [rank, *rounded]) == [[other, *rounded] for other in range(RANKS)]
+    assert comm.gather_objects("test", [rank, *rounded]) == [[other, *rounded] for other in range(RANKS)]
 
 
 def objects_keep_the_order_of_the_ranks(rank):

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from accelerate import ParallelismConfig
 
 from disttrain import ConfigurationError, create_accelerator
-from disttrain.runtime import hardware, network
-from disttrain.runtime.hardware import DeviceInfo
+from disttrain.runtime import preflight
+from disttrain.runtime.preflight import DeviceInfo
 from tests.scripts.exact_run import train_exactly
 from tests.starting import launch
 
@@ -69,8 +69,8 @@ def test_deepspeed_s_fp16_on_a_cpu_without_it():
 
 def test_ranks_that_are_each_shown_only_their_own_gpu_do_not_share_it():
     device_infos = [DeviceInfo("a", "cuda", 0, f"GPU-{rank}", 1) for rank in range(8)]
-    hardware.check_devices(device_infos, may_share=False)
-    assert hardware.idle_gpus(device_infos) is None
+    preflight.check_devices(device_infos, may_share=False)
+    assert preflight.idle_gpus(device_infos) is None
 
 
 def test_one_machine_of_several_lacks_a_gpu():
@@ -78,7 +78,7 @@ def test_one_machine_of_several_lacks_a_gpu():
         DeviceInfo(host, "cuda", rank % gpus, "", gpus) for host, gpus in [("a", 8), ("b", 7)] for rank in range(8)
     ]
     with pytest.raises(ConfigurationError, match=r"b runs 8 ranks on 7 GPUs.*--num_processes 14"):
-        hardware.check_devices(device_infos, may_share=False)
+        preflight.check_devices(device_infos, may_share=False)
 
 
 LOOPBACK = next(name for name in psutil.net_if_addrs() if name in ("lo", "lo0"))
@@ -95,4 +95,4 @@ def test_an_interface_that_one_machine_lacks():
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.0.1.1", "localhost", "::1", "", None])
 def test_loopback_is_no_route_to_another_machine(host):
-    assert network.address_towards(host) is None
+    assert preflight.address_towards(host) is None

@@ -67,10 +67,10 @@ def test_ranks_without_a_launcher_and_with_nccl_s_syntax(machines):
 
 CHOOSE = """
 import json, os, sys
-from disttrain.runtime import network
+from disttrain.runtime import preflight
 for setting in sys.argv[2:]:
     os.environ["GLOO_SOCKET_IFNAME"] = setting
-    network.choose_interface(network.address_towards("machine0"), [None, sys.argv[1]])
+    preflight.choose_interface(preflight.address_towards("machine0"), [None, sys.argv[1]])
     print(json.dumps(os.environ["GLOO_SOCKET_IFNAME"]))
 """
 

@@ -25,7 +25,7 @@ from disttrain.backends.model import ON_META_DEVICE, DistributedModel, LossFn, M
 from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.optimizers import trainers_optimizers
 from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError
-from disttrain.runtime import capacity, comm
+from disttrain.runtime import comm, devices
 from disttrain.runtime.checks import Checks, is_due
 
 # The windows in which a pass is checked for edits of the weights. The check reads from the device.
@@ -227,7 +227,7 @@ class Fsdp(DistributedModel):
             for shard in self.weights()
             if shard.data is not None and shard.data.device.type == self.device.type
         )
-        memory = capacity.memory_of(self.device)
+        memory = devices.memory_of(self.device)
         (room,) = comm.merge("look at the memory", [math.inf if memory is None else memory - held], [min])
         # The activations and the gathered weights need the other half.
         if comm.world.size == 1 or whole <= room / 2:

@@ -99,7 +99,7 @@ class Edits:
             master = master.to(model.device, non_blocking=not model.is_cpu)
             differences.append(_differ(model, master.to(model.dtype)))
         first = next((index for index, odd in enumerate(read_together(differences)) if odd), len(names))
-        first = int(min(row[0] for row in comm.exchange("compare the master weights", [first])))
+        first = int(comm.merge("compare the master weights", [first], [min])[0])
         if first < len(names):
             backend.checks.stop(
                 "weight_edits",

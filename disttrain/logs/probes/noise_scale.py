@@ -96,8 +96,8 @@ class NoiseScaleHandler(Probe):
         parts = [(shares[position], norms) for position, (_, norms) in self._batches.items() if shares[position]]
         read = iter(read_together([norm for _, norms in parts for norm in norms]))
         local = sum(sum((next(read) * factor) ** 2 for _ in norms) / share for share, norms in parts)
-        rows = comm.exchange("measure the noise scale", [local, len(parts), self._arrives_in_parts])
-        weighted_squares, batches, in_parts = map(sum, zip(*rows, strict=True))
+        own = [local, len(parts), self._arrives_in_parts]
+        weighted_squares, batches, in_parts = comm.merge("measure the noise scale", own, [sum] * 3)
         if in_parts:
             raise ConfigurationError(
                 "NoiseScaleHandler needs each batch's whole gradient, but a parameter's arrives in parts. That "

@@ -20,7 +20,7 @@ from disttrain.logs.probes.throughput import FlopCounter, Throughput
 from disttrain.logs.probes.waiting import Waiting
 from disttrain.logs.record import Record
 from disttrain.runtime import comm, torch_compat
-from disttrain.runtime.capacity import peak_flops_of
+from disttrain.runtime.devices import peak_flops_of
 from disttrain.shards.norms import clip_factor
 from disttrain.supervised import Trainer
 
@@ -165,7 +165,7 @@ class TrainingSignals:
 
     def _since_the_last_summary(self) -> dict[str, float]:
         local = [self._seconds, self._waited, self._memory.take(math.inf, peak_memory, self._trainer.backend.device)]
-        seconds, waited, memory = map(max, zip(*comm.exchange("log the speed", local), strict=True))
+        seconds, waited, memory = comm.merge("log the speed", local, [max] * 3)
         scalars = {tags.PEAK_MEMORY: memory / 2**20} if memory < math.inf else {}
         if self._updates:
             scalars[tags.SAMPLES_PER_SECOND] = self._samples / seconds

@@ -91,7 +91,7 @@ class Waiting:
         own = [self._window.waited_seconds, *seconds]
         least = comm.merge("log the ranks' waiting", own, [min] * len(own))
         computed = sum(self._total([whole]) - self._total(stretches) for whole, stretches in self._forwards)
-        rows = comm.exchange("find the slowest rank", [sum(own) - sum(least), computed])
+        rows = comm.gather_objects("find the slowest rank", [sum(own) - sum(least), computed])
         if any(math.isnan(sum(row)) for row in rows):
             return {}
         longest = max(row[1] for row in rows)
