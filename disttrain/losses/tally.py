@@ -44,6 +44,8 @@ class Tally:
     # Whether some rank has a handler of the user's that sees each batch, and any that sees the gradient.
     is_watched: bool = False
     may_be_edited: bool = False
+    # Whether some rank's first pass gave the loss zeros in place of outputs.
+    used_zeros: bool = False
     # Whether a stranger's loss is infinite.
     has_infinity: bool = False
     # What handlers have added to the loss.
@@ -66,6 +68,7 @@ class Tally:
             merged.strangers = sorted(merged.strangers + part.strangers)[:2]
             merged.is_watched |= part.is_watched
             merged.may_be_edited |= part.may_be_edited
+            merged.used_zeros |= part.used_zeros
             merged.has_infinity |= part.has_infinity
             merged.added += part.added
         return merged

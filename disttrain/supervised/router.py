@@ -23,6 +23,7 @@ from disttrain.supervised.examiner import shared
 from disttrain.supervised.gradient_cache import NOT_REPEATED, JoinedLoss
 from disttrain.supervised.objective import WholeBatchCounter
 from disttrain.supervised.reduction import NO_GRADIENT, LossContext, MeanLoss, Outcome
+from disttrain.supervised.stand_ins import StandIns
 from disttrain.supervised.summed_loss import SummedLoss
 
 # After a guess has failed, this many windows in a row must have borne it out before it is used again.
@@ -57,7 +58,7 @@ class Router(Part):
     def forget(self) -> None:
         """For new data, or a new run."""
         self.plan: Plan | None = None
-        self._gave_up = False
+        self._gave_up, self._stand_ins = False, StandIns(self._examiner)
         self._windows = 0
         # On rank 0, an earlier batch that computed the formula.
         self._ordinary: MicroBatch | None = None
@@ -102,7 +103,7 @@ class Router(Part):
             return JoinedLoss(context, plan.joining, self._checks, bool(self._examples), self._tolerance)
         if plan is None or window.global_batches == 1:
             return MeanLoss(context)
-        return SummedLoss(context, plan, self._tolerance, self._surveys > 0, known)
+        return SummedLoss(context, plan, self._tolerance, self._surveys > 0, self._stand_ins, known)
 
     @property
     def _tolerance(self) -> float:
@@ -151,7 +152,7 @@ class Router(Part):
                 self._surveys = _SURVEYS if reduction.factor_of_the_guess() is None else self._surveys - 1
             if self._examples and (first := window.local_batches[0]).weight and not comm.world.rank:
                 self._ordinary = dataclasses.replace(first, batch=None)
-            if self._surveys > 1:
+            if self._surveys > 1 and not self._stand_ins.save_the_pass:
                 cause = (
                     "a handler sees each batch" if reduction.tally.is_watched else "the loss has several denominators"
                 )

@@ -21,6 +21,7 @@ from disttrain.runtime import comm
 from disttrain.runtime.devices import read_flat
 from disttrain.supervised.dry_run import with_copies
 from disttrain.supervised.reduction import LossContext, MeanLoss, Outcome
+from disttrain.supervised.stand_ins import StandIns
 
 # A batch without a part in the first denominator may have one in another, which a handler's factor must reach.
 _NO_WEIGHT = 2.0**-40
@@ -42,12 +43,18 @@ class SummedLoss(MeanLoss):
     settles = True
 
     def __init__(
-        self, context: LossContext, plan: Plan, tolerance: float, surveys: bool, known: Tally | None = None
+        self,
+        context: LossContext,
+        plan: Plan,
+        tolerance: float,
+        surveys: bool,
+        stand_ins: StandIns,
+        known: Tally | None = None,
     ) -> None:
         super().__init__(context)
         assert plan.formula is not None
         self._plan, self._formula, self._tolerance = plan, plan.formula, tolerance
-        self.surveys, self._known = surveys, known
+        self.surveys, self._stand_ins, self._known = surveys, stand_ins, known
         self.tally = Tally()
 
     def first_pass(self, loop: Loop, window: Window) -> Outcome:
@@ -60,7 +67,7 @@ class SummedLoss(MeanLoss):
         self._strange_losses: list[Tensor] = []
         self._surveyed: Tally | None = None
         self._counts: dict[int, np.ndarray] = {}
-        self._shows_the_window = False
+        self._shows_the_window = self._used_zeros = False
         if self._known is not None:
             self._assume(self._known)
         elif self.surveys:
@@ -75,7 +82,13 @@ class SummedLoss(MeanLoss):
         return Outcome()
 
     def _survey(self, micro: MicroBatch) -> None:
-        self._note(micro, self.examiner.trace(micro, self._plan.traces_model))
+        # A handler is shown the window's loss, and synchronised BatchNorm needs all ranks in each pass.
+        if self._plan.traces_model or self._is_watched or self.side_effects.norms.modules:
+            self._note(micro, self.examiner.trace(micro, self._plan.traces_model))
+        else:
+            trace, is_on_zeros = self._stand_ins.trace(micro, self._formula)
+            self._used_zeros |= is_on_zeros
+            self._note(micro, trace)
 
     def _note(self, micro: MicroBatch, trace: Trace) -> _Entry | None:
         if micro.is_filler or self._formula.is_empty(trace):
@@ -167,7 +180,7 @@ class SummedLoss(MeanLoss):
 
     def _tally_of(self, read: Sequence[np.ndarray]) -> Tally:
         formula, entries = self._formula, self._entries
-        tally = Tally(strangers=sorted(self._strangers)[:2], is_watched=self._is_watched)
+        tally = Tally(strangers=sorted(self._strangers)[:2], is_watched=self._is_watched, used_zeros=self._used_zeros)
         for entry, numbers in zip(entries, read_rows(formula, [entry.row for entry in entries], read), strict=True):
             guess = np.where(formula.adds, formula.flatten(entry.guess), 0.0)
             tally.add(formula, entry.row, numbers, entry.position, guess.tobytes())
@@ -200,7 +213,9 @@ class SummedLoss(MeanLoss):
             factor = None
         else:
             factor = tally.factor(formula, known.sums, known.batches, self._tolerance)
-            factor = None if tally.is_watched and factor != 1 else factor
+            if tally.used_zeros and factor != 1:
+                self._stand_ins.will_do[formula.signature] = False
+            factor = None if (tally.is_watched or tally.used_zeros) and factor != 1 else factor
         terms = tally.terms(formula)
         return Outcome(factor, terms | {TOTAL: terms[TOTAL] + tally.added}, may_be_edited=tally.may_be_edited)
 

@@ -455,11 +455,45 @@ def test_a_loss_inside_activation_checkpointing():
     check_samples(Net(), checkpointed, list(zip(X, ZEROS, strict=True)))
 
 
-@pytest.mark.parametrize(("loss", "says"), [(ignoring, None), (dice, "count_fn"), (info_nce, "without accumulation")])
+@pytest.mark.parametrize(
+    ("loss", "says"),
+    [(ignoring, None), (two_denominators, None), (dice, "count_fn"), (info_nce, "without accumulation")],
+)
 def test_one_line_says_when_a_loss_costs_a_second_pass(loss, says, capsys):
     check_against_reference(Net(), (X, ZEROS), loss_fn=loss)
     lines = [line for line in capsys.readouterr().out.splitlines() if "forward a second time" in line]
     assert len(lines) == bool(says) and all(says in line for line in lines)
+
+
+def of_the_confident(o, y):
+    """At first the mask keeps every position, as it does for zeros."""
+    kept = o.amax(1) < 0.9
+    return ignoring(o, y) + (F.cross_entropy(o, y, reduction="none") * kept).sum() / kept.sum()
+
+
+@pytest.mark.parametrize(("loss", "passes"), [(two_denominators, 4), (dice, 7)])
+def test_denominators_that_count_targets_cost_no_second_pass(loss, passes):
+    model, calls = Net(), []
+    trainer = create_supervised_trainer(model, sgd(model), loss, gradient_accumulation_steps=4)
+    trainer.add_event_handler(Events.ITERATION_STARTED, calls.clear)
+    model.register_forward_hook(lambda *_: calls.append(1))
+    trainer.run(loader_of(X, ZEROS, 3), max_iters=3)
+    assert len(calls) == passes
+
+
+@on_ranks([CPU, DDP, ZERO2])
+def test_a_denominator_that_comes_to_depend_on_the_outputs(ranks):
+    model, shares = Net(), []
+
+    def loss_of(model, window):
+        shares.append((model(window[0]).amax(1) < 0.9).double().mean().item())
+        return of_the_confident(model(window[0]), window[1])
+
+    x, y = X[:48].repeat(2, 1, 1), ZEROS[:48].repeat(2, 1)
+    x[48:] *= 8
+    expected = plain_run(model, loss_of, list(zip(x.double().split(12), y.split(12), strict=True)))
+    assert shares[0] == shares[1] == 1 > shares[-1]
+    check(model, of_the_confident, loader_of(x, y, 2), expected, 6)
 
 
 def test_outputs_that_are_too_large_to_join_stop_the_run(monkeypatch):
