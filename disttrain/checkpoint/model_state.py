@@ -11,7 +11,7 @@ from disttrain.backends import DistributedModel, state_dicts
 from disttrain.checkpoint import frozen_checksums, pretrained, serialization
 from disttrain.checkpoint.part import Contents, Part, require_serializable
 from disttrain.checkpoint.reading import Stored
-from disttrain.checkpoint.weights import SavedWeights
+from disttrain.checkpoint.weights import SavedWeights, names_behind
 from disttrain.errors import CheckpointError
 from disttrain.models.buffers import is_sparse
 from disttrain.runtime import comm
@@ -188,24 +188,12 @@ def _describe_state_dict(backend: DistributedModel) -> dict[str, Any]:
 def _run_state_dict(backend: DistributedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
     """Return its "keys". Each is either among the "sources", with the name of a tensor, or among the "values"."""
     tensors = weights | backend.info.buffers()
-    storages = {name: tensor.untyped_storage() for name, tensor in tensors.items() if not is_sparse(tensor)}
-    names = {_identity(tensors[name]): name for name in storages}
-    keys, sources, values = [], {}, {}
-    for key, value in state_dicts.state_dict_from(backend.info, tensors).items():
+    state = state_dicts.state_dict_from(backend.info, tensors)
+    sources, values = names_behind(state, tensors), {}
+    for key, value in state.items():
         if isinstance(value, Tensor) and is_sparse(value):
-            if key not in tensors:
-                continue
-            sources[key] = key
-        elif isinstance(value, Tensor) and _identity(value) in names:
-            sources[key] = names[_identity(value)]
-        elif isinstance(value, Tensor) or serialization.is_serializable(value):
+            if key in tensors:
+                sources[key] = key
+        elif key not in sources and (isinstance(value, Tensor) or serialization.is_serializable(value)):
             values[key] = value
-        else:
-            continue
-        keys.append(key)
-    return {"keys": keys, "sources": sources, "values": values}
-
-
-def _identity(tensor: Tensor) -> tuple[Any, ...]:
-    """Equal for a tensor and its `detach()`, while its storage object is held."""
-    return id(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return {"keys": [key for key in state if key in sources or key in values], "sources": sources, "values": values}

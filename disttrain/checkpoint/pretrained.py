@@ -15,6 +15,7 @@ from torch import Tensor
 
 from disttrain.backends import state_dicts
 from disttrain.backends.model_info import ModelInfo, uncompiled
+from disttrain.checkpoint.weights import names_behind
 from disttrain.errors import CheckpointError
 from disttrain.models.pretrained import is_peft, is_pretrained
 from disttrain.runtime import comm
@@ -35,18 +36,12 @@ def describe(info: ModelInfo, weights: Mapping[str, Tensor]) -> dict[str, Any]:
     with state_dicts.holding(info, tensors):
         state = model.state_dict()
         files, saved = _of_adapters(model, state) if is_peft(model) else _of_model(model, state)
-    # The storages are held, so that their identities last.
-    storages = {name: tensor.untyped_storage() for name, tensor in tensors.items()}
-    names = {id(storage): name for name, storage in storages.items()}
-    keys = {}
-    for key, value in saved.items():
-        name = names.get(id(value.untyped_storage())) if isinstance(value, Tensor) else None
-        if name is None or value.shape != tensors[name].shape:
-            raise CheckpointError(
-                f"The model computes {key} as it is saved. Use model.save_pretrained(folder, "
-                "state_dict=trainer.full_state_dict())."
-            )
-        keys[key] = name
+    keys = names_behind(saved, tensors)
+    if computed := [key for key in saved if key not in keys]:
+        raise CheckpointError(
+            f"The model computes {computed[0]} as it is saved. Use model.save_pretrained(folder, "
+            "state_dict=trainer.full_state_dict())."
+        )
     trainable = [name for name, parameter in info.parameters().items() if parameter.requires_grad]
     if is_peft(model) and (lost := [name for name in trainable if name not in keys.values()]):
         raise CheckpointError(

@@ -1,4 +1,4 @@
-"""Reads a model's weights from a checkpoint: for a resume, `load_weights`, `weights=` and the exports."""
+"""Reads a model's weights from a checkpoint, for a resume, `load_weights`, `weights=` and the exports."""
 
 import os
 from collections.abc import Mapping
@@ -14,6 +14,7 @@ from disttrain.checkpoint import frozen_checksums
 from disttrain.checkpoint.reading import Stored, find, open_checkpoint
 from disttrain.checkpoint.source import TensorSource
 from disttrain.errors import CheckpointError, ConfigurationError
+from disttrain.models.buffers import is_sparse
 from disttrain.paths import location
 from disttrain.runtime import comm, private_names
 from disttrain.shards import Shard, whole_shard
@@ -146,6 +147,21 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
     if backend is not None:
         backend.weights_changed()
     comm.announce(f"loaded the {kind_of_weights(ema)} of {stored.path}")
+
+
+def names_behind(state: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    """For each entry of a state dict that is one of the dense `tensors` unchanged, return that tensor's name."""
+
+    def identities(values: Mapping[str, Any]) -> dict[str, tuple[Any, ...]]:
+        # A tensor and its `detach()` have the same storage object, also on the meta device.
+        return {
+            key: (value.untyped_storage(), value.storage_offset(), value.shape, value.stride(), value.dtype)
+            for key, value in values.items()
+            if isinstance(value, Tensor) and not is_sparse(value)
+        }
+
+    names = {identity: name for name, identity in identities(tensors).items()}
+    return {key: names[identity] for key, identity in identities(state).items() if identity in names}
 
 
 def kind_of_weights(ema: bool | str) -> str:

@@ -90,7 +90,7 @@ def register(engine: Engine, optimizers: Sequence[Optimizer], known: Sequence[An
     if any(other != described for other in everyone):
         _note_unsaved(engine, f"Only some ranks' handlers use the scheduler {max(everyone, key=len)[0][0]}, {_ADVICE}")
     elif odd := [name for name, can_be_saved in described if not can_be_saved]:
-        _note_unsaved(engine, f"A handler uses the scheduler {odd[0]}, whose state is no plain data, {_ADVICE}")
+        _note_unsaved(engine, f"A handler uses the scheduler {odd[0]}, whose state is not just data, {_ADVICE}")
     elif found:
         engine.stateful[NAME] = earlier if earlier is not None and earlier.schedulers == found else _Schedulers(found)
     return found

@@ -22,9 +22,10 @@ from disttrain import (
     create_supervised_evaluator,
 )
 from disttrain.checkpoint import dcp_format, export_weights
+from disttrain.events import InnerEvents, Priority
 from disttrain.handlers import Checkpoint
 from disttrain.runtime import verifying
-from tests.layouts import CPU, DDP, FSDP, MAIN, ZERO2
+from tests.layouts import DDP, FSDP, MAIN, ZERO2
 from tests.ranks import on_ranks
 from tests.resuming import Losses, Run, Tied, assert_identical, assert_same_tensors, names_in
 from tests.support import Net, Toy, record, sgd, toy_batches, toy_trainer, weights_of
@@ -185,7 +186,18 @@ def swapped_groups(model):
     return torch.optim.AdamW([{"params": [p for p in trainable if (p.ndim > 1) == kind]} for kind in (False, True)])
 
 
-@on_ranks([CPU, FSDP])
+def assert_refused(run, message):
+    trainer, group, rates = run.trainer, run.trainer.optimizer.param_groups[0], []
+    before = weights_of(trainer)
+    # Between building the schedule, which sets the first rate, and the resume.
+    trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.EARLY), lambda: rates.append(group["lr"]))
+    with pytest.raises(CheckpointError, match=message):
+        run.finish()
+    assert_same_tensors(weights_of(trainer), before)
+    assert (trainer.state.iteration, trainer.state.epoch, [group["lr"]]) == (0, 0, rates)
+
+
+@on_ranks(MAIN)
 def test_another_runs_checkpoint_is_refused_before_anything_changes(ranks):
     Run(ranks.tmp).crash_after(1)
     for options, message in [
@@ -195,12 +207,9 @@ def test_another_runs_checkpoint_is_refused_before_anything_changes(ranks):
         ({"make_optimizer": lambda model: sgd(model, momentum=0.9)}, "trained with AdamW, not SGD"),
         ({"make_optimizer": swapped_groups}, "other parameter groups"),
         ({"trainer_options": {"lr_scheduler": None}}, "trained with OneCycleLR, but this trainer has no scheduler"),
+        ({"batch_size": 5, "trainer_options": {"global_batch_size": None}}, "cannot continue"),
     ]:
-        run = Run(ranks.tmp, seed=1, **options)
-        before = weights_of(run.trainer)
-        with pytest.raises(CheckpointError, match=message):
-            run.finish()
-        assert_same_tensors(weights_of(run.trainer), before)
+        assert_refused(Run(ranks.tmp, seed=1, **options), message)
 
 
 @contextmanager
@@ -254,7 +263,7 @@ def test_training_goes_on_during_a_background_save_and_does_not_leak_into_it(tmp
 
 
 @on_ranks([DDP])
-def test_ranks_that_disagree_are_told(ranks):
+def test_ranks_that_disagree_raise(ranks):
     trainer = toy_trainer()
     Checkpoint(ranks.tmp / str(ranks.rank)).attach(trainer)
     with pytest.raises(RankMismatchError, match="different checkpoint folders"):

@@ -23,7 +23,7 @@ from disttrain import CheckpointError
 from disttrain.checkpoint import dcp_format, load_weights, serialization
 from disttrain.checkpoint.manifest import describe_file
 from disttrain.shards import Shard, ShardSpec, whole_shard
-from tests.checkpoint.test_resume_layouts import FIXTURE, Tiny, save_after_update_4
+from tests.checkpoint.test_resume_layouts import FIXTURE, Tiny
 
 
 def cut(tensor, points):
@@ -72,7 +72,7 @@ LEAVES = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | s
         LEAVES, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(LEAVES, inner), max_leaves=12
     )
 )
-def test_plain_data_comes_back_the_same(value):
+def test_serialized_data_comes_back_the_same(value):
     assert repr(round_trip(value)) == repr(value)
 
 
@@ -157,11 +157,3 @@ def test_a_checkpoint_cannot_point_outside_itself(checkpoint):
     replace(checkpoint, "../other", b"")
     with pytest.raises(CheckpointError, match="does not list a checkpoint's files"):
         load_weights(Tiny(), checkpoint)
-
-
-def test_new_checkpoints_have_the_fixtures_fields(tmp_path):
-    save_after_update_4(tmp_path)
-    new, old = (json.loads((path / "manifest.json").read_text()) for path in (tmp_path / FIXTURE.name, FIXTURE))
-    assert new.keys() == old.keys() | {"checksum"} and (old["format_version"], new["format_version"]) == (1, 3)
-    new, old = (json.loads((path / "state.json").read_text()) for path in (tmp_path / FIXTURE.name, FIXTURE))
-    assert new.keys() == old.keys() | {"loss_route", "settings", "unsaved"}

@@ -151,6 +151,9 @@ def test_what_a_folder_cannot_hold_is_refused(tmp_path):
     model = with_lora(ARCHITECTURES["distilbert"].build())
     model.distilbert.embeddings.LayerNorm.requires_grad_(True)
     refused(model, r"would not hold .*LayerNorm\.weight")
+    model, key = ARCHITECTURES["gpt2"].build(), "transformer.h.0.attn.c_proj.weight"
+    model.register_state_dict_post_hook(lambda _, state, *__: state.update({key: state[key].T}))
+    refused(model, f"computes {key} as it is saved")
     prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     refused(peft.get_peft_model(ARCHITECTURES["gpt2"].build(), prompt), "a learnt prompt")
     (tmp_path / "adapter_config.json").write_text("{}")

@@ -253,7 +253,7 @@ def save_to_a_folder_of_its_own(folder):
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs /proc")
-def test_ranks_that_do_not_share_the_folder_are_told_at_the_start(tmp_path):
+def test_ranks_that_do_not_share_the_folder_raise_at_the_start(tmp_path):
     Forked(save_to_a_folder_of_its_own, tmp_path, config="ddp", ranks=2).succeed()
 
 

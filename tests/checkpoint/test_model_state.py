@@ -147,13 +147,13 @@ class Classifier(nn.Module):
 TEXT = [(torch.ones(2, 3, dtype=torch.long), torch.tensor([0, 1]))]
 
 
-def test_a_pretrained_part_that_trains_in_eval_mode_is_told(tmp_path):
+def test_a_pretrained_part_that_trains_in_eval_mode_warns(tmp_path):
     with pytest.warns(DisttrainWarning, match=r"bert has trainable .* dropout is off\. Call model\.train\(\)"):
         trainer_of(Classifier(tmp_path)).run(TEXT)
 
 
 @pytest.mark.parametrize("choice", ["train", "frozen", "handler", "dropouts", "root", "skipped"])
-def test_a_chosen_or_harmless_eval_mode_is_not_told(tmp_path, choice):
+def test_a_chosen_or_harmless_eval_mode_gets_no_warning(tmp_path, choice):
     model = Classifier(tmp_path)
     if choice in ("train", "handler", "dropouts"):
         model.train()

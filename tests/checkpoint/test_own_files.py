@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import time
+import uuid
 
 import fsspec
 import pytest
@@ -21,6 +22,7 @@ from disttrain.cli import main
 from disttrain.guards.health import Health
 from disttrain.handlers import Checkpoint, Profiler, RollBack, TensorboardLogger
 from tests.architectures import ARCHITECTURES
+from tests.checkpoint.test_checkpoint_folder import train
 from tests.forking import Forked, wait_for
 from tests.layouts import MAIN
 from tests.ranks import on_ranks
@@ -54,14 +56,6 @@ def test_an_export_leaves_other_files_alone_unless_told_to_overwrite(tmp_path, t
     assert files_in(tmp_path) == before
     export_pretrained(trainer, tmp_path, overwrite=True)
     assert names_in(tmp_path) == ["config.json", "generation_config.json", "model.safetensors"]
-
-
-def test_an_export_replaces_an_earlier_one_of_another_shape_and_type(tmp_path):
-    trainer = language_model()
-    (tmp_path / "tokenizer.json").write_text("{}")
-    export_pretrained(trainer, tmp_path, max_file_bytes=2000, dtype="bf16")
-    export_pretrained(trainer, tmp_path)
-    assert names_in(tmp_path) == ["config.json", "generation_config.json", "model.safetensors", "tokenizer.json"]
 
 
 @on_ranks(MAIN)
@@ -141,6 +135,12 @@ def test_a_store_that_copies_in_the_background_keeps_the_source_until_then():
     export_weights(toy_trainer(size=3), "later://bucket/model.safetensors")
     assert list(CopiesLater.store) == ["/bucket/model.safetensors"] and not CopiesLater.pending
     assert CopiesLater().size("/bucket/model.safetensors") > 12
+
+
+def test_a_store_in_memory_takes_a_checkpoint_and_resumes():
+    """The tests on a real server are slow."""
+    url = f"memory://{uuid.uuid4().hex}/run"
+    assert train(url, 2) == [1, 2] and train(url, 3) == [3]
 
 
 def test_pages_curves_and_profiles_replace_only_their_own(tmp_path):

@@ -1,7 +1,8 @@
 """What one layout saves, any other resumes.
 
-The stored fixture was written by `Forked(save_after_update_4, folder, config="deepspeed_zero2", ranks=2)`.
-It stands for checkpoints that users have, so it must never be written anew.
+The stored fixtures stand for checkpoints that users have, so they must never be written anew. They came from
+`Forked(save_after_update_4, folder, config="deepspeed_zero2", ranks=2)` and
+`Forked(train_with_two_optimizers, folder, max_iters=4, config="fsdp", ranks=2)`.
 """
 
 import json
@@ -12,22 +13,24 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.optim.lr_scheduler import ExponentialLR
 
-from disttrain import Events, create_supervised_trainer
+from disttrain import Events, create_supervised_trainer, per_epoch
 from disttrain.handlers import Checkpoint, EMAHandler
 from disttrain.runtime import rng
 from tests.forking import Forked
 from tests.launching import ROOT, launch_command, run
-from tests.layouts import DEVICES, EVERY
+from tests.layouts import DEVICES, EVERY, MAIN_DEVICES
 from tests.ranks import on_ranks
 from tests.resuming import Run, adamw
 from tests.stoppable import outcome_in, train
-from tests.support import distance, loader_of, record, reference_run, update_error, weights_of, windows_of
+from tests.support import distance, loader_of, record, reference_run, told, update_error, weights_of, windows_of
 
 pytestmark = pytest.mark.per_backend
 
 NAME = "update-00000004-epoch-0002"
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint_v1" / NAME
+FIXTURE_2 = ROOT / "tests" / "fixtures" / "checkpoint_v2" / NAME
 
 
 def wave(*shape):
@@ -116,6 +119,65 @@ def test_every_layout_resumes_the_version_1_fixture(ranks):
     assert update_error(updates[3].weights, weights_of(trainer), updates[-1].weights) < 1e-4
     with ema.applied():
         assert update_error(updates[3].weights, weights_of(trainer), average) < 1e-4
+
+
+# What format 2 added: several optimizers and schedulers, whole-tensor state, and the loss's parameters.
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_variance = nn.Parameter(torch.tensor(0.5))
+
+    def forward(self, output, y):
+        return (output - y).square().mean() * (-self.log_variance).exp() + self.log_variance
+
+
+def optimizers_and_schedulers(model, loss):
+    rest = [model.conv.bias, model.fc.bias, loss.log_variance]
+    optimizers = [torch.optim.Adafactor([model.conv.weight, model.fc.weight], 0.1), torch.optim.AdamW(rest, 0.03)]
+    return optimizers, [ExponentialLR(optimizer, 0.9) for optimizer in optimizers]
+
+
+def train_with_two_optimizers(folder, max_iters=None, resume=True):
+    model, loss = Tiny(0.5 if resume is True else -1), Scaled()
+    optimizers, (first, second) = optimizers_and_schedulers(model, loss)
+    trainer = create_supervised_trainer(
+        model, optimizers, loss, global_batch_size=24, lr_scheduler=[first, per_epoch(second)], seed=0
+    )
+    Checkpoint(folder, resume=resume).attach(trainer, Events.COMPLETED)
+    trainer.run(loader_of(*DATA), max_epochs=3, max_iters=max_iters)
+    return trainer
+
+
+@pytest.mark.contract
+@on_ranks(EVERY + MAIN_DEVICES)
+def test_every_layout_resumes_the_version_2_fixture(ranks):
+    model, loss, history = Tiny().double(), Scaled().double(), []
+    optimizers, schedulers = optimizers_and_schedulers(model, loss)
+    for number, (x, y) in enumerate(windows_of(*DATA, 24, epochs=3), 1):
+        nn.ModuleList([model, loss]).zero_grad()
+        loss(model(x.double()), y.double()).backward()
+        for stepped in (*optimizers, *schedulers[: 1 if number % 3 else 2]):
+            stepped.step()
+        history.append(
+            {n: p.detach().clone() for n, p in (*model.named_parameters(), *loss.named_parameters("loss_fn"))}
+        )
+    with told():
+        trainer = train_with_two_optimizers(ranks.tmp, resume=FIXTURE_2)
+    assert update_error(history[3], weights_of(trainer), history[-1]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("fixture", "version", "save"),
+    [(FIXTURE, 1, save_after_update_4), (FIXTURE_2, 2, lambda folder: train_with_two_optimizers(folder, max_iters=4))],
+)
+def test_new_checkpoints_have_the_fixtures_fields(tmp_path, fixture, version, save):
+    save(tmp_path)
+    new, old = (json.loads((path / "manifest.json").read_text()) for path in (tmp_path / NAME, fixture))
+    assert new.keys() == old.keys() | {"checksum"} and (old["format_version"], new["format_version"]) == (version, 3)
+    new, old = (json.loads((path / "state.json").read_text()) for path in (tmp_path / NAME, fixture))
+    assert new.keys() == old.keys() | {"loss_route", "settings", "unsaved"}
 
 
 def test_the_seeds_that_stored_runs_resume_on_are_fixed():

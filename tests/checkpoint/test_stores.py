@@ -249,7 +249,7 @@ def test_a_lease_that_is_renewed_keeps_a_second_job_out_and_a_lapsed_one_does_no
     assert train(url, 1) == [1] and folders(server, url) == [name(1)]
 
 
-def test_a_job_that_has_been_displaced_saves_no_more(server, url):
+def test_a_job_that_has_lost_its_lock_saves_no_more(server, url):
     trainer = toy_trainer()
     Checkpoint(url, keep_last=1).attach(trainer, EACH_UPDATE)
 
@@ -351,7 +351,7 @@ def save_until_stopped(url, port):
     trainer.run(toy_batches([0]), max_iters=10**6)
 
 
-def test_a_store_that_answers_nothing_is_told_and_a_signal_ends_the_job_in_time(server, url):
+def test_a_store_that_answers_nothing_is_reported_and_a_signal_ends_the_job_in_time(server, url):
     """The limits are a tenth of the real ones."""
     job, released = Forked(save_until_stopped, url, server.port), threading.Event()
     wait_for("training", lambda: job.output)

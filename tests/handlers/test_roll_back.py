@@ -258,7 +258,7 @@ def test_scores_that_stand_still_while_updates_are_left_out_count_for_nothing(tm
     assert (state.iteration, state.skipped_updates, state.learning_rates) == (UPDATES, len(LEFT_OUT), [0.01])
 
 
-def test_a_resume_without_it_is_told(tmp_path):
+def test_a_resume_without_it_warns(tmp_path):
     Run(tmp_path).trainer.run(loader_of(*data(), WINDOW))
     trainer = create_supervised_trainer(model := Regressor(), momentum(model), mse, lr_scheduler=decay)
     Checkpoint(tmp_path / "checkpoints").attach(trainer)

@@ -145,7 +145,7 @@ def test_adapters_that_are_added_later_are_refused(tmp_path):
         create_supervised_trainer(model, sgd(model), weights=tmp_path)
 
 
-def test_a_body_inside_a_module_of_the_users(tmp_path):
+def test_a_backbone_inside_a_module_of_the_users(tmp_path):
     from transformers import BertModel
 
     source = ARCHITECTURES["bert"].build()

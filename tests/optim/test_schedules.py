@@ -271,7 +271,7 @@ def test_the_stored_first_rate_wins_if_the_check_is_skipped(tmp_path):
 
 
 @pytest.mark.parametrize("factory", [cosine, transformers_linear])
-def test_a_second_run_on_a_scheduler_that_has_ended_is_told(factory):
+def test_a_second_run_on_a_scheduler_that_has_ended_warns(factory):
     trainer, _ = build(factory, instance_for=4)
     trainer.run(DATA)
     with pytest.raises(DisttrainWarning, match="starts at a learning rate of 0"):
