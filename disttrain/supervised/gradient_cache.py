@@ -174,13 +174,16 @@ class JoinedLoss(MeanLoss):
             with torch.no_grad():
                 pair, _ = join(pairs, samples, self._joining, _places_in(batches), varied=True)
                 try:
-                    varied = self._call(micro, *nested.map_all_tensors(Tensor.clone, pair))[TOTAL]
+                    varied = self._call(micro, *nested.map_all_tensors(Tensor.clone, pair))
                 except (RuntimeError, IndexError, ValueError) as error:
                     raise CannotJoin(f"{_SEES_PADDING}: {error}") from error
             snapshot.restore()
         terms = self._call(micro, y_pred, y)
         if varied is not None:
-            self._errors.append((_distance([varied], [terms[TOTAL]]), _SEES_PADDING))
+            for name in sorted(terms.keys() & varied.keys()):
+                # A logged term, such as a mean margin, may be near zero by cancellation.
+                error = _distance([varied[name]], [terms[name]], least_norm=1e-30 if name == TOTAL else 0.1)
+                self._errors.append((error, _SEES_PADDING))
         return terms
 
     def _call(self, micro: MicroBatch, y_pred: Any, y: Any) -> dict[str, Tensor]:
@@ -226,7 +229,7 @@ def _are_behind(loss: Tensor, tensors: list[Tensor]) -> list[bool]:
 
 
 @torch.no_grad()
-def _distance(found: list[Tensor], expected: list[Tensor]) -> Tensor:
+def _distance(found: list[Tensor], expected: list[Tensor], least_norm: float = 1e-30) -> Tensor:
     """The largest relative one between two lists of tensors. Equal infinities, as of a mask, count as zeros."""
     if [tensor.shape for tensor in found] != [tensor.shape for tensor in expected]:
         return torch.tensor(math.inf)
@@ -235,7 +238,7 @@ def _distance(found: list[Tensor], expected: list[Tensor]) -> Tensor:
         first, second = (
             t.to(torch.promote_types(t.dtype, torch.float32)).nan_to_num(math.nan, 0, 0) for t in (first, second)
         )
-        errors.append(((first - second).norm() / second.norm().clamp(min=1e-30)).float())
+        errors.append(((first - second).norm() / second.norm().clamp(min=least_norm)).float())
     return torch.stack([error.to(errors[0].device) for error in errors]).max() if errors else torch.tensor(0.0)
 
 

@@ -125,6 +125,10 @@ def test_pairs_of_which_few_have_a_term(seed):
     assert LossScript(CPU, seed).examine(lambda value: [value])[0] != "wrong"
 
 
+def test_a_logged_term_that_sees_the_padding_of_joined_outputs():
+    assert LossScript(CPU, 1207).examine(lambda value: [value])[0] == "exact"
+
+
 def test_the_grammar_s_judge_finds_a_wrong_weighting():
     outcomes = [
         LossScript(CPU, seed).examine(lambda value: [value], count_fn=len, skip_checks="all") for seed in range(20)
