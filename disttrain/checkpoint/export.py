@@ -225,6 +225,8 @@ def _write_state_dict(staging: Staging, file_name: str, model: _Model, dtype: to
             elif key in values or names[key] in model.described.get("sparse", {}):
                 kind = "dense tensor" if key in names or isinstance(value, Tensor) else "tensor"
                 comm.announce(f"{key} is no {kind}, so safetensors cannot hold it; load the file with strict=False")
+        for key in model.described.get("custom", {}).get("omitted", ()):
+            comm.announce(f"{key} is no dense tensor, so safetensors cannot hold it; load the file with strict=False")
     names, types = comm.broadcast_object("list the tensors to write", (names, types))
     meta = {
         key: _cast(torch.empty(shape, dtype=own, device="meta"), dtype or model.stored_type(names.get(key, key)))

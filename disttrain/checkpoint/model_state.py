@@ -186,7 +186,10 @@ def _describe_state_dict(backend: DistributedModel) -> dict[str, Any]:
 
 
 def _run_state_dict(backend: DistributedModel, weights: dict[str, Tensor]) -> dict[str, Any]:
-    """Return its "keys". Each is either among the "sources", with the name of a tensor, or among the "values"."""
+    """Return its "keys". Each is either among the "sources", with the name of a tensor, or among the "values".
+
+    Entries that a checkpoint cannot hold are "omitted".
+    """
     tensors = weights | backend.info.buffers()
     state = state_dicts.state_dict_from(backend.info, tensors)
     sources, values = names_behind(state, tensors), {}
@@ -196,4 +199,6 @@ def _run_state_dict(backend: DistributedModel, weights: dict[str, Tensor]) -> di
                 sources[key] = key
         elif key not in sources and (isinstance(value, Tensor) or serialization.is_serializable(value)):
             values[key] = value
-    return {"keys": [key for key in state if key in sources or key in values], "sources": sources, "values": values}
+    keys = [key for key in state if key in sources or key in values]
+    omitted = [key for key in state if key not in sources and key not in values]
+    return {"keys": keys, "sources": sources, "values": values} | ({"omitted": omitted} if omitted else {})

@@ -18,6 +18,7 @@ from torch.optim import Optimizer
 
 from disttrain.errors import ConfigurationError
 
+# Raise NEWEST once a new release has passed the tests.
 OLDEST, NEWEST = (2, 9), (2, 14)
 SHUTDOWN_VARIABLE = "TORCH_ELASTIC_SHUTDOWN_TIMEOUT"
 # Tells the ranks that their launcher follows the variable above, whatever its torch.

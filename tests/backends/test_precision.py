@@ -50,7 +50,7 @@ def test_low_precision_takes_effect_and_stays_close(ranks, max_grad_norm):
     x, y = ragged_data()
     model, loss_fn, precision = Net(), nn.CrossEntropyLoss(), ranks.layout.precision
     start, computed_in = copy.deepcopy(model.state_dict()), set()
-    expected = reference_run(model, sgd, loss_fn, windows_of(x, y, WINDOW, 2), max_grad_norm)
+    expected = reference_run(model, sgd, loss_fn, windows_of(x, y, WINDOW, 2), max_grad_norm=max_grad_norm)
     model.head.register_forward_hook(lambda module, args, output: computed_in.add(output.dtype))
     trainer = create_supervised_trainer(
         model, sgd(model), loss_fn, global_batch_size=WINDOW, max_grad_norm=max_grad_norm

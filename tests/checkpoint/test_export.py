@@ -119,3 +119,12 @@ def test_transformers_loads_an_export_with_tied_weights(tmp_path):
     loaded, report = GPT2LMHeadModel.from_pretrained(tmp_path / "hub", output_loading_info=True)
     assert not any(report.values()) and loaded.lm_head.weight is loaded.transformer.wte.weight
     assert_same_tensors(loaded.state_dict(), model.state_dict())
+
+
+def test_an_export_names_a_hook_s_entry_that_it_cannot_hold(tmp_path, capsys):
+    model = Net()
+    model.register_state_dict_post_hook(lambda module, state, *_: state.update(mask=torch.eye(2).to_sparse()))
+    export_weights(
+        create_supervised_trainer(model, sgd(model), torch.nn.CrossEntropyLoss()), tmp_path / "w.safetensors"
+    )
+    assert "mask is no dense tensor" in capsys.readouterr().out

@@ -32,7 +32,9 @@ def test_the_curve_is_that_of_plain_torch(ranks):
         return torch.optim.lr_scheduler.ExponentialLR(optimizer, 10**0.5)
 
     model, (x, y) = Net(), ragged_data()
-    expected = reference_run(model, two_rates, LOSS, windows_of(x, y, 24, 3)[:7], 0.5, lr_scheduler=rising)
+    expected = reference_run(
+        model, two_rates, LOSS, windows_of(x, y, 24, 3)[:7], max_grad_norm=0.5, lr_scheduler=rising
+    )
     trainer = create_supervised_trainer(model, two_rates(model), LOSS, global_batch_size=24, max_grad_norm=0.5)
     with told():
         curve = find_lr(trainer, loader_of(x, y), start=1e-3, end=1, updates=7)
