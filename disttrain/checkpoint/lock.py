@@ -3,6 +3,9 @@
 A disk has the system's lock, which ends with its process. A store has none, and NFS may keep that of a machine that
 crashed. So the owner also renews a lease: a newcomer that sees it renewed gives up, and otherwise takes over. No two
 clocks are compared. An owner that was only frozen finds the other's name there, and saves no more.
+
+The lease is not atomic: a job that is displaced between its last look and its manifest still commits and prunes. On
+Windows, only the lease guards a folder.
 """
 
 import errno
