@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from disttrain import backends
-from disttrain.backends.optimizers import as_list
+from disttrain.backends.optimizer_plan import as_list
 from disttrain.checks import attach_checks
 from disttrain.errors import ConfigurationError, require_count, require_flag
 from disttrain.guards import SkipGuard

@@ -8,21 +8,16 @@ from accelerate.utils import DistributedType
 from torch import nn
 from torch.optim import Optimizer
 
-from disttrain.backends import inference, masters, submodules
-from disttrain.backends.ddp import DataParallel
-from disttrain.backends.ema_teacher import EmaTeacher
-from disttrain.backends.frozen import Frozen
+from disttrain.backends import masters, plain_model, read_only, state_dicts, submodules
+from disttrain.backends.config import FileSettings
+from disttrain.backends.ddp import DataParallel, Replicated
 from disttrain.backends.model import ON_META_DEVICE, DistributedModel
 from disttrain.backends.model_info import ModelInfo, refuse_wrapped, uncompiled
-from disttrain.backends.optimizers import fill_empty_state
+from disttrain.backends.optimizer_plan import OptimizerPlan, fill_empty_state
+from disttrain.backends.optimizers import Optimizers, Updater
 from disttrain.backends.parameters import Parameters
-from disttrain.backends.plan import OptimizerPlan
 from disttrain.backends.precision import AutocastForward
-from disttrain.backends.replicated import Replicated
-from disttrain.backends.settings import FileSettings
 from disttrain.backends.startup import create_accelerator, join, settings_of
-from disttrain.backends.updater import Updater
-from disttrain.backends.updaters import Optimizers
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks
@@ -33,19 +28,22 @@ __all__ = [
     "FileSettings",
     "Optimizers",
     "Parameters",
+    "Runner",
     "Updater",
     "backend_of",
     "create_accelerator",
-    "follow",
     "for_inference",
     "freeze",
     "join",
     "parameters_of",
     "prepare",
     "settings_of",
+    "teacher_for",
     "unprepared",
 ]
 
+# Whatever can run a model's forward pass.
+Runner = DistributedModel | submodules.SubmoduleRunner | read_only.DetachedRunner
 # The attribute under which a model keeps its `Link`.
 _LINK = "_disttrain"
 
@@ -57,10 +55,10 @@ def backend_of(model: nn.Module) -> DistributedModel | None:
 
 
 def parameters_of(model: nn.Module) -> Parameters | None:
-    """Those of a model that has been distributed, with those of its newest trainer's loss."""
+    """The parameters of a model that has been distributed, with those of its newest trainer's loss."""
     if (link := _link_of(model)) is None:
         return None
-    return Parameters(link.backend) if link.updaters is None else link.updaters.parameters
+    return Parameters(link.backend) if link.optimizers is None else link.optimizers.parameters
 
 
 def _link_of(model: nn.Module) -> submodules.Link | None:
@@ -81,28 +79,17 @@ def prepare(
 
     `begin` is called once all have been accepted, before the model is changed.
     """
-    link = _link_of(model)
+    link, checks = _link_of(model), checks or Checks()
     model_class, updater_class = _classes_for(accelerator)
     if link is None:
         refuse_wrapped(model)
     _refuse_frozen(model, link)
     # A replicated model can be distributed anew, which follows any change of its layers or wrapper.
-    stays = link is not None and (link.backend.sharded or (link.backend.model is model and link.backend.is_unchanged()))
-    if link is not None and stays:
-        link.backend.require_unchanged()
-        if link.backend.has_masters and not master_weights:
-            raise ConfigurationError(
-                "An earlier trainer gave the model master weights. Leave out master_weights=False."
-            )
-        link.backend.wants_masters = master_weights
-        if link.updaters is None or not link.updaters.are_for(optimizers):
-            plan = OptimizerPlan(optimizers, link.backend.info, loss_fn, model_class.sharded, checks or Checks())
-            with inference.noting_hooks(link.backend.info):
-                link.updaters = plan.updaters(link.backend, updater_class, came_later=True)
-        return link.updaters
-    is_known = link is not None and link.updaters is not None and link.updaters.are_for(optimizers)
+    if link is not None and (link.backend.sharded or (link.backend.model is model and link.backend.is_unchanged())):
+        return _for_another_trainer(link, updater_class, optimizers, loss_fn, master_weights, checks)
+    is_known = link is not None and link.optimizers is not None and link.optimizers.are_for(optimizers)
     plan = OptimizerPlan(
-        optimizers, ModelInfo(model), loss_fn, model_class.sharded, checks or Checks(), may_have_lost_layers=is_known
+        optimizers, ModelInfo(model), loss_fn, model_class.sharded, checks, may_have_lost_layers=is_known
     )
     gets_masters = _check_masters(accelerator, model, optimizers, master_weights)
     if link is not None:
@@ -117,13 +104,13 @@ def prepare(
         masters.widen([*unsharded, *(() if model_class.makes_masters else model.modules())], optimizers)
     info = ModelInfo(model)
     plan.note_state(info)
-    with inference.noting_hooks(info):
+    with plain_model.noting_additions(info):
         backend = model_class(accelerator, info)
-        updaters = plan.updaters(backend, updater_class, came_later=False)
+        prepared = plan.build(backend, updater_class, came_later=False)
     if backend.sharded:
         submodules.mark(backend)
     if not backend.whole_weights and comm.world.size > 1:
-        submodules.guard_state_dict(backend)
+        state_dicts.guard_state_dict(backend)
     backend.wants_masters = master_weights
     if gets_masters and not model_class.makes_masters:
         AutocastForward.install(uncompiled(model), backend.low_dtype, backend.device)
@@ -131,12 +118,33 @@ def prepare(
         comm.announce(
             f"the model is stored in 16 bits; it gets float32 master weights, and computes in {backend.precision}"
         )
-    vars(uncompiled(model))[_LINK] = submodules.Link(backend, updaters)
-    return updaters
+    vars(uncompiled(model))[_LINK] = submodules.Link(backend, prepared)
+    return prepared
+
+
+def _for_another_trainer(
+    link: submodules.Link,
+    updater_class: type[Updater],
+    optimizers: Sequence[Optimizer],
+    loss_fn: object,
+    master_weights: bool,
+    checks: Checks,
+) -> Optimizers:
+    """Prepare the optimizers of a model that an earlier trainer has distributed."""
+    backend = link.backend
+    backend.require_unchanged()
+    if backend.has_masters and not master_weights:
+        raise ConfigurationError("An earlier trainer gave the model master weights. Leave out master_weights=False.")
+    backend.wants_masters = master_weights
+    if link.optimizers is None or not link.optimizers.are_for(optimizers):
+        plan = OptimizerPlan(optimizers, backend.info, loss_fn, backend.sharded, checks)
+        with plain_model.noting_additions(backend.info):
+            link.optimizers = plan.build(backend, updater_class, came_later=True)
+    return link.optimizers
 
 
 def _refuse_frozen(model: nn.Module, link: submodules.Link | None) -> None:
-    is_frozen = link is not None and isinstance(link.backend, Frozen)
+    is_frozen = link is not None and isinstance(link.backend, read_only.ReadOnlyModel)
     if is_frozen or any(isinstance(parameter, StandIn) for parameter in model.parameters()):
         raise ConfigurationError(
             "The model is one from disttrain.frozen or an EMA's teacher, or holds a sharded one. Keep that outside the "
@@ -146,7 +154,7 @@ def _refuse_frozen(model: nn.Module, link: submodules.Link | None) -> None:
 
 def freeze(accelerator: Accelerator, model: nn.Module, may_shard: bool, begin: Callable[[], None]) -> DistributedModel:
     """Place a model that only runs. It is sharded if the config shards weights. `begin` is as for `prepare`."""
-    if isinstance(earlier := backend_of(model), Frozen):
+    if isinstance(earlier := backend_of(model), read_only.ReadOnlyModel):
         return earlier
     if any(_link_of(module) for module in model.modules()) or submodules.owners_of(model):
         raise ConfigurationError(
@@ -155,34 +163,32 @@ def freeze(accelerator: Accelerator, model: nn.Module, may_shard: bool, begin: C
         )
     refuse_wrapped(model)
     begin()
-    shards = may_shard and accelerator.num_processes > 1 and not _classes_for(accelerator)[0].whole_weights
-    backend = Frozen(accelerator, ModelInfo(model), shards)
-    if shards:
+    shard = may_shard and accelerator.num_processes > 1 and not _classes_for(accelerator)[0].whole_weights
+    backend = read_only.FrozenModel(accelerator, ModelInfo(model), shard)
+    if shard:
         submodules.mark(backend)
     vars(uncompiled(model))[_LINK] = submodules.Link(backend)
     return backend
 
 
-def follow(leader: DistributedModel, shards: bool) -> EmaTeacher:
-    """A frozen twin of a distributed model, which reads the weights that it is pointed to. All ranks call this."""
-    backend = EmaTeacher(leader, shards and leader.sharded and comm.world.size > 1)
-    if backend.is_lazy:
+def teacher_for(student: DistributedModel, shard: bool) -> read_only.EmaTeacher:
+    """A frozen clone of a distributed model, which reads the weights that it is pointed to. All ranks call this."""
+    backend = read_only.EmaTeacher(student, shard and student.sharded and comm.world.size > 1)
+    if backend.lazy:
         submodules.mark(backend)
     vars(backend.model)[_LINK] = submodules.Link(backend)
     return backend
 
 
 @contextmanager
-def for_inference(
-    backend: DistributedModel | submodules.SubmoduleRunner, shards: bool
-) -> Iterator[DistributedModel | submodules.SubmoduleRunner | inference.Detached]:
-    """Meanwhile, the ranks may call the model's modules in any order and any number of times."""
+def for_inference(backend: DistributedModel | submodules.SubmoduleRunner, shard: bool) -> Iterator[Runner]:
+    """Let the ranks call the model's modules in any order and any number of times."""
     owners = backend.owners if isinstance(backend, submodules.SubmoduleRunner) else [backend]
-    in_step = [owner for owner in owners if owner.sharded and not owner.whole_weights]
+    sharded = [owner for owner in owners if owner.sharded and not owner.whole_weights]
     with ExitStack() as stack:
-        for owner in in_step:
-            stack.enter_context(inference.detached(owner, shards))
-        yield inference.Detached(backend.model, in_step[0]) if in_step else backend
+        for owner in sharded:
+            stack.enter_context(read_only.detached(owner, shard))
+        yield read_only.DetachedRunner(backend.model, sharded[0]) if sharded else backend
 
 
 def unprepared(
@@ -213,10 +219,9 @@ def _classes_for(accelerator: Accelerator) -> tuple[type[DistributedModel], type
 
         return (Zero3, Zero3Updater) if accelerator.deepspeed_plugin.zero_stage == 3 else (Zero12, ZeroUpdater)
     if accelerator.distributed_type == DistributedType.FSDP:
-        from disttrain.backends.fsdp.updater import FsdpUpdater
         from disttrain.backends.fsdp.versions import Fsdp1, Fsdp2
 
-        return (Fsdp2 if accelerator.is_fsdp2 else Fsdp1), FsdpUpdater
+        return (Fsdp2 if accelerator.is_fsdp2 else Fsdp1), Updater
     return (DataParallel if accelerator.num_processes > 1 else Replicated), Updater
 
 

@@ -1,21 +1,79 @@
-"""DistributedDataParallel."""
+"""A whole model on every rank: in one process, for evaluation, and under DistributedDataParallel."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import DistributedDataParallelKwargs
+from accelerate.utils import DistributedDataParallelKwargs, DynamoBackend
 from torch import Tensor, nn
 
-from disttrain.backends import torch_compat
-from disttrain.backends.model import ModelFn
-from disttrain.backends.model_info import ModelInfo
-from disttrain.backends.replicated import Replicated
+from disttrain.backends import masters, torch_compat
+from disttrain.backends.model import DistributedModel, ModelFn
+from disttrain.backends.model_info import ModelInfo, uncompiled
+from disttrain.backends.optimizers import trainers_optimizers
+from disttrain.backends.precision import AutocastForward
 from disttrain.errors import ConfigurationError
-from disttrain.models.batch_norm import hidden_from_ddp
+from disttrain.runtime import comm
 
 _DECIDED_HERE = ("find_unused_parameters", "static_graph", "broadcast_buffers", "forward_sync_buffers")
+
+
+class Replicated(DistributedModel):
+    """A whole copy of the model on each rank. It reduces no gradients."""
+
+    name = "single process"
+    whole_weights = True
+
+    def __init__(self, accelerator: Accelerator, info: ModelInfo) -> None:
+        super().__init__(accelerator, info)
+        self._reserve(self.device)
+        self.module = self.model.to(self.device)
+        self._start_from_first_rank()
+        self._callable: Any = self.model
+        dynamo = accelerator.state.dynamo_plugin
+        self.compiles = dynamo.backend != DynamoBackend.NO
+        if self.compiles:
+            self._callable = torch.compile(self.model, **dynamo.to_kwargs())
+        self._locate_shards()
+        self._note_placement()
+
+    def _call(self, model_fn: ModelFn, x: Any) -> Any:
+        return model_fn(self._callable, x)
+
+    @contextmanager
+    def observing_gradients(self, observer: Callable[[Tensor | None], None]) -> Iterator[None]:
+        if not self.usage.watching:
+            self.usage.watch(self.parameters)
+        with super().observing_gradients(observer):
+            yield
+
+    def _follow_freezing(self) -> None:
+        if self.usage.watching:
+            self.usage.watch(self.parameters)
+
+    def keep_masters(self) -> None:
+        if self.wants_masters and masters.lacking(self.model):
+            masters.note_types(self.model)
+            masters.widen(self.model.modules(), list(trainers_optimizers))
+            self._follow_types()
+
+    def drop_masters(self, checkpoint: object) -> None:
+        self.wants_masters = False
+        masters.narrow(self.info)
+        self._follow_types()
+        comm.announce(
+            f"{checkpoint} was trained without master weights, so the run goes on in 16 bits, which loses small "
+            "steps; a new run from its weights gets them"
+        )
+
+    def _follow_types(self) -> None:
+        self._choose_precision()
+        vars(self).pop("loss_scale", None)
+        self.info.buffer_table.adopt()
+        AutocastForward.install(uncompiled(self.model), self.low_dtype if self.has_masters else None, self.device)
+        self._follow_freezing()
 
 
 class _Shell(nn.Module):
@@ -28,6 +86,10 @@ class _Shell(nn.Module):
 
     def forward(self, _: None) -> Any:
         return self.work()
+
+    def modules(self, *args: Any, **kwargs: Any) -> Iterator[nn.Module]:
+        """Hide each `SyncBatchNorm`, which DDP refuses on the CPU. The trainer synchronises those by itself."""
+        return (module for module in super().modules(*args, **kwargs) if not isinstance(module, nn.SyncBatchNorm))
 
 
 class DataParallel(Replicated):
@@ -57,10 +119,9 @@ class DataParallel(Replicated):
         self._shell = _Shell(self.model)
         # DDP is built here, since accelerator.prepare would also compile the shell and put it under a second autocast.
         # Buffers are copied once per update, after the step.
-        with hidden_from_ddp(self.model):
-            self.module = nn.parallel.DistributedDataParallel(
-                self._shell, init_sync=False, **torch_compat.NO_BUFFER_SYNC, **settings
-            )
+        self.module = nn.parallel.DistributedDataParallel(
+            self._shell, init_sync=False, **torch_compat.NO_BUFFER_SYNC, **settings
+        )
         handler.register_comm_hook(self.module)
         self.parameters = self.info.parameters()
         # DDP lays out its buckets by its first backward pass, and their layout decides the rounding.
@@ -85,7 +146,7 @@ class DataParallel(Replicated):
 
     def backward(self, loss: Tensor, weight: float) -> None:
         super().backward(loss, weight)
-        if self.module.require_backward_grad_sync:
+        if torch_compat.ddp_reduces_this_pass(self.module):
             visited = set(self.usage.visited)
             if missing := [name for name in self.trainable_names() if name not in visited]:
                 used = self.usage.used.copy()

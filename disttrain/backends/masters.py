@@ -28,7 +28,7 @@ def _is_narrow(tensor: Tensor) -> bool:
 
 
 def require_room(info: ModelInfo, optimizers: Sequence[Optimizer], device: torch.device, shards: int) -> None:
-    """All ranks call this. It counts no activations, so it refuses only what cannot fit."""
+    """Refuse master weights that cannot fit, even without any activations. All ranks call this."""
     has_moments = {
         id(p) for o in optimizers for group in o.param_groups if _has_two_moments(o) for p in group["params"]
     }
@@ -51,14 +51,14 @@ def _has_two_moments(optimizer: Optimizer) -> bool:
 
 
 def note_types(model: nn.Module) -> None:
-    """On the model, so that its copies and its later trainers know them too."""
+    """Record the 16-bit types on the model, so that its copies and its later trainers know them too."""
     tensors = [*model.named_parameters(), *model.named_buffers()]
     narrow = {plain_name(name): tensor.dtype for name, tensor in tensors if _is_narrow(tensor)}
     vars(uncompiled(model))[STORED_TYPES] = vars(uncompiled(model)).get(STORED_TYPES, {}) | narrow
 
 
 def widen(modules: Iterable[nn.Module], optimizers: Sequence[Optimizer]) -> None:
-    """Frozen matrices stay as they are. Frozen vectors do not, since a norm cannot take float32 with them."""
+    """Convert all but frozen matrices to float32. A norm layer cannot mix float32 inputs with 16-bit vectors."""
     for module in modules:
         for parameter in module.parameters(recurse=False):
             if _is_narrow(parameter) and (parameter.requires_grad or parameter.ndim < 2):

@@ -12,15 +12,13 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from disttrain.backends import masters
-from disttrain.backends.call_order import CallOrder
 from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.precision import LOW_PRECISION, LossScale, TorchLossScale, run_in
+from disttrain.backends.usage import CallOrder, Usage
 from disttrain.errors import ConfigurationError
-from disttrain.models.buffers import copy_from_first_rank
-from disttrain.models.memory import reserve
 from disttrain.models.modes import Modes
-from disttrain.models.usage import Usage
-from disttrain.runtime import comm
+from disttrain.models.tensors import copy_from_first_rank, reserve
+from disttrain.runtime import backend_code, comm
 from disttrain.runtime.checks import Checks
 from disttrain.shards import Shard, ShardSpec, locate
 from disttrain.shards.norms import ACCURATE_CPU_NORM_SIZE
@@ -99,7 +97,7 @@ class DistributedModel:
                     parameter.data = parameter.data.contiguous()
 
     def _choose_precision(self) -> None:
-        """The launcher's, or else the type that a model with master weights was stored in."""
+        """Take the launcher's precision, or else the type that a model with master weights was stored in."""
         types = list(self.info.types_before_masters.values())
         self.has_masters = bool(types)
         self.precision = str(self.accelerator.mixed_precision)
@@ -108,10 +106,10 @@ class DistributedModel:
         self.low_dtype = LOW_PRECISION.get(self.precision)
 
     def keep_masters(self) -> None:
-        """Called when weights may have been unfrozen, or converted by the script."""
+        """Give master weights to those that the script has unfrozen or converted to 16 bits, or refuse that."""
 
     def drop_masters(self, checkpoint: object) -> None:
-        """Before a resume from a `checkpoint` whose run stepped its weights in 16 bits."""
+        """Give up the master weights, to resume from a `checkpoint` whose run stepped its weights in 16 bits."""
 
     def _find_unfilled(self) -> set[str]:
         """The parameters that get their values once they are distributed. Until then, nothing may touch them whole."""
@@ -154,7 +152,7 @@ class DistributedModel:
 
     @functools.cached_property
     def loss_scale(self) -> LossScale:
-        """One for the model, however many optimizers step it."""
+        """The model's one loss scale, however many optimizers step it."""
         return TorchLossScale(self.accelerator) if self.precision == "fp16" else LossScale()
 
     # Trainers, which may take turns on one model
@@ -172,12 +170,12 @@ class DistributedModel:
             )
 
     def retire(self) -> None:
-        """Called when the model is distributed anew."""
+        """Stop following the model, which is being distributed anew."""
         self._retired = True
         self.usage.stop()
 
     def own_modules(self) -> dict[str, nn.Module]:
-        """The user's, without the wrappers that a backend has put among them."""
+        """The user's modules, without the wrappers that a backend has put among them."""
         return self.info.modules
 
     def foreign(self, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
@@ -248,7 +246,7 @@ class DistributedModel:
         comm.serve_the_others()
         if self.whole_weights:
             return self._call_in_its_precision(model_fn, x)
-        with self.calls.passing((torch.is_grad_enabled(), self.model.training)):
+        with self.calls.recording((torch.is_grad_enabled(), self.model.training)):
             return self._call_in_its_precision(model_fn, x)
 
     def _call_in_its_precision(self, model_fn: ModelFn, x: Any) -> Any:
@@ -260,7 +258,7 @@ class DistributedModel:
         return model_fn(self.module, x)
 
     def compute_loss(self, loss_fn: LossFn, y_pred: Any, y: Any) -> Any:
-        """A loss may read weights, which a sharded backend must gather for it."""
+        """Call the loss. It may read weights, which a sharded backend must gather for it."""
         if not self.has_masters:
             return loss_fn(y_pred, y)
         # The script's targets, and whatever else its loss reads, may be in the stored type.
@@ -285,7 +283,7 @@ class DistributedModel:
         self.accelerator.backward(loss if factor == 1 else loss * factor)
 
     def end_window(self) -> None:
-        """Afterwards, `gradients` are reduced and unscaled."""
+        """End the window, and leave `gradients` reduced and unscaled."""
         comm.serve_the_others()
         self._progress, self.in_window = UpdateStage.REDUCED, False
         self.loss_scale.unscale(self.gradients)
@@ -307,7 +305,7 @@ class DistributedModel:
         return nullcontext()
 
     def usage_checksum(self) -> int:
-        """Equal on ranks whose backward passes reached the same parameters."""
+        """A number that is equal on ranks whose backward passes reached the same parameters."""
         return self.usage.checksum()
 
     @contextmanager
@@ -364,6 +362,7 @@ class DistributedModel:
                 shards.append(Shard(self.specs[name], None if gradient is None else self.local_part(name, gradient)))
         return shards
 
+    @backend_code.marked
     def gather(self, shard: Shard) -> Tensor:
         """A copy of the whole tensor in master precision, on all ranks. An absent gradient reads as zeros."""
         spec = shard.spec
@@ -399,7 +398,7 @@ class DistributedModel:
         """Make the step apply this parameter's gradient, even if the backward pass gave it none."""
         self.usage.used.add(name)
         parameter = self.parameters[name]
-        if parameter.grad is None and self.stepped_tensor(name) is parameter:
+        if self.stepped_tensor(name) is parameter and parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
 
     def stepped_tensor(self, name: str) -> Tensor | None:

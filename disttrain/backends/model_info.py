@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from disttrain.backends.torch_compat import FSDP1_WRAPPED_MODULE
+from disttrain.backends.zero.compat import whole_shape
 from disttrain.errors import ConfigurationError, RankMismatchError
 from disttrain.models.buffers import Buffers
 from disttrain.models.stateful_layers import power_iteration_vectors
 from disttrain.runtime import comm
 
 # Private: the attributes under which torch.compile, activation checkpointing and FSDP1 keep a module.
-_WRAPPER = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?:\.|$)")
+_WRAPPER = re.compile(rf"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|{FSDP1_WRAPPED_MODULE})(?:\.|$)")
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
 # The attribute under which a model with master weights keeps the 16-bit types that its tensors had, by name.
 STORED_TYPES = "_disttrain_stored_types"
@@ -41,6 +43,8 @@ def compile_in_place(module: Any) -> nn.Module:
 
 
 class ModelInfo:
+    """A model's modules, parameters and buffers by plain name, which is their name without any wrapper's part."""
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         # Where a buffer goes that was None. A backend sets its own.
@@ -49,8 +53,8 @@ class ModelInfo:
         # A backend may change a module's class, and add to its parameters. Private: that table also names a None.
         self.classes = {path: type(module) for path, module in self.modules.items()}
         self.slots = {path: list(module._parameters.keys()) for path, module in self.modules.items()}
-        # ZeRO-3 may have partitioned the model as it was built; ds_shape is then the true shape.
-        self.shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.parameters().items()}
+        # ZeRO-3 may have partitioned the model as it was built.
+        self.shapes = {name: whole_shape(p) for name, p in self.parameters().items()}
         first_name = {id(p): name for name, p in self.parameters().items()}
         everything = {plain_name(n): first_name[id(p)] for n, p in model.named_parameters(remove_duplicate=False)}
         self.aliases = {name: first for name, first in everything.items() if name != first}
@@ -87,7 +91,7 @@ class ModelInfo:
 
     @property
     def stored_types(self) -> dict[str, torch.dtype]:
-        """As the script had each tensor, whatever a backend has made of it."""
+        """The type in which the script had each tensor, whatever a backend has made of it."""
         return self._first_types | self.types_before_masters
 
     def owner(self, name: str) -> tuple[nn.Module, str]:

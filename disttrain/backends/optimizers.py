@@ -1,77 +1,230 @@
-"""Which optimizers a backend can step."""
+"""Steps a trainer's optimizers, and gives their state as shards by plain name."""
 
-import inspect
-import re
 import weakref
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain.backends.optimizer_kind import Classification, OptimizerKind, needs_of
+from disttrain.backends.parameters import Parameters
 from disttrain.errors import ConfigurationError
-from disttrain.runtime import comm
-from disttrain.runtime.checks import Checks
+from disttrain.nested import to_device
+from disttrain.shards import Shard, ShardSpec, copy_part
 
 # The optimizers of all trainers. They may step shards, which differ between ranks by design.
 trainers_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-_INSISTS = re.compile(r"assert (callable\()?closure(?! is None)|if (closure is None|not closure):\s+raise")
-# By name, for those that cannot be tried out.
-_ELEMENTWISE = {"FusedAdam", "DeepSpeedCPUAdam", "Lion", "SGD", "Adam", "AdamW"}
-_NEED_WHOLE_TENSORS = {"Adafactor", "Muon", "SparseAdam", "Lamb", "FusedLamb", "LARS", "Shampoo"}
+# Optimizer state that is one number per parameter, even when the parameter is a single number too.
+_SCALAR_STATE = ("step", "mu_product", "eta", "mu")
 
 
-def as_list(given: Any) -> list[Optimizer]:
-    """The trainer's `optimizer` argument, which may be one or several."""
-    optimizers = list(given) if isinstance(given, (list, tuple)) else [given]
-    if not optimizers:
-        raise ConfigurationError("The list of optimizers is empty. Pass at least one.")
-    for optimizer in optimizers:
-        kinds = _class_names(optimizer)
-        if not isinstance(optimizer, Optimizer) or "AcceleratedOptimizer" in kinds:
-            raise ConfigurationError(f"optimizer must be a plain, unprepared torch optimizer, but is a {kinds[0]}.")
-        if _needs_a_closure(optimizer):
+@dataclass
+class WholeState:
+    """What an optimizer held before its model was distributed, by plain name, since sharding replaces parameters."""
+
+    groups: list[list[str]]
+    state: dict[str, dict[str, Any]]
+    dtypes: dict[str, torch.dtype]
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) -> "WholeState":
+        names = {id(parameter): name for name, parameter in parameters.items()}
+        return cls(
+            # A replicated model may have lost a layer that its earlier optimizer still holds.
+            groups=[[names[id(p)] for p in group["params"] if id(p) in names] for group in optimizer.param_groups],
+            state={name: optimizer.state[p] for name, p in parameters.items() if p in optimizer.state},
+            dtypes={name: parameter.dtype for name, parameter in parameters.items()},
+        )
+
+
+def _is_expanded(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.strided and 0 in value.stride()
+
+
+class Updater:
+    """Steps one optimizer on a distributed model. This class serves one process, DDP and FSDP.
+
+    `before` is what the optimizer held before the model was distributed. It is None if the optimizer came later.
+    """
+
+    def __init__(self, parameters: Parameters, optimizer: Optimizer, before: WholeState | None) -> None:
+        self.backend, self.parameters, self.optimizer = parameters.backend, parameters, optimizer
+        self._adopt(before)
+
+    def _adopt(self, before: WholeState | None) -> None:
+        """Leave the optimizer holding the tensors that it will step, with its state beside them."""
+        if before is None:
+            return
+        if self.backend.sharded:
+            for group, names in zip(self.optimizer.param_groups, before.groups, strict=True):
+                group["params"][:] = [self.backend.parameters[name] for name in names]
+            self._drop_state_of_tensors(self.states)
+            self._shard_state(before)
+            return
+        device = self.backend.device
+        for state in self.optimizer.state.values():
+            state.update({key: to_device(value, device) for key, value in state.items() if key != "step"})
+            state.update({key: value.contiguous() for key, value in state.items() if _is_expanded(value)})
+
+    def begin_run(self) -> None:
+        """Refuse a run that this optimizer cannot make."""
+
+    def begin_update(self) -> None:
+        """Follow what was done to the optimizer since the last step, or refuse it."""
+
+    def check_step(self) -> None:
+        """Stop, before any optimizer steps, if this one would not give the plain update."""
+
+    def step(self) -> None:
+        """Step the optimizer, inside the backend's `stepping`."""
+        self.optimizer.step()
+
+    def group_names(self) -> list[list[str]]:
+        """The names of the parameters in each of the optimizer's groups."""
+        return self._names_in(self.optimizer.param_groups)
+
+    def _names_in(self, groups: list[dict[str, Any]]) -> list[list[str]]:
+        names = {id(parameter): name for name, parameter in self.parameters.by_name.items()}
+        if any(id(parameter) not in names for group in groups for parameter in group["params"]):
             raise ConfigurationError(
-                f"{kinds[0]} needs a closure, to evaluate the loss again within its step. Use Engine(process_function)."
+                "A group that was added to the optimizer has parameters that the trainer does not know. Those of "
+                "the loss must be in an optimizer when the trainer is created."
             )
-    return optimizers
+        return [[names[id(parameter)] for parameter in group["params"]] for group in groups]
+
+    @property
+    def holds_whole_tensors(self) -> bool:
+        """Whether a rank that has any of a parameter's state has all of it."""
+        return not self.backend.sharded
+
+    def spec(self, name: str) -> ShardSpec:
+        """The elements of a parameter whose state this rank keeps."""
+        return self.parameters.spec(name)
+
+    def speaker_of(self, names: list[str]) -> int:
+        """A rank that steps some of these parameters, and so has the counts that their group keeps."""
+        return 0
+
+    def _stepped(self, name: str) -> Tensor | None:
+        of_loss = self.parameters.of_loss
+        return of_loss[name] if name in of_loss else self.backend.stepped_tensor(name)
+
+    def _local_part(self, name: str, tensor: Tensor) -> Tensor:
+        return self.backend.local_part(name, tensor)
+
+    @property
+    def states(self) -> Any:
+        """The `state` of the optimizer that really steps."""
+        return self.optimizer.state
+
+    @torch.no_grad()
+    def state_of(self, name: str) -> dict[str, Any]:
+        """A parameter's optimizer state here: a `Shard` for what exists per element, else the value."""
+        if (stepped := self._stepped(name)) is None:
+            return {}
+        state = {}
+        for key, value in self.states.get(stepped, {}).items():
+            per_element = isinstance(value, Tensor) and value.shape == stepped.shape and key not in _SCALAR_STATE
+            state[key] = Shard(self.spec(name), self._local_part(name, value)) if per_element else value
+        return state
+
+    @torch.no_grad()
+    def allocate_state(self, name: str, key: str, dtype: torch.dtype | None = None) -> Shard:
+        """This rank's part of a state that exists per element. It starts as zeros if it is new."""
+        if (stepped := self._stepped(name)) is None:
+            return Shard(self.spec(name), None)
+        state = self.states[stepped]
+        if key not in state:
+            state[key] = torch.zeros_like(stepped, dtype=dtype)
+        return Shard(self.spec(name), self._local_part(name, state[key]))
+
+    def set_state_value(self, name: str, key: str, value: Any) -> None:
+        """Set a state that exists once per parameter, such as the step count."""
+        if (stepped := self._stepped(name)) is None:
+            return
+        if isinstance(value, Tensor):
+            # As in torch, a step count stays on the host unless the optimizer's kernel reads it.
+            in_kernel = any(group.get("fused") or group.get("capturable") for group in self.optimizer.param_groups)
+            value = value.to(stepped.device if key != "step" or in_kernel else "cpu", copy=True)
+        elif isinstance(value, (list, tuple, dict)):
+            value = to_device(value, stepped.device)
+        state = self.states[stepped]
+        # Parameters that lie in one flat tensor share its step count.
+        state[key] = max(state[key], value) if key == "step" and key in state else value
+
+    def note_step_counts(self, counts: dict[str, float]) -> None:
+        """Learn at a resume how often each parameter has been stepped. ZeRO keeps only one count per group."""
+
+    def _drop_state_of_tensors(self, states: dict[Any, Any]) -> None:
+        for tensor in [key for key in states if isinstance(key, Tensor)]:
+            del states[tensor]
+
+    def _shard_state(self, before: WholeState) -> None:
+        for name, state in before.state.items():
+            spec = self.spec(name)
+            for key, value in state.items():
+                if not isinstance(value, Tensor) or key in _SCALAR_STATE or value.shape != spec.shape:
+                    self.set_state_value(name, key, value)
+                    continue
+                # State of the parameter's type follows the master weights, and any other keeps its own.
+                dtype = None if value.dtype == before.dtypes[name] else value.dtype
+                copy_part(value, self.allocate_state(name, key, dtype))
 
 
-def _needs_a_closure(optimizer: Optimizer) -> bool:
-    """Some give it a default, and then insist on it, as SAM does."""
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is None or closure.default is closure.empty:
-        return closure is not None
-    with suppress(OSError, TypeError):  # It has no source.
-        return _INSISTS.search(inspect.getsource(type(optimizer).step)) is not None
-    return False
+class Optimizers:
+    """A trainer's optimizers, which step together.
 
+    `members` has an `Updater` for each of the user's optimizers. `last` is one that the backend adds to them.
+    """
 
-def _class_names(optimizer: Any) -> list[str]:
-    return [kind.__name__ for kind in type(optimizer).__mro__]
+    def __init__(self, parameters: Parameters, members: Sequence[Updater], last: Updater | None = None) -> None:
+        self.backend, self.parameters, self.members = parameters.backend, parameters, list(members)
+        # The user's own objects.
+        self.plain = [member.optimizer for member in members]
+        self._all = [*members, last] if last else self.members
+        # The steps since the current run began.
+        self.steps = 0
+        self._group_counts = self._count_groups()
 
+    def are_for(self, optimizers: Sequence[Optimizer]) -> bool:
+        return list(map(id, optimizers)) == list(map(id, self.plain))
 
-def check_parameters(
-    optimizers: Sequence[Optimizer], of_model: Mapping[str, nn.Parameter], of_loss: Mapping[str, nn.Parameter]
-) -> None:
-    names = {id(parameter): name for name, parameter in {**of_model, **of_loss}.items()}
-    held = [[p for group in optimizer.param_groups for p in group["params"]] for optimizer in optimizers]
-    for parameters in held:
-        if foreign := sum(id(parameter) not in names for parameter in parameters):
-            raise ConfigurationError(
-                f"{foreign} of the optimizer's {len(parameters)} parameters do not belong to the model, nor to a "
-                "loss_fn that is a torch.nn.Module. Build the optimizer from the parameters of those two."
-            )
-    refuse_overlap(optimizers, [[names[id(parameter)] for parameter in parameters] for parameters in held])
-    trainable = [names[id(parameter)] for parameters in held for parameter in parameters if parameter.requires_grad]
-    if not trainable:
-        raise ConfigurationError("All of the optimizer's parameters are frozen. Unfreeze at least one.")
-    if set(trainable) <= of_loss.keys():
-        raise ConfigurationError("Only parameters of the loss would train, and none of the model. Move them into it.")
+    def _count_groups(self) -> list[int]:
+        return [len(optimizer.param_groups) for optimizer in self.plain]
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Open during a trainer's `run`."""
+        self.steps = 0
+        trainers_optimizers.update(self.plain)
+        for updater in self._all:
+            updater.begin_run()
+        yield
+
+    def begin_update(self) -> None:
+        for updater in self._all:
+            updater.begin_update()
+        if len(self.members) > 1 and (counts := self._count_groups()) != self._group_counts:
+            self._group_counts = counts
+            names = [[name for group in member.group_names() for name in group] for member in self.members]
+            refuse_overlap(self.plain, names)
+
+    def rates(self) -> list[float]:
+        """The learning rates of all groups. An optimizer that chooses its own, as an Adafactor may, gives NaN."""
+        found = (group.get("lr") for optimizer in self.plain for group in optimizer.param_groups)
+        return [float("nan" if rate is None else rate) for rate in found]
+
+    def step(self, usage_agrees: bool) -> None:
+        """Apply the gradients. `usage_agrees` says that all ranks' backward passes reached the same parameters."""
+        self.steps += 1
+        with self.backend.stepping(usage_agrees, self.steps):
+            for updater in self._all:
+                updater.check_step()
+            for updater in self._all:
+                updater.step()
 
 
 def refuse_overlap(optimizers: Sequence[Optimizer], names: Sequence[Sequence[str]]) -> None:
@@ -84,50 +237,3 @@ def refuse_overlap(optimizers: Sequence[Optimizer], names: Sequence[Sequence[str
                     f"{name} is in the optimizers {both}, and would be stepped twice. Give each parameter to one; a "
                     "tied weight has several names."
                 )
-
-
-def needs_whole_tensors(optimizer: Optimizer, dimensions: list[list[int]], checks: Checks) -> bool:
-    """For a sharded backend, on all ranks. Refuses an optimizer that neither shards nor whole tensors can serve."""
-    verdict = needs_of(optimizer, dimensions) if comm.world.rank == 0 else Classification(OptimizerKind.ELEMENTS)
-    (needs, doubt), kinds = comm.broadcast_object("try the optimizer", verdict), _class_names(optimizer)
-    tried = f"A copy of it could not be tried on small tensors on the CPU: {doubt}."
-    if needs is OptimizerKind.EVERYTHING:
-        raise ConfigurationError(
-            f"{kinds[0]} couples its tensors: the step of one depends on the others, or on its place among them, and "
-            "no rank of a sharded model has them all. If that comes from a clipping of its own, switch it off and pass "
-            "max_grad_norm to the trainer. Otherwise use DDP."
-        )
-    if doubt and needs is OptimizerKind.TENSORS:
-        checks.stop(
-            "optimizers",
-            f"{kinds[0]} will see each tensor whole, but on one rank only. That gives the one-process update unless "
-            f"the step of one tensor depends on another; `disttrain verify` checks it. {tried}",
-        )
-    elif doubt and _NEED_WHOLE_TENSORS.intersection(kinds):
-        raise ConfigurationError(
-            f"{kinds[0]} needs whole tensors, and may not work when it is given them one by one. {tried} Use its "
-            "version for a single device, or DDP."
-        )
-    elif doubt and not _ELEMENTWISE.intersection(kinds):
-        checks.stop(
-            "optimizers",
-            f"{kinds[0]} will see shards, not whole tensors. That gives the one-process update only if it treats "
-            f"each element alone; `disttrain verify` checks it. {tried}",
-        )
-    return needs is OptimizerKind.TENSORS
-
-
-def fill_empty_state(optimizer: Optimizer) -> None:
-    """Adagrad makes its state as it is built, which for a parameter without values has none either."""
-    for state in optimizer.state.values():
-        for key, value in state.items():
-            if not isinstance(value, Tensor) or not value.is_meta:
-                continue
-            if key != "sum" or "initial_accumulator_value" not in optimizer.defaults:
-                raise ConfigurationError(
-                    f"{type(optimizer).__name__} made its state {key!r} from a parameter that has no values yet. Build "
-                    "the model without empty_weights(), or use an optimizer that makes its state in the first step."
-                )
-            # One number stands for all, until the state is placed or sharded.
-            start = optimizer.defaults["initial_accumulator_value"]
-            state[key] = torch.full((), start, dtype=value.dtype).expand(value.shape)

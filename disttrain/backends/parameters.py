@@ -43,7 +43,7 @@ class Parameters:
     def by_name(self) -> dict[str, nn.Parameter]:
         return self.backend.parameters | self.of_loss if self.of_loss else self.backend.parameters
 
-    def is_beside_the_backend(self, name: str) -> bool:
+    def is_outside_the_backend(self, name: str) -> bool:
         """Whether every rank holds this parameter whole, and the backend does not know of it."""
         return name in self.of_loss or name in self.backend.left_whole
 

@@ -40,7 +40,7 @@ class AutocastForward:
 
     @classmethod
     def install(cls, model: nn.Module, dtype: torch.dtype | None, device: torch.device) -> None:
-        """In place of any earlier one. Without a `dtype`, that is only removed."""
+        """Replace the model's `forward`, and any earlier replacement. Without a `dtype`, only remove that."""
         if isinstance(model, torch.jit.ScriptModule):
             return
         if isinstance(model.forward, AutocastForward):
@@ -84,7 +84,7 @@ class LossScale:
         pass
 
     def unscale(self, gradients: Callable[[], list[Shard]]) -> None:
-        """`gradients` is a function, so that other precisions do not pay for the list."""
+        """Divide the gradients by the scale. `gradients` is a function, so that only fp16 pays for the list."""
 
     def note_step(self) -> None:
         pass

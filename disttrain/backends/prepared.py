@@ -15,6 +15,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from disttrain.backends import torch_compat
+from disttrain.backends.zero import compat as zero_compat
 from disttrain.errors import CheckpointError
 from disttrain.runtime import comm
 from disttrain.shards import Shard, ShardSpec
@@ -62,13 +64,12 @@ class RankState:
 
 
 def rank_state(found: Any, accelerator: Accelerator | None) -> RankState | None:
-    """None if `found.state_dict()` describes the whole. `accelerator` is the one that may have prepared it."""
+    """The state of `found`, or None if its `state_dict()` holds all of it. `accelerator` may have prepared it."""
     if (engine := _zero_engine_of(found, accelerator)) is not None:
         layout = f"DeepSpeed ZeRO-{engine.zero_optimization_stage()} on {comm.world.size} ranks"
         part = _ZeroOptimizer(engine) if isinstance(found, Optimizer) else _ZeroModel(engine)
         return RankState(layout, part.capture, part.restore)
-    # Private: the mark that FSDP1 leaves on parameters that it has flattened.
-    if not any(getattr(parameter, "_fsdp_flattened", False) for parameter in _parameters_of(found)):
+    if not any(map(torch_compat.is_flattened, _parameters_of(found))):
         return None
     if isinstance(found, Optimizer):
         return RankState(f"FSDP1 on {comm.world.size} ranks", found.state_dict, found.load_state_dict)
@@ -76,7 +77,7 @@ def rank_state(found: Any, accelerator: Accelerator | None) -> RankState | None:
 
     units = FullyShardedDataParallel.fsdp_modules(found, root_only=True)
     inside = {id(parameter) for unit in units for parameter in unit.parameters()}
-    if any(getattr(p, "_fsdp_flattened", False) and id(p) not in inside for p in found.parameters()):
+    if any(torch_compat.is_flattened(p) and id(p) not in inside for p in found.parameters()):
         raise CheckpointError(
             f"FSDP1 has left only pieces of the weights in this {type(found).__name__}. Put the module that "
             "accelerator.prepare returned in to_save."
@@ -89,9 +90,9 @@ def rank_state(found: Any, accelerator: Accelerator | None) -> RankState | None:
 
 
 def weights_were_loaded(found: Any, accelerator: Accelerator | None) -> None:
-    """After a plain `load_state_dict`, which ZeRO's master weights would undo at the next step."""
+    """Copy what a plain `load_state_dict` wrote into ZeRO's master weights, or the next step would undo it."""
     if (engine := _zero_engine_of(found, accelerator)) is not None:
-        engine.optimizer.refresh_fp32_params()
+        zero_compat.partitions_of(engine).refresh_masters()
 
 
 def loads_whole_weights(found: Any, accelerator: Accelerator | None) -> bool:
@@ -117,32 +118,21 @@ def _zero_engine_of(found: Any, accelerator: Accelerator | None) -> Any:
     return engine if any(id(parameter) in held for parameter in _parameters_of(found)) else None
 
 
-class _ZeroPart:
-    """Private: DeepSpeed's own state dicts hold pickled objects, so this reads the attributes behind them."""
+class _ZeroModel:
+    """This rank's weights, buffers and master weights."""
 
     def __init__(self, engine: Any) -> None:
-        self._engine, self._zero = engine, engine.optimizer
-        self._is_stage_3 = engine.zero_optimization_stage() == 3
+        self._engine, self._partitions = engine, zero_compat.partitions_of(engine)
 
-    def _masters(self) -> list[Tensor]:
-        if not hasattr(self._zero, "fp32_partitioned_groups_flat" if self._is_stage_3 else "update_lp_params"):
-            return []  # This engine has no optimizer.
-        zero = self._zero
-        return list(zero.fp32_partitioned_groups_flat if self._is_stage_3 else zero.single_partition_of_fp32_groups)
-
-
-class _ZeroModel(_ZeroPart):
     def _tensors(self) -> dict[str, Tensor]:
         model = self._engine.module
-        if self._is_stage_3:
+        if isinstance(self._partitions, zero_compat.Partitions12):
+            # The trained weights follow from the masters.
+            weights = {name: p for name, p in model.named_parameters() if not self._partitions.is_stepped(p)}
+        else:
             self._engine.empty_partition_cache()
-        # Under stages 1 and 2, the trained weights follow from the masters.
-        weights = {
-            name: parameter.ds_tensor if self._is_stage_3 else parameter
-            for name, parameter in model.named_parameters()
-            if self._is_stage_3 or not hasattr(parameter, "_hp_mapping")
-        }
-        masters = {f"master {index}": master for index, master in enumerate(self._masters())}
+            weights = {name: zero_compat.slice_of(parameter) for name, parameter in model.named_parameters()}
+        masters = {f"master {index}": master for index, master in enumerate(self._partitions.masters())}
         return {name: tensor.detach() for name, tensor in (weights | dict(model.named_buffers()) | masters).items()}
 
     def capture(self) -> dict[str, Any]:
@@ -157,28 +147,35 @@ class _ZeroModel(_ZeroPart):
                 raise CheckpointError("The checkpoint holds another model. Build the model that was saved.")
         for name, tensor in own["tensors"].items():
             tensor.copy_(state["tensors"][name])
-        if not self._is_stage_3:
-            self._zero.update_lp_params()
+        if isinstance(self._partitions, zero_compat.Partitions12):
+            self._partitions.copy_masters_to_model()
 
 
-class _ZeroOptimizer(_ZeroPart):
+class _ZeroOptimizer:
+    """This rank's optimizer state. DeepSpeed's own state dict holds pickled objects."""
+
+    def __init__(self, engine: Any) -> None:
+        self._partitions = zero_compat.partitions_of(engine)
+
     def capture(self) -> dict[str, Any]:
-        inner = self._zero.optimizer
+        inner = self._partitions.optimizer
         return {
             "class": type(inner).__name__,
-            "state": [dict(inner.state.get(master, {})) for master in self._masters()],
+            "state": [dict(inner.state.get(master, {})) for master in self._partitions.masters()],
             "shared": {key: value for key, value in inner.state.items() if not isinstance(key, Tensor)},
             "groups": [{key: value for key, value in group.items() if key != "params"} for group in inner.param_groups],
-            "loss_scaler": {k: v for k, v in vars(self._zero.loss_scaler).items() if not isinstance(v, torch.dtype)},
+            "loss_scaler": {
+                k: v for k, v in self._partitions.scaler_attributes.items() if not isinstance(v, torch.dtype)
+            },
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        inner = self._zero.optimizer
+        inner = self._partitions.optimizer
         if state["class"] != type(inner).__name__ or len(state["groups"]) != len(inner.param_groups):
             raise CheckpointError("The checkpoint holds another optimizer. Build the optimizer that was saved.")
         inner.state.clear()
-        inner.state.update(zip(self._masters(), state["state"], strict=True))
+        inner.state.update(zip(self._partitions.masters(), state["state"], strict=True))
         inner.state.update(state["shared"])
         for group, settings in zip(inner.param_groups, state["groups"], strict=True):
             group.update(settings)
-        vars(self._zero.loss_scaler).update(state["loss_scaler"])
+        self._partitions.scaler_attributes.update(state["loss_scaler"])

@@ -1,18 +1,19 @@
-"""Optimizers that step apart from a sharded backend, on tensors of their own that stand for the parameters.
+"""Optimizers that step outside a sharded backend, on tensors of their own that stand for the parameters.
 
 They need nothing of the backend but its shards, so they serve FSDP and ZeRO alike.
 """
 
+import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from disttrain.backends.references import attributes_of, redirect
+from disttrain.backends.optimizers import Updater, WholeState
 from disttrain.backends.step_counts import one_step_in_pieces
-from disttrain.backends.updater import Updater, WholeState
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.shards import ShardSpec
@@ -20,9 +21,23 @@ from disttrain.shards.routes import Routes, choose_owners
 
 # The elements of whole tensors that a rank steps at a time. It holds about six times as many while they travel.
 BUCKET_ELEMENTS = 2**24
+# How deep an optimizer's attributes are searched for parameters.
+_DEEPEST = 3
 
 
-class _Apart(Updater):
+class Idle(Optimizer):
+    """Stands in for optimizers that step outside a backend that cannot run without one."""
+
+    def __init__(self, parameters: list[nn.Parameter]) -> None:
+        super().__init__(parameters, {"lr": 0.0})
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        pass
+
+
+class _ProxyUpdater(Updater):
+    """Replaces the optimizer's parameters by proxy tensors, and copies what it does to them into the shards."""
+
     def _adopt(self, before: WholeState | None) -> None:
         if before is None:
             before = WholeState.of(self.optimizer, self.parameters.by_name)
@@ -47,7 +62,7 @@ class _Apart(Updater):
             tensors = [self._tensors[name] for name in names]
             for parameter, tensor in zip(group["params"], tensors, strict=True):
                 vars(tensor).update(attributes_of(parameter))
-            redirect(self.optimizer, dict(zip(map(id, group["params"]), tensors, strict=True)))
+            _redirect(self.optimizer, dict(zip(map(id, group["params"]), tensors, strict=True)))
             group["params"][:] = tensors
         self._groups += added
 
@@ -82,11 +97,11 @@ class _Apart(Updater):
         return tensor
 
 
-class ShardUpdater(_Apart):
+class ShardUpdater(_ProxyUpdater):
     """For an optimizer that treats each element alone. Its tensors share the memory of this rank's master weights."""
 
     def _tensor_for(self, name: str) -> nn.Parameter:
-        if self.parameters.is_beside_the_backend(name):
+        if self.parameters.is_outside_the_backend(name):
             return self.parameters.by_name[name]
         (shard,) = self.parameters.weights([name])
         assert shard.data is not None
@@ -99,7 +114,7 @@ class ShardUpdater(_Apart):
     def _apply(self, method: Callable[[], Any], is_step: bool) -> None:
         parameters = self.parameters
         names = [name for name in self._tensors if self.spec(name).length]
-        names = [name for name in names if not parameters.is_beside_the_backend(name)]
+        names = [name for name in names if not parameters.is_outside_the_backend(name)]
         masters = {shard.spec.name: shard.data for shard in parameters.weights(names) if shard.data is not None}
         for name, master in masters.items():
             if not self._tensors[name].is_set_to(master):  # FSDP allocates its shards anew as it starts.
@@ -116,7 +131,7 @@ class ShardUpdater(_Apart):
                 master.copy_(self._tensors[name])
 
 
-class OwnerUpdater(_Apart):
+class OwnerUpdater(_ProxyUpdater):
     """For an optimizer that needs whole tensors. Each tensor has one owner, which keeps its state and steps it.
 
     Between steps, the optimizer's tensors have the parameters' shapes, but no values.
@@ -142,10 +157,10 @@ class OwnerUpdater(_Apart):
         self._routes = Routes([parameters.spec(name) for name in self._owners], dtypes, self._owners, BUCKET_ELEMENTS)
 
     def _tensor_for(self, name: str) -> nn.Parameter:
-        outline = self._outline(name)
-        return nn.Parameter(outline, requires_grad=outline.is_floating_point() or outline.is_complex())
+        placeholder = self._placeholder(name)
+        return nn.Parameter(placeholder, requires_grad=placeholder.is_floating_point() or placeholder.is_complex())
 
-    def _outline(self, name: str) -> Tensor:
+    def _placeholder(self, name: str) -> Tensor:
         zero = torch.zeros((), dtype=self.parameters.master_dtype(name), device=self._home)
         return zero.expand(self.parameters.spec(name).shape)
 
@@ -177,7 +192,7 @@ class OwnerUpdater(_Apart):
                     has_called = True
                 self._routes.deliver(own, masters, device)
                 for name, tensor in own.items():
-                    tensor.grad, tensor.data = None, self._outline(name)
+                    tensor.grad, tensor.data = None, self._placeholder(name)
             if not has_called:
                 call(method, [])
 
@@ -186,3 +201,57 @@ class OwnerUpdater(_Apart):
             self._tensors[name].data = weight.to(self._home)
             self._tensors[name].grad = gradient[0].to(self._home) if gradient else None
         return {name: self._tensors[name] for name in wholes}
+
+
+# What an optimizer knows of single parameters beside its groups: their attributes, and tables by parameter or id
+
+
+def attributes_of(parameter: Tensor) -> dict[str, Any]:
+    """The attributes that a script may have set, such as `lr_scale`, and not those of a backend."""
+    found = vars(parameter).items()
+    return {key: value for key, value in found if not key.startswith(("_", "ds_")) and not callable(value)}
+
+
+def settings_of(optimizer: Optimizer, parameter: Tensor) -> dict[str, Any]:
+    """The choices that an optimizer has noted in a parameter's state, such as `use_muon`."""
+    return {key: value for key, value in optimizer.state.get(parameter, {}).items() if isinstance(value, (bool, str))}
+
+
+def tells_parameters_apart(optimizer: Optimizer) -> bool:
+    """Whether it may treat one parameter unlike another of the same group."""
+    held = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if any(attributes_of(parameter) or settings_of(optimizer, parameter) for parameter in held):
+        return True
+    stand_ins = {id(parameter): Tensor() for parameter in held}
+    return any(_redirected(table[key], stand_ins) is not table[key] for table, key in _entries(optimizer))
+
+
+def _redirect(optimizer: Optimizer, replacements: Mapping[int, Tensor]) -> None:
+    """Make the optimizer's tables name other tensors, which are given by the ids of those that they replace."""
+    for table, key in _entries(optimizer):
+        table[key] = _redirected(table[key], replacements)
+
+
+def _entries(optimizer: Optimizer) -> list[tuple[dict[str, Any], str]]:
+    tables = [vars(optimizer), *optimizer.param_groups]
+    return [(table, key) for table in tables for key in table if key not in ("param_groups", "state", "params")]
+
+
+def _redirected(value: Any, replacements: Mapping[int, Tensor], depth: int = 0) -> Any:
+    """A copy of `value` with the replacements, or `value` itself if it names none of those tensors."""
+    if isinstance(value, Tensor):
+        return replacements.get(id(value), value)
+    if type(value) is int:
+        return id(replacements[value]) if value in replacements else value
+    if depth == _DEEPEST or not (isinstance(value, dict) or type(value) in (list, tuple, set, frozenset)):
+        return value
+    before = [part for pair in value.items() for part in pair] if isinstance(value, dict) else list(value)
+    after = [_redirected(part, replacements, depth + 1) for part in before]
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return value
+    if not isinstance(value, dict):
+        return type(value)(after)
+    table = copy.copy(value)
+    table.clear()
+    table.update(zip(after[::2], after[1::2], strict=True))
+    return table

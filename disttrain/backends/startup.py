@@ -13,8 +13,8 @@ from accelerate import Accelerator, PartialState
 from accelerate.state import is_initialized
 from accelerate.utils import DistributedType, InitProcessGroupKwargs, parse_flag_from_env
 
-from disttrain.backends.fsdp import mesh_sizes
-from disttrain.backends.settings import FileSettings
+from disttrain.backends.config import FileSettings, fit_mesh, refuse_unsupported, require_a_mesh
+from disttrain.backends.zero import compat as zero_compat
 from disttrain.backends.zero import config as zero_config
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.runtime import (
@@ -64,7 +64,7 @@ def join(accelerator: Accelerator | None) -> Accelerator:
     if accelerator not in _settings:
         _check_torch()
         _refuse_fallback(accelerator)
-        _refuse_unsupported(accelerator)
+        refuse_unsupported(accelerator)
         _connect(accelerator)
         _check_precision(accelerator)
         _settings[accelerator] = _read_settings(accelerator)
@@ -107,8 +107,8 @@ def _start(kwargs: dict[str, Any]) -> None:
         check_machine()
         return
     backend = handler.to_kwargs().get("backend") if handler else None
-    _take_roll_call(device, check_machine, backend, timeout)
-    if note := mesh_sizes.fit(kwargs.get("parallelism_config"), ranks):
+    _run_preflight(device, check_machine, backend, timeout)
+    if note := fit_mesh(kwargs.get("parallelism_config"), ranks):
         _notes.append(note)
     if handler is None and device.type != "cpu":
         # NCCL's own time-out is 10 minutes, and would end a stalled job before the watchdog has named the cause.
@@ -155,7 +155,7 @@ def _device_to_come(kwargs: dict[str, Any]) -> torch.device:
     return torch.device(kind.type, int(os.environ["LOCAL_RANK"]) % torch.accelerator.device_count())
 
 
-def _take_roll_call(
+def _run_preflight(
     device: torch.device, check_machine: Callable[[], None], backend: str | None, timeout: timedelta | None
 ) -> None:
     if preflight.device_infos:
@@ -175,10 +175,7 @@ def _start_cpu_ranks(kwargs: dict[str, Any], timeout: timedelta, restart: dict[s
     if _asks_for_deepspeed(kwargs):
         # DeepSpeed reads this on import, and would otherwise take any accelerator that it finds.
         os.environ["DS_ACCELERATOR"] = "cpu"
-        import deepspeed.ops
-
-        # Private: spares 40 s of compiling a shared-memory op that only inference uses.
-        deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
+        zero_compat.skip_shared_memory_op()
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         if restart:
             torch.distributed.init_process_group("gloo", timeout=timeout, **restart)
@@ -193,15 +190,15 @@ def _start_cpu_ranks(kwargs: dict[str, Any], timeout: timedelta, restart: dict[s
         state.distributed_type = DistributedType.MULTI_GPU
         version = os.environ.get("FSDP_VERSION") if plugin is None else str(plugin.fsdp_version)
         if version == "2" and torch.accelerator.is_available():
-            mesh_sizes.require_a_mesh(state.num_processes)
+            require_a_mesh(state.num_processes)
 
 
 def _connect(accelerator: Accelerator) -> None:
     if process_group.is_started() and comm.world.group is None:
         deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
         timeout = _asked_timeout(accelerator.init_handler, deepspeed) or process_group.chosen_timeout(deepspeed)
-        # The roll call has not been taken yet if the script built the Accelerator itself.
-        _take_roll_call(accelerator.device, lambda: None, None, timeout)
+        # The preflight has not run yet if the script built the Accelerator itself.
+        _run_preflight(accelerator.device, lambda: None, None, timeout)
         comm.connect(timeout)
     watchdog.start()
     shutdown.register()
@@ -238,19 +235,6 @@ def _refuse_fallback(accelerator: Accelerator) -> None:
             "Several processes were asked for, but the launcher started one (MULTI_CPU needs MPI). Use "
             "configs/ddp.yaml, which also runs without a GPU. If one process is meant, unset MASTER_ADDR."
         )
-
-
-def _refuse_unsupported(accelerator: Accelerator) -> None:
-    if accelerator.distributed_type in (DistributedType.XLA, DistributedType.MEGATRON_LM):
-        raise ConfigurationError(f"{accelerator.distributed_type.value} is not supported. Use DDP, FSDP or DeepSpeed.")
-    if accelerator.mixed_precision not in ("no", "bf16", "fp16"):
-        raise ConfigurationError(f"mixed_precision {accelerator.mixed_precision} is not supported. Use bf16 or fp16.")
-    if accelerator.split_batches:
-        raise ConfigurationError(
-            "split_batches=True is not supported: each rank gets whole batches of the loader. Pass global_batch_size "
-            "to the trainer, which is the same on any number of ranks."
-        )
-    mesh_sizes.refuse_unsupported(accelerator.parallelism_config)
 
 
 def _read_settings(accelerator: Accelerator) -> FileSettings:

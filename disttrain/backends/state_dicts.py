@@ -1,27 +1,32 @@
-"""Runs a model's own `state_dict` and `load_state_dict`, hooks included, on whole tensors in place of its shards."""
+"""State dicts of a sharded model: runs its own hooks on whole tensors, and keeps its shards out of files."""
 
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import functools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from disttrain.backends.model_info import ModelInfo, plain_name
+from disttrain.backends.model import DistributedModel
+from disttrain.backends.model_info import ModelInfo
+from disttrain.backends.plain_model import LOAD_HOOKS, SAVE_HOOKS, holding, package_of
+from disttrain.backends.prepared import is_dtensor
+from disttrain.errors import ConfigurationError
+from disttrain.runtime import comm
 
-# Private: a module's tables of hooks, parameters, buffers and children. Nothing public reads or swaps them.
-_SAVE_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
-_LOAD_HOOKS = ("_load_state_dict_pre_hooks",)
+_WHOLE = (
+    "Call trainer.full_state_dict() on all ranks and save rank 0's result, or use "
+    "disttrain.checkpoint.export_weights or a Checkpoint."
+)
 
 
 def saves_in_its_own_way(info: ModelInfo) -> bool:
     """Whether the state dict may be anything but the parameters, buffers and extra state under their names."""
-    return _is_customised(info, _SAVE_HOOKS, ("state_dict", "_save_to_state_dict"))
+    return _is_customised(info, SAVE_HOOKS, ("state_dict", "_save_to_state_dict"))
 
 
 def loads_in_its_own_way(info: ModelInfo) -> bool:
-    return _is_customised(info, _LOAD_HOOKS, ("load_state_dict", "_load_from_state_dict"))
+    return _is_customised(info, LOAD_HOOKS, ("load_state_dict", "_load_from_state_dict"))
 
 
 def _is_customised(info: ModelInfo, tables: tuple[str, ...], methods: tuple[str, ...]) -> bool:
@@ -30,13 +35,7 @@ def _is_customised(info: ModelInfo, tables: tuple[str, ...], methods: tuple[str,
         return False
     functions = [hook for module in modules for table in tables for hook in getattr(module, table).values()]
     functions += [getattr(module, method) for module in modules for method in methods]
-    return any(not _package_of(function).startswith(("torch.", "disttrain.")) for function in functions)
-
-
-def _package_of(function: Any) -> str:
-    function = getattr(function, "hook", function)  # torch wraps the hooks for loading.
-    function = getattr(function, "func", function)
-    return str(getattr(function, "__module__", ""))
+    return any(not package_of(function).startswith(("torch.", "disttrain.")) for function in functions)
 
 
 @torch.no_grad()
@@ -53,37 +52,41 @@ def run_load_hooks(info: ModelInfo, whole: Mapping[str, Tensor], state: dict[str
         model.load_state_dict(state, strict=False)
 
 
-@contextmanager
-def holding(info: ModelInfo, whole: Mapping[str, Tensor], trainable: bool = True) -> Iterator[nn.Module]:
-    """The plain model, with these tensors in place of its own. With `trainable`, they are wrapped as parameters."""
-    stand_ins = {
-        name: nn.Parameter(whole[name], parameter.requires_grad) if trainable else whole[name]
-        for name, parameter in info.parameters().items()
-    }
-    with ExitStack() as undo:
-        for path, module in info.modules.items():
-            prefix, attributes = f"{path}." if path else "", vars(module)
-            names = {key: info.aliases.get(prefix + key, prefix + key) for key in module._parameters}
-            tables: dict[str, Any] = {
-                "_parameters": {key: stand_ins.get(name) for key, name in names.items()},
-                "_buffers": {key: whole.get(prefix + key, buffer) for key, buffer in module._buffers.items()},
-                "_modules": {key: unwrapped(child) for key, child in module._modules.items() if child is not None},
-                # They would derive caches from the stand-ins.
-                "_load_state_dict_post_hooks": OrderedDict(),
-            }
-            for table in _SAVE_HOOKS + _LOAD_HOOKS:
-                tables[table] = OrderedDict(
-                    (key, hook)
-                    for key, hook in attributes[table].items()
-                    if not _package_of(hook).startswith(("torch.distributed", "disttrain."))
-                )
-            undo.callback(attributes.update, {table: attributes[table] for table in tables})
-            attributes.update(tables)
-        yield info.modules[""]
+def guard_state_dict(backend: DistributedModel) -> None:
+    """Refuse `torch.save(model.state_dict())`, which would write one rank's shards as if they were the model."""
+    sizes: dict[nn.Module, dict[str, int]] = {}
+    for name in [*backend.parameters, *backend.info.aliases]:
+        module, attribute = backend.info.owner(name)
+        sizes.setdefault(module, {})[attribute] = backend.specs[backend.info.aliases.get(name, name)].numel
+    for module, of_module in sizes.items():
+        module.register_state_dict_post_hook(functools.partial(_keep_shards_out_of_pickles, of_module))
+    backend.model.register_load_state_dict_pre_hook(_refuse_other_ranks_shards)
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    for name, child in module.named_children():
-        if not plain_name(name):
-            return unwrapped(child)
-    return module
+def _keep_shards_out_of_pickles(
+    sizes: dict[str, int], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any
+) -> None:
+    for attribute, size in sizes.items():
+        entry = state.get(prefix + attribute)
+        if (
+            isinstance(entry, Tensor)
+            and not isinstance(entry, nn.Parameter)
+            and (is_dtensor(entry) or entry.numel() != size)
+        ):
+            entry.__reduce_ex__ = _refuse_to_pickle  # type: ignore[method-assign]
+
+
+def _refuse_to_pickle(protocol: int) -> None:
+    raise ConfigurationError(
+        f"model.state_dict() holds only this rank's shards, so this file would not hold the model. {_WHOLE}"
+    )
+
+
+def _refuse_other_ranks_shards(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
+    meshes = [value.device_mesh for value in state.values() if is_dtensor(value)]
+    if not meshes:
+        return
+    # A pickled mesh keeps the coordinate of the rank that saved it.
+    coordinate = meshes[0].get_coordinate()
+    if any(comm.gather_objects("load a state dict", int(meshes[0].mesh[tuple(coordinate)]) != comm.world.rank)):
+        raise ConfigurationError(f"This state dict holds one rank's shards, and not the model. {_WHOLE}")

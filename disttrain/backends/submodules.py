@@ -5,29 +5,25 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from disttrain.backends import torch_compat
 from disttrain.backends.model import DistributedModel, ModelFn
-from disttrain.backends.prepared import is_dtensor
-from disttrain.backends.updaters import Optimizers
+from disttrain.backends.optimizers import Optimizers
 from disttrain.errors import ConfigurationError
-from disttrain.models.buffers import copy_from_first_rank
+from disttrain.models.tensors import copy_from_first_rank
 from disttrain.runtime import comm
 
 _MARK = "_disttrain_part"
-_WHOLE = (
-    "Call trainer.full_state_dict() on all ranks and save rank 0's result, or use "
-    "disttrain.checkpoint.export_weights or a Checkpoint."
-)
 
 
 class Link:
     """Ties a module to its backend, for as long as the module lives. A copy of the module is tied to none."""
 
-    def __init__(self, backend: DistributedModel, updaters: Optimizers | None = None) -> None:
+    def __init__(self, backend: DistributedModel, optimizers: Optimizers | None = None) -> None:
         self.backend = backend
-        # These are the updaters of the model's newest trainer.
-        self.updaters = updaters
+        # Those of the model's newest trainer.
+        self.optimizers = optimizers
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return tuple, ()
@@ -39,46 +35,6 @@ def mark(backend: DistributedModel) -> None:
         vars(backend.info.owner(name)[0])[_MARK] = Link(backend)
 
 
-def guard_state_dict(backend: DistributedModel) -> None:
-    """`torch.save(model.state_dict())` would write one rank's shards, which pass for the model."""
-    sizes: dict[nn.Module, dict[str, int]] = {}
-    for name in [*backend.parameters, *backend.info.aliases]:
-        module, attribute = backend.info.owner(name)
-        sizes.setdefault(module, {})[attribute] = backend.specs[backend.info.aliases.get(name, name)].numel
-    for module, of_module in sizes.items():
-        module.register_state_dict_post_hook(functools.partial(_keep_shards_out_of_pickles, of_module))
-    backend.model.register_load_state_dict_pre_hook(_refuse_other_ranks_shards)
-
-
-def _keep_shards_out_of_pickles(
-    sizes: dict[str, int], _: nn.Module, state: dict[str, Any], prefix: str, *__: Any
-) -> None:
-    for attribute, size in sizes.items():
-        entry = state.get(prefix + attribute)
-        if (
-            isinstance(entry, Tensor)
-            and not isinstance(entry, nn.Parameter)
-            and (is_dtensor(entry) or entry.numel() != size)
-        ):
-            entry.__reduce_ex__ = _refuse_to_pickle  # type: ignore[method-assign]
-
-
-def _refuse_to_pickle(protocol: int) -> None:
-    raise ConfigurationError(
-        f"model.state_dict() holds only this rank's shards, so this file would not hold the model. {_WHOLE}"
-    )
-
-
-def _refuse_other_ranks_shards(_: nn.Module, state: dict[str, Any], *__: Any) -> None:
-    meshes = [value.device_mesh for value in state.values() if is_dtensor(value)]
-    if not meshes:
-        return
-    # A pickled mesh keeps the coordinate of the rank that saved it.
-    coordinate = meshes[0].get_coordinate()
-    if any(comm.gather_objects("load a state dict", int(meshes[0].mesh[tuple(coordinate)]) != comm.world.rank)):
-        raise ConfigurationError(f"This state dict holds one rank's shards, and not the model. {_WHOLE}")
-
-
 def owners_of(model: nn.Module) -> list[DistributedModel]:
     """The sharded backends that hold some of the model's parameters."""
     links = (vars(module).get(_MARK) for module in model.modules())
@@ -86,11 +42,10 @@ def owners_of(model: nn.Module) -> list[DistributedModel]:
 
 
 def own_parameters(model: nn.Module) -> list[nn.Parameter]:
-    """Those that belong to no sharded model."""
+    """The parameters that belong to no sharded model."""
     free = (module for module in model.modules() if not isinstance(vars(module).get(_MARK), Link))
     found = (parameter for module in free for parameter in module.parameters(recurse=False))
-    # Private: FSDP1's mark on the flat parameter that it adds to a unit.
-    return list({id(p): p for p in found if not getattr(p, "_is_flat_param", False)}.values())
+    return list({id(p): p for p in found if not torch_compat.is_flat_parameter(p)}.values())
 
 
 def refuse_shards(model: nn.Module, fix: str) -> None:
@@ -104,7 +59,7 @@ def refuse_shards(model: nn.Module, fix: str) -> None:
 
 
 class SubmoduleRunner:
-    """Evaluates such a module through the backend that owns its parameters."""
+    """Evaluates a part of a sharded model, or a module around it, through the backend that owns its parameters."""
 
     def __init__(self, model: nn.Module, owners: list[DistributedModel]) -> None:
         self.model, self.owners = model, owners

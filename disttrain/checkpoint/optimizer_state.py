@@ -25,8 +25,8 @@ _COUNTERS = ("step",)
 _FIX = "Build the optimizer that was saved, or take only the weights with disttrain.checkpoint.load_weights."
 
 
-def optimizer_parts(updaters: Optimizers) -> list[Part]:
-    return [_OptimizerPart(updater, index, len(updaters.members)) for index, updater in enumerate(updaters.members)]
+def optimizer_parts(optimizers: Optimizers) -> list[Part]:
+    return [_OptimizerPart(updater, index, len(optimizers.members)) for index, updater in enumerate(optimizers.members)]
 
 
 class _OptimizerPart(Part):

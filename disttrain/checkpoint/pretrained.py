@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from disttrain.backends import state_dicts
+from disttrain.backends import plain_model
 from disttrain.backends.model_info import ModelInfo, uncompiled
 from disttrain.checkpoint.weights import names_behind
 from disttrain.errors import CheckpointError
@@ -33,7 +33,7 @@ def describe(info: ModelInfo, weights: Mapping[str, Tensor]) -> dict[str, Any]:
     """Return the text of the folder's "files", and the name of the tensor behind each of its "keys"."""
     model = uncompiled(info.model)
     tensors = {name: torch.empty_like(found, device="meta") for name, found in {**weights, **info.buffers()}.items()}
-    with state_dicts.holding(info, tensors):
+    with plain_model.holding(info, tensors):
         state = model.state_dict()
         files, saved = _of_adapters(model, state) if is_peft(model) else _of_model(model, state)
     keys = names_behind(saved, tensors)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import backends
-from disttrain.backends.ema_teacher import EmaTeacher
+from disttrain.backends.read_only import EmaTeacher
 from disttrain.errors import ConfigurationError, require_flag, require_positive
 from disttrain.events import Events, EventSpec
 from disttrain.runtime import comm
@@ -89,7 +89,7 @@ class EMAHandler:
         """
         if self._teacher is None:
             comm.expect_all("EMAHandler.teacher")
-            self._teacher = backends.follow(self._attached(), require_flag("shard", shard))
+            self._teacher = backends.teacher_for(self._attached(), require_flag("shard", shard))
             self._update_all_of_the_teacher()
         return self._teacher.model
 
@@ -97,7 +97,7 @@ class EMAHandler:
         self._update_the_teacher(self._attached().parameters)
 
     def _before_update(self) -> None:
-        """A handler may have edited a weight that has no average yet."""
+        """Refresh the teacher's weights that have no average yet, since a handler may have edited them."""
         if self._teacher is not None:
             self._update_the_teacher(name for name in self._attached().trainable_names() if name not in self._averages)
 
@@ -157,8 +157,7 @@ class EMAHandler:
         finally:
             self._is_applied = False
             self._set_shards(originals)
-            # Shards are not published after an error, since that may communicate while other ranks are waiting
-            # elsewhere.
+            # After an error, shards are not published: that communicates, and other ranks may be waiting elsewhere.
             if comm.world.size == 1 or not backend.sharded:
                 self._publish()
         self._publish()

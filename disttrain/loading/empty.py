@@ -13,7 +13,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from disttrain.loading.history import Memory, View
 from disttrain.loading.recording import Recording
-from disttrain.models.memory import replace_memory
+from disttrain.models.tensors import replace_memory
 from disttrain.runtime import private_names
 
 _ORIGIN = "_disttrain_origin"

@@ -15,12 +15,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from disttrain.errors import ConfigurationError
-from disttrain.runtime import comm
+from disttrain.runtime import backend_code, comm
 from disttrain.runtime.devices import in_widest_float
 
 
 class SyncBatchNorms:
-    """All of `modules`' BatchNorms if `wanted`, and otherwise those that are torch's `SyncBatchNorm`.
+    """Synchronises all BatchNorms in `modules` if `wanted`, and otherwise those that are torch's `SyncBatchNorm`.
 
     During a run each has a subclass of its own class, so its names, hooks and any activation of its own stay.
     """
@@ -55,7 +55,7 @@ class SyncBatchNorms:
 
     @contextmanager
     def apart(self) -> Iterator[None]:
-        """Inside a pass, around work that does not span the ranks."""
+        """Switch synchronisation off, for work inside a pass that not all ranks share."""
         before, self.in_pass = self.in_pass, False
         try:
             yield
@@ -64,7 +64,7 @@ class SyncBatchNorms:
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """In eval mode, for the probe of a loss that has one: its coupling of the samples is taken care of."""
+        """Put the layers in eval mode, so that a check of the loss does not see them couple the samples."""
         with ExitStack() as undo:
             for module in self.modules.values():
                 undo.callback(setattr, module, "training", module.training)
@@ -78,7 +78,7 @@ class SyncBatchNorms:
 
         @torch.compiler.disable
         def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
-            with _Spanning(self, getattr(module, "process_group", None)):
+            with _SyncBatchNormMode(self, getattr(module, "process_group", None)):
                 return super(made, module).forward(*args, **kwargs)  # type: ignore[misc]
 
         def reduce(module: Any, protocol: int) -> Any:
@@ -93,18 +93,9 @@ class _Unsynchronised(nn.SyncBatchNorm):
     forward = _BatchNorm.forward
 
 
-@contextmanager
-def hidden_from_ddp(model: nn.Module) -> Iterator[None]:
-    """On the CPU, DDP refuses a model with a `SyncBatchNorm`, whose own forward would not run there."""
-    with ExitStack() as undo:
-        for module in model.modules():
-            if isinstance(module, nn.SyncBatchNorm):
-                undo.callback(setattr, module, "__class__", type(module))
-                module.__class__ = _BatchNorm  # type: ignore[assignment]
-        yield
+class _SyncBatchNormMode(TorchFunctionMode):
+    """Replaces `F.batch_norm` within one layer's `forward`."""
 
-
-class _Spanning(TorchFunctionMode):
     def __init__(self, norms: SyncBatchNorms, group: Any) -> None:
         super().__init__()
         self._norms, self._group = norms, group
@@ -139,6 +130,11 @@ class _Spanning(TorchFunctionMode):
         return _Normalise.apply(input, weight, bias, batch)
 
 
+@backend_code.marked
+def _all_reduce(tensor: Tensor, group: Any) -> None:
+    dist.all_reduce(tensor, group=group)
+
+
 def _other_dimensions(x: Tensor) -> list[int]:
     return [0, *range(2, x.ndim)]
 
@@ -158,7 +154,7 @@ def _statistics(x: Tensor, is_filler: bool, group: Any) -> tuple[Tensor, Tensor,
     if count:
         variance, mean = map(in_widest_float, torch.var_mean(_at_least_fp32(x), _other_dimensions(x), correction=0))
         sums = torch.stack([torch.ones_like(mean), mean, variance + mean**2]) * count
-    dist.all_reduce(sums, group=group)
+    _all_reduce(sums, group=group)
     total = sums[0].clamp(min=1)
     mean = sums[1] / total
     return total, mean, (sums[2] / total - mean**2).clamp(min=0)
@@ -198,7 +194,7 @@ class _Normalise(torch.autograd.Function):
             own.zero_()
         # Through the statistics, a rank's inputs have a part in all ranks' outputs.
         total = in_widest_float(own).clone()
-        dist.all_reduce(total, group=batch.group)
+        _all_reduce(total, group=batch.group)
         along, shift = (_per_channel(row / batch.size, wide) for row in total)
         of_x = normalised.mul_(-along).add_(gradient).sub_(shift).mul_(_per_channel(factor, wide))
         if batch.is_filler:

@@ -1,11 +1,11 @@
 """A model's buffers: copying them, putting them back, and giving every rank those of rank 0."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from disttrain.models.tensors import copy_from_first_rank
 from disttrain.runtime import comm
 
 
@@ -103,33 +103,3 @@ class Buffers:
 
 def is_sparse(tensor: Tensor) -> bool:
     return tensor.layout != torch.strided
-
-
-@torch.no_grad()
-def copy_from_first_rank(tensors: list[Tensor], device: torch.device) -> None:
-    """Overwrite `tensors` with rank 0's, a few megabytes per collective. All ranks give the same shapes."""
-    bundles: dict[torch.dtype, list[list[Tensor]]] = defaultdict(lambda: [[]])
-    filled: dict[torch.dtype, int] = defaultdict(int)
-    for tensor in tensors:
-        if is_sparse(tensor):
-            tensor.copy_(comm.broadcast_object("share a sparse tensor", tensor.cpu()))
-            continue
-        if not tensor.numel():
-            continue
-        if filled[tensor.dtype] > 2**22:
-            bundles[tensor.dtype].append([])
-            filled[tensor.dtype] = 0
-        bundles[tensor.dtype][-1].append(_without_repeats(tensor))
-        filled[tensor.dtype] += tensor.numel()
-    for bundle in (bundle for of_one_type in bundles.values() for bundle in of_one_type):
-        flat = torch.cat([tensor.reshape(-1).to(device) for tensor in bundle])
-        torch.distributed.broadcast(flat.view(torch.uint8), src=0)
-        for tensor, values in zip(bundle, flat.split([tensor.numel() for tensor in bundle]), strict=True):
-            tensor.copy_(values.view(tensor.shape))
-
-
-def _without_repeats(tensor: Tensor) -> Tensor:
-    """An expanded tensor cannot be written to, but the elements that it repeats can."""
-    if 0 not in tensor.stride():
-        return tensor
-    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

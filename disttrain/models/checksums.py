@@ -16,7 +16,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 @torch.no_grad()
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """Of each tensor's bits, with one wait for each device."""
+    """A checksum of each tensor's bits, with one wait for each device."""
     digests: dict[torch.device, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
         digests[tensor.device][name] = _digest(tensor)

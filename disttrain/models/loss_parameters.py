@@ -6,10 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from disttrain.errors import RankMismatchError
-from disttrain.models.buffers import copy_from_first_rank
+from disttrain.models.tensors import copy_from_first_rank, sum_gradients
 from disttrain.runtime import comm
-
-_ABSENT, _DENSE, _SPARSE = range(3)
 
 
 def move_loss(loss_fn: nn.Module, model: nn.Module | None, device: torch.device) -> None:
@@ -79,18 +77,3 @@ class LossParameters:
             for parameter, earlier in zip(self.parameters, self._earlier, strict=True):
                 parameter.grad = earlier
         self._earlier = None
-
-
-def sum_gradients(parameters: list[nn.Parameter], device: torch.device) -> None:
-    """Over the ranks, for parameters that no backend reduces. One that no rank has used keeps no gradient."""
-    mine = [_ABSENT if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters]
-    kinds = comm.merge("reduce the gradients beside the backend's", mine, [max] * len(mine))
-    used = [(parameter, kind) for parameter, kind in zip(parameters, kinds, strict=True) if kind != _ABSENT]
-    if not used:
-        return
-    local = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p, _ in used]
-    flat = torch.cat([gradient.reshape(-1).to(device) for gradient in local])
-    torch.distributed.all_reduce(flat)
-    for (parameter, kind), values in zip(used, flat.split([p.numel() for p, _ in used]), strict=True):
-        gradient = values.view(parameter.shape).to(parameter)
-        parameter.grad = gradient.to_sparse(1) if kind == _SPARSE else gradient

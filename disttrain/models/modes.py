@@ -14,7 +14,7 @@ class Modes:
         self._in_last_window: list[str] = []
 
     def start_run(self) -> None:
-        """Before the first handler, so that a handler's `bn.eval()` has the last word."""
+        """Enter training mode before the first handler, so that a handler's `bn.eval()` has the last word."""
         self._in_last_window = []
         self.train()
         self.at_start = self._in_last_window = self._in_eval_mode()
@@ -33,7 +33,7 @@ class Modes:
         self._in_last_window = self._in_eval_mode()
 
     def changed_in_run(self) -> dict[str, bool]:
-        """For a checkpoint: the handler that set these modes may not fire again after a resume."""
+        """The modes that a checkpoint must keep, since the handler that set them may not fire after a resume."""
         now = set(self._in_last_window)
         return {name: name not in now for name in sorted(now.symmetric_difference(self.at_start))}
 

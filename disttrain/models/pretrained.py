@@ -1,4 +1,4 @@
-"""Tells the models of Transformers and peft, without importing either."""
+"""Recognises the models of Transformers and peft, without importing either."""
 
 import sys
 from typing import Any

@@ -17,7 +17,7 @@ from disttrain.runtime.devices import in_widest_float
 
 
 class RunningStatistics:
-    """All ranks make the same calls. It reads nothing from the device."""
+    """Merges the ranks' statistics once per update, without reading from the device. All ranks make the same calls."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self.layers: list[Any] = [module for module in modules if comm.world.size > 1 and keeps_statistics(module)]
@@ -113,7 +113,7 @@ class RunningStatistics:
 
 
 def keeps_statistics(module: nn.Module) -> bool:
-    """By its attributes, since a scripted layer has lost its class."""
+    """Whether a layer has running statistics, judged by its attributes, since a scripted one has lost its class."""
     names = "running_mean", "running_var", "num_batches_tracked"
     has_buffers = all(isinstance(getattr(module, name, None), Tensor) for name in names)
     return has_buffers and hasattr(module, "momentum") and cast(Tensor, module.running_mean).ndim == 1

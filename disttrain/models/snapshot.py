@@ -37,7 +37,7 @@ class Holder(NamedTuple):
 
 
 def holders_in_model(modules: Iterable[tuple[str, nn.Module]]) -> list[Holder]:
-    """Other objects on a module may be a backend's, and are not looked into."""
+    """Find a model's state. Objects of other classes on a module may be a backend's, and are not looked into."""
     search = _Search(packages=())
     for name, module in modules:
         search.visit(module, name or "the model", 1, with_children=False)
@@ -45,7 +45,7 @@ def holders_in_model(modules: Iterable[tuple[str, nn.Module]]) -> list[Holder]:
 
 
 def holders_in_loss(loss_fn: Any, model: nn.Module | None) -> list[Holder]:
-    """A function's state is what it closes over, and the globals that it names. Libraries keep none for one caller."""
+    """Find a loss's state. That of a script's function is what it closes over, and the globals that it names."""
     inner = loss_fn.func if isinstance(loss_fn, functools.partial) else loss_fn
     search = _Search(packages=("__main__", str(getattr(inner, "__module__", "")).partition(".")[0]))
     if model is not None:
@@ -111,10 +111,10 @@ class _Search:
             yield from ((f"{name}.{key}", item) for key, item in list(vars(value).items()))
 
     def _is_a_record(self, value: Any) -> bool:
-        is_open = self._is_the_user_s(type(value)) or (isinstance(value, SimpleNamespace) and bool(self._packages))
+        is_open = self._is_from_the_script(type(value)) or (isinstance(value, SimpleNamespace) and bool(self._packages))
         return is_open and isinstance(getattr(value, "__dict__", None), dict) and not isinstance(value, Dataset)
 
-    def _is_the_user_s(self, value: Any) -> bool:
+    def _is_from_the_script(self, value: Any) -> bool:
         return str(value.__module__).partition(".")[0] in self._packages
 
     def _inside_a_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -129,11 +129,13 @@ class _Search:
 
 
 class Snapshot:
+    """Copies of what the holders hold now."""
+
     def __init__(self, holders: Iterable[Holder]) -> None:
         self._copies = [(holder, _copy_of(holder)) for holder in holders]
 
     def changed(self) -> list[Holder]:
-        """It reads nothing from a device."""
+        """The holders that have changed. This reads nothing from a device."""
         return [holder for holder, then in self._copies if _differs(holder, then)]
 
     def restore(self) -> None:

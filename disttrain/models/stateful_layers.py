@@ -15,7 +15,7 @@ def power_iteration_vectors(module: nn.Module) -> list[str]:
 
 
 class PowerIteration:
-    """`spectral_norm` iterates once per forward pass. A window's micro-batches must start from the same vectors."""
+    """Makes `spectral_norm` iterate once per update, by starting each micro-batch from the same vectors."""
 
     def __init__(self, modules: Mapping[str, nn.Module]) -> None:
         self.slots = [(module, name) for module in modules.values() for name in power_iteration_vectors(module)]

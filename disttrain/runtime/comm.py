@@ -33,7 +33,7 @@ from torch import Tensor
 
 from disttrain import nested
 from disttrain.errors import DisttrainError, DisttrainWarning, RankMismatchError
-from disttrain.runtime import messages, progress, torch_compat
+from disttrain.runtime import backend_code, messages, progress, torch_compat
 from disttrain.wording import masked
 
 T = TypeVar("T")
@@ -270,6 +270,7 @@ def broadcast_object(purpose: str, value: T, source: int = 0) -> T:
     return value if world.rank == source else pickle.loads(data)
 
 
+@backend_code.marked
 def gather_nested(purpose: str, value: Any, device: torch.device) -> list[Any]:
     """As `gather_objects`, but the tensors in `value` go from device to device, through the default group.
 

@@ -1,11 +1,11 @@
 """Notices, or refuses, collectives that the user's model or loss makes by itself."""
 
 import functools
-import sys
+import inspect
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
@@ -13,25 +13,12 @@ import torch.distributed as dist
 # Private: torch documents dispatch modes, but has no public path to their base class.
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from disttrain.runtime import backend_code, comm
+
 # The methods of a process group in which torch.distributed's functions end. Two of them are private.
 _METHODS = ("allgather", "allreduce", "alltoall", "broadcast", "gather", "reduce", "scatter", "all_", "_all", "_reduce")
-# Code between a caller and the process group, decorators included.
-_RELAYS = (
-    "torch.distributed.distributed_c10d",
-    "torch.distributed.c10d_logger",
-    "torch.distributed.nn",
-    "torch.autograd.",
-    "torch.utils._contextlib",
-    "torch._dynamo.",
-    "torch.overrides",
-    "accelerate.utils.operations",
-    "accelerate.accelerator",
-    "disttrain.losses.tracing",
-    "contextlib",
-    "typing_extensions",
-    "warnings",
-)
-_BACKENDS = ("torch.distributed.", "torch.nn.parallel.", "deepspeed.", "disttrain.")
+# The packages that lie between the script's function and the process group.
+_LIBRARIES = ("torch", "accelerate", "disttrain", "contextlib", "typing_extensions", "warnings")
 
 
 class CollectiveRefused(Exception):
@@ -48,10 +35,11 @@ def noting_collectives(note: Callable[[str], None]) -> Iterator[None]:
 
     def spy(method: Any) -> Any:
         @functools.wraps(method)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() == thread and (caller := _user_behind(sys._getframe(1))):
-                note(caller)
-            return method(*args, **kwargs)
+        def call(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+            is_ours = backend_code.is_running() or group is comm.world.group
+            if threading.get_ident() == thread and not is_ours:
+                note(_name_of_caller())
+            return method(group, *args, **kwargs)
 
         return call
 
@@ -63,16 +51,11 @@ def noting_collectives(note: Callable[[str], None]) -> Iterator[None]:
         yield
 
 
-def _user_behind(frame: FrameType | None) -> str | None:
-    while frame is not None and _relays(frame):
-        frame = frame.f_back
-    if frame is None or frame.f_globals.get("__name__", "").startswith(_BACKENDS):
-        return None
-    return frame.f_code.co_qualname
-
-
-def _relays(frame: FrameType) -> bool:
-    return frame.f_code.co_name == "__torch_function__" or frame.f_globals.get("__name__", "").startswith(_RELAYS)
+def _name_of_caller() -> str:
+    """Name the script's innermost running function, for a message."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    own = (frame for frame in frames if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES)
+    return next((frame.f_code.co_qualname for frame in own), "The script")
 
 
 class refusing_collectives(TorchDispatchMode):

@@ -1,7 +1,7 @@
 """Weights that are only read, kept in shards and gathered when an operation asks for them.
 
 No hook is involved, so any method of the model may run, and the ranks need not run the same ones: a rank that is
-elsewhere serves the others' requests from its next collective.
+elsewhere joins the all-gather at its next collective.
 
 Private: wrapper subclasses, switching off dispatch modes, and a tensor's count of writes.
 tests/supervised/test_frozen.py pins them.
@@ -19,8 +19,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from disttrain.errors import ConfigurationError
-from disttrain.runtime import comm, torch_compat
-from disttrain.shards.spec import Shard, ShardSpec
+from disttrain.runtime import backend_code, comm, torch_compat
+from disttrain.shards.spec import Shard, ShardSpec, copy_part
 
 # A unit is a module of at most this share of the model, or one weight.
 _UNITS_AT_LEAST = 8
@@ -34,60 +34,38 @@ _TRANSPOSES = {"T", "mT", "H", "mH", "real", "imag"}
 
 
 class _Unit:
-    """Weights of one type that are gathered together, as one flat tensor."""
+    """Weights of one type that are gathered together, as one flat tensor.
 
-    def __init__(self, outlines: Mapping[str, Tensor], device: torch.device) -> None:
-        self.outlines, self.device, self.dtype = outlines, device, next(iter(outlines.values())).dtype
-        self.lengths = [math.ceil(outline.numel() / _ALIGNMENT) * _ALIGNMENT for outline in outlines.values()]
-        self.offsets = dict(zip(outlines, itertools.accumulate(self.lengths, initial=0), strict=False))
-        self.service = comm.Service(self._serve)
+    Each rank keeps an equal part of that tensor. With `sources`, it keeps nothing, and gathers from those shards.
+    """
+
+    def __init__(self, metas: Mapping[str, Tensor], device: torch.device, sources: Mapping[str, Shard] | None) -> None:
+        self.metas, self._sources = metas, sources
+        self._lengths = [math.ceil(meta.numel() / _ALIGNMENT) * _ALIGNMENT for meta in metas.values()]
+        self.offsets = dict(zip(metas, itertools.accumulate(self._lengths, initial=0), strict=False))
+        length = math.ceil(sum(self._lengths) / comm.world.size) if sources is None else 0
+        self._part = torch.empty(length, dtype=next(iter(metas.values())).dtype, device=device)
+        self.service = comm.Service(self._gather)
 
     def shard(self, name: str) -> Shard:
-        raise NotImplementedError
+        meta, first = self.metas[name], comm.world.rank * len(self._part) - self.offsets[name]
+        start, stop = (min(max(index, 0), meta.numel()) for index in (first, first + len(self._part)))
+        data = self._part[start - first : stop - first] if start < stop else self._part[:0]
+        return Shard(ShardSpec(name, tuple(meta.shape), start, stop - start, True), data)
 
-    def _serve(self) -> Tensor:
+    @backend_code.marked
+    def _gather(self) -> Tensor:
         with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
-            return self._gather()
-
-    def _gather(self) -> Tensor:
-        raise NotImplementedError
-
-
-class _OwnUnit(_Unit):
-    """Each rank keeps an equal part of the flat tensor."""
-
-    def __init__(self, outlines: Mapping[str, Tensor], device: torch.device) -> None:
-        super().__init__(outlines, device)
-        self.part = torch.empty(math.ceil(sum(self.lengths) / comm.world.size), dtype=self.dtype, device=device)
-
-    def shard(self, name: str) -> Shard:
-        outline, first = self.outlines[name], comm.world.rank * len(self.part) - self.offsets[name]
-        start, stop = (min(max(index, 0), outline.numel()) for index in (first, first + len(self.part)))
-        data = self.part[start - first : stop - first] if start < stop else self.part[:0]
-        return Shard(ShardSpec(name, tuple(outline.shape), start, stop - start, True), data)
-
-    def _gather(self) -> Tensor:
-        whole = self.part.new_empty(len(self.part) * comm.world.size)
-        torch_compat.all_gather_single(whole.view(torch.uint8), self.part.view(torch.uint8))
-        return whole
-
-
-class _BorrowedUnit(_Unit):
-    """Its shards belong to another, and are cut in that one's way."""
-
-    def __init__(self, outlines: Mapping[str, Tensor], device: torch.device, sources: Mapping[str, Shard]) -> None:
-        super().__init__(outlines, device)
-        self._sources = sources
-
-    def shard(self, name: str) -> Shard:
-        return self._sources[name]
-
-    def _gather(self) -> Tensor:
-        return gather_flat([self._sources[name] for name in self.outlines], self.lengths, self.dtype, self.device)
+            if self._sources is not None:
+                shards = [self._sources[name] for name in self.metas]
+                return gather_flat(shards, self._lengths, self._part.dtype, self._part.device)
+            whole = self._part.new_empty(len(self._part) * comm.world.size)
+            torch_compat.all_gather_single(whole.view(torch.uint8), self._part.view(torch.uint8))
+            return whole
 
 
 def gather_flat(shards: Sequence[Shard], lengths: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Whole tensors on all ranks, one after the other, each in a stretch of its length. The shards may be uneven."""
+    """Gather whole tensors into one flat tensor, where each takes up its entry of `lengths`. Shards may be uneven."""
     flat = torch.zeros(sum(lengths), dtype=dtype, device=device)
     for shard, stretch in zip(shards, flat.split(list(lengths)), strict=True):
         if shard.data is not None and shard.spec.owned:
@@ -97,27 +75,40 @@ def gather_flat(shards: Sequence[Shard], lengths: Sequence[int], dtype: torch.dt
 
 
 class LazyWeights:
-    """All ranks create this for the same `outlines`, and then fill their `shard` of each, or else `sources`."""
+    """Sharded weights, whose names, shapes and types are those of the meta tensors `metas`.
+
+    All ranks create this alike. They then `keep` each weight, or fill `sources` with shards that belong to another.
+    """
 
     def __init__(
-        self, outlines: Mapping[str, Tensor], device: torch.device, sources: Mapping[str, Shard] | None = None
+        self, metas: Mapping[str, Tensor], device: torch.device, sources: Mapping[str, Shard] | None = None
     ) -> None:
         self.device = device
         self._units: dict[str, _Unit] = {}
-        limit = sum(outline.numel() for outline in outlines.values()) // _UNITS_AT_LEAST
-        for names in _groups({name: outline.numel() for name, outline in outlines.items()}, limit):
-            for dtype in dict.fromkeys(outlines[name].dtype for name in names):
-                members = {name: outlines[name] for name in names if outlines[name].dtype == dtype}
-                unit = _OwnUnit(members, device) if sources is None else _BorrowedUnit(members, device, sources)
-                self._units |= dict.fromkeys(members, unit)
+        limit = sum(meta.numel() for meta in metas.values()) // _UNITS_AT_LEAST
+        for names in _groups({name: meta.numel() for name, meta in metas.items()}, limit):
+            for dtype in dict.fromkeys(metas[name].dtype for name in names):
+                members = {name: metas[name] for name in names if metas[name].dtype == dtype}
+                self._units |= dict.fromkeys(members, _Unit(members, device, sources))
         # The units that were used last, oldest first, each with its count of writes when it was gathered.
         self._gathered: dict[_Unit, tuple[Tensor, int]] = {}
 
     def shard(self, name: str) -> Shard:
         return self._units[name].shard(name)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._units
+
+    def __len__(self) -> int:
+        return len(self._units)
+
+    def keep(self, name: str, whole: Tensor) -> Tensor:
+        """Keep this rank's part of a weight, and return its stand-in."""
+        copy_part(whole, self.shard(name))
+        return self.stand_in(name)
+
     def stand_in(self, name: str) -> "StandIn":
-        return StandIn(self, name, self._units[name].outlines[name])
+        return StandIn(self, name, self._units[name].metas[name])
 
     def whole(self, name: str) -> Tensor:
         unit = self._units[name]
@@ -127,8 +118,8 @@ class LazyWeights:
                 flat = unit.service.request()
             self._gathered[unit] = flat, flat._version
         flat, _ = self._gathered[unit] = self._gathered.pop(unit)
-        outline = unit.outlines[name]
-        return flat.narrow(0, unit.offsets[name], outline.numel()).view(outline.shape)
+        meta = unit.metas[name]
+        return flat.narrow(0, unit.offsets[name], meta.numel()).view(meta.shape)
 
     def free(self, keep: int = 0) -> None:
         """Drop the gathered copies. One that autograd still needs lives on there."""
@@ -136,7 +127,7 @@ class LazyWeights:
             unit = next(iter(self._gathered))
             flat, version = self._gathered.pop(unit)
             if flat._version != version:
-                raise _edit_of(next(iter(unit.outlines)))
+                raise _edit_of(next(iter(unit.metas)))
 
 
 def _edit_of(name: str) -> ConfigurationError:
@@ -165,8 +156,8 @@ class StandIn(Tensor):
     _weights: LazyWeights
     _name: str
 
-    def __new__(cls, weights: LazyWeights, name: str, outline: Tensor) -> "StandIn":
-        made: StandIn = Tensor._make_wrapper_subclass(cls, outline.shape, dtype=outline.dtype, device=weights.device)
+    def __new__(cls, weights: LazyWeights, name: str, meta: Tensor) -> "StandIn":
+        made: StandIn = Tensor._make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, device=weights.device)
         made._weights, made._name = weights, name
         return made
 
@@ -185,7 +176,7 @@ class StandIn(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # Reached by extensions and custom autograd functions, which pass by the method above.
+        # Reached by extensions and custom autograd functions, which bypass the method above.
         return _on_whole_weights(function, args, kwargs or {})
 
     def __repr__(self) -> str:  # type: ignore[override]

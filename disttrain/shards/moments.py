@@ -76,11 +76,10 @@ def stays_on_device(shard: Shard) -> bool:
 
 
 class Scanner:
-    """Reads the elements that this rank answers for, each once."""
+    """Reads the elements that this rank owns, each once."""
 
     def __init__(self) -> None:
-        # It is reused, since fresh memory for each piece would cost more than the arithmetic. Visitors may overwrite
-        # it.
+        # Reused, since fresh memory for each piece would cost more than the arithmetic. Visitors may overwrite it.
         self.scratch = torch.empty(HOST_PIECE, dtype=torch.float64, device="cpu").numpy()
         # For each piece on a device: the moments that it belongs to, its length, and its own moments.
         self._unread: list[tuple[Moments, int, Tensor]] = []
@@ -162,7 +161,7 @@ def global_moments(groups: Sequence[Sequence[Shard]]) -> list[Moments]:
 
 
 def merge_moments(local: list[Moments]) -> list[Moments]:
-    """Three collectives, however many tensors there are."""
+    """Merge the ranks' moments in three collectives, however many tensors there are."""
     if comm.world.size == 1:
         return local
     comm.meet(f"merge the moments of {len(local)} tensors")

@@ -1,4 +1,4 @@
-"""Norms of sharded tensors."""
+"""Norms of sharded tensors, and scaling them."""
 
 import math
 import numbers
@@ -12,7 +12,6 @@ from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.runtime.devices import in_widest_float, read_together
 from disttrain.shards import Shard
-from disttrain.shards.kernels import fused_norms
 from disttrain.wording import shown
 
 # On CPU, torch sums a tensor's squares in fp32 in one run; beyond this size its norm drifts past 1e-6.
@@ -32,6 +31,11 @@ def parse_norm_type(norm_type: Any) -> float:
 def clip_factor(norm: float, limit: float) -> float:
     """What torch's `clip_grad_norm_` would multiply by, before it caps that at 1."""
     return limit / (norm + 1e-6)
+
+
+def fused_multiply_(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)  # Private: as in `_fused_norms`.
 
 
 def stored_values(data: Tensor) -> Tensor:
@@ -110,7 +114,8 @@ def _fused_norms(parts: list[Tensor], p: float) -> list[Tensor]:
     if len({(part.dtype, part.device) for part in parts}) != 1:
         return [norm for part in parts for norm in _fused_norms([part], p)]
     dtype = torch.float32 if parts[0].dtype in (torch.float16, torch.bfloat16) else None
-    return fused_norms(parts, p, dtype)
+    # Private: torch's multi-tensor kernels, which launch once for a whole list, have no public names.
+    return list(torch._foreach_norm(parts, p, dtype=dtype))
 
 
 def _scaled_norm(part: Tensor, p: float) -> Tensor:

@@ -38,7 +38,7 @@ def fill_buckets(loads: Mapping[str, np.ndarray], kinds: Mapping[str, Hashable],
 
 
 class Routes:
-    """All ranks create this with their places of the same tensors, and make the same calls.
+    """Moves tensors between shards and owners. All ranks create this for the same tensors, and make the same calls.
 
     In one bucket, a rank holds at most `limit` elements of whole tensors and as many of shards, or one tensor's.
     """
@@ -63,7 +63,7 @@ class Routes:
         self.buckets = fill_buckets(loads, dtypes, limit)
 
     def collect(self, shards: Sequence[Sequence[Shard]], device: torch.device) -> dict[str, list[Tensor]]:
-        """For each tensor of one bucket, `shards` has one or more shards of one place. Returns the owner's wholes."""
+        """Return this rank's own tensors of one bucket, whole. `shards` has for each one or more shards of one spec."""
         names = [found[0].spec.name for found in shards]
         copies, dtype = len(shards[0]), self._dtypes[names[0]]
         sent: list[list[Tensor]] = [[] for _ in range(comm.world.size)]

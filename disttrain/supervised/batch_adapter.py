@@ -9,10 +9,8 @@ from typing import Any
 import torch
 
 from disttrain import nested
-from disttrain.backends import DistributedModel
-from disttrain.backends.inference import Detached
+from disttrain.backends import Runner
 from disttrain.backends.model_info import uncompiled
-from disttrain.backends.submodules import SubmoduleRunner
 from disttrain.data import MicroBatch
 from disttrain.data.batches import Keywords, call_model, input_and_target, require_accepted
 from disttrain.data.sizes import Origin, Sizer, is_empty, origin_of
@@ -92,7 +90,7 @@ class BatchAdapter:
 
     def predict(
         self,
-        backend: DistributedModel | SubmoduleRunner | Detached,
+        backend: Runner,
         micro: MicroBatch,
         tracing: tuple[LossModules, Trace] | None = None,
     ) -> MicroBatch:

@@ -80,14 +80,14 @@ class _PredictionStep(EvaluationStep):
     detaches = True
 
     def __init__(
-        self, model: nn.Module, adapter: BatchAdapter, deliver: Callable[[list[Any]], Any], shards: bool
+        self, model: nn.Module, adapter: BatchAdapter, deliver: Callable[[list[Any]], Any], shard: bool
     ) -> None:
         super().__init__(model, adapter, None, Checks())
-        self._deliver, self._shards = deliver, shards
+        self._deliver, self._shard = deliver, shard
 
     def start(self, loop: Loop, iterator: BatchIterator) -> None:
         super().start(loop, iterator)
-        self._runner = loop.resources.enter_context(backends.for_inference(self.backend, self._shards))
+        self._runner = loop.resources.enter_context(backends.for_inference(self.backend, self._shard))
 
     @torch.no_grad()
     def run(self, loop: Loop, window: Window) -> None:

@@ -10,8 +10,7 @@ from disttrain.backends import Parameters, state_dicts
 from disttrain.errors import ConfigurationError, DisttrainError
 from disttrain.runtime import comm
 from disttrain.shards import Shard
-from disttrain.shards.kernels import fused_multiply_
-from disttrain.shards.norms import combine, global_norms, parse_norm_type
+from disttrain.shards.norms import combine, fused_multiply_, global_norms, parse_norm_type
 
 
 class TensorView:

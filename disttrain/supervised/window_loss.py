@@ -11,7 +11,7 @@ from disttrain.losses.model_loss import model_loss
 from disttrain.losses.tracing import Trace
 from disttrain.models.snapshot import Snapshot
 from disttrain.runtime.checks import Checks
-from disttrain.shards.kernels import fused_multiply_
+from disttrain.shards.norms import fused_multiply_
 from disttrain.supervised.examiner import Examiner
 from disttrain.supervised.loss_totals import LossAccumulator, Totals
 from disttrain.supervised.objective import Objective

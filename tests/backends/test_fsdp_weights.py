@@ -1,4 +1,4 @@
-"""Scripts that hook, edit or keep the weights, or have unusual ones. Each is exact, or told."""
+"""Scripts that hook, edit or keep the weights, or have unusual ones. Each is exact, or stops."""
 
 import copy
 import warnings
@@ -309,6 +309,22 @@ def test_a_second_optimizer(ranks, built):
         run_and_compare(trainer, reference)
 
 
+@on_ranks([FSDP1], kind=["Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop", "ASGD", "Adadelta"])
+def test_a_second_optimizer_and_accelerate_s_clipping_may_read_flat_gradients(ranks, kind):
+    model = Script()
+    trainer = trainer_of(model, lambda model: sgd(model.embed, 0.1))
+    second = getattr(torch.optim, kind)(model.head.parameters())
+
+    @trainer.on(Events.GRADIENTS_COMPUTED)
+    def clip_and_step():
+        with trainer.backend.clipping():  # Hides the models of earlier tests from Accelerate.
+            trainer.accelerator.clip_grad_norm_(model.parameters(), 0.01)
+        assert trainer.gradients.total_norm() == pytest.approx(0.01, rel=1e-4)
+        second.step()
+
+    trainer.run(loader_of(*regression_data()))
+
+
 # Modules that compute or edit their weights
 
 
@@ -452,7 +468,7 @@ def test_a_handler_s_use_of_dot_grad_is_exact_or_stops(ranks, edit):
     sgd(plain).step()
     trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss(), global_batch_size=8)
     trainer.add_event_handler(Events.GRADIENTS_COMPUTED, lambda: change(model))
-    is_told = edit == "clipped" and ranks.layout == FSDP1
-    with stops("flat piece of the gradient of head.weight") if is_told else told():
+    must_stop = edit == "clipped" and ranks.layout == FSDP1
+    with stops("flat piece of the gradient of head.weight") if must_stop else told():
         trainer.run(loader_of(x, y))
-    assert is_told or update_error(Net().state_dict(), weights_of(trainer), plain.state_dict()) < 1e-5
+    assert must_stop or update_error(Net().state_dict(), weights_of(trainer), plain.state_dict()) < 1e-5

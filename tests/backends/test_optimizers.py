@@ -14,7 +14,7 @@ from torch import nn
 import disttrain
 from disttrain import CheckpointError, ConfigurationError, Events, RankMismatchError, create_supervised_trainer
 from disttrain.backends import sharded_optimizers
-from disttrain.backends.optimizer_kind import OptimizerKind, needs_of
+from disttrain.backends.optimizer_kind import OptimizerKind, classify
 from disttrain.checkpoint import export_weights, load_weights
 from disttrain.handlers import (
     Checkpoint,
@@ -112,6 +112,21 @@ class Personal(torch.optim.Optimizer):
                 p.sub_(p.grad, alpha=0.5 * self.factor(p))
 
 
+class Decaying(torch.optim.Optimizer):
+    """Elementwise, and counts its steps in its shared state, as MADGRAD does, and in an attribute."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 0.3})
+        self.calls = 0
+
+    @torch.no_grad()
+    def step(self):
+        self.calls += 1
+        self.state["k"] = self.state.get("k", 0) + 1
+        for p in (p for group in self.param_groups for p in group["params"]):
+            p.sub_(p.grad, alpha=self.defaults["lr"] * (1 / self.state["k"] + 1 / self.calls))
+
+
 class Noisy(torch.optim.Optimizer):
     def __init__(self, parameters):
         super().__init__(parameters, {"lr": 0.1})
@@ -126,6 +141,7 @@ OPTIMIZERS = {
     OptimizerKind.ELEMENTS: [
         torch.optim.AdamW,
         schedulefree.AdamWScheduleFree,
+        Decaying,
         of_timm("Lion"),
         of_timm("AdaBelief"),
         of_timm("MADGRAD"),
@@ -152,7 +168,7 @@ def test_a_trial_finds_what_an_optimizer_needs_and_leaves_it_alone(needs, make):
     optimizer.register_step_pre_hook(lambda *_: steps.append(1))
     torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step) if optimizer.defaults["lr"] else None
     before, generator = copy.deepcopy(optimizer.state_dict()), torch.get_rng_state()
-    assert needs_of(optimizer, [[2]]) == (needs, None)
+    assert classify(optimizer, [[2]]) == (needs, None)
     assert optimizer.state_dict() == before and not steps and weight.eq(1).all()
     assert torch.equal(torch.get_rng_state(), generator)
 
@@ -249,6 +265,11 @@ def test_an_optimizer_that_couples_tensors_is_exact_or_refused(ranks, make):
 def test_an_optimizer_that_knows_single_parameters(ranks, how):
     with told():
         check_against_reference(Net(), make_optimizer=lambda model: Personal(model, how))
+
+
+@on_ranks(SHARDED)
+def test_a_step_counts_once_although_zero_steps_each_group_by_itself(ranks):
+    check_against_reference(Net(), make_optimizer=lambda m: Decaying([{"params": p} for p in matrices_and_the_rest(m)]))
 
 
 @on_ranks([FSDP])

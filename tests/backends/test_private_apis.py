@@ -9,10 +9,14 @@ import torch
 from torch import nn
 
 from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
+from disttrain.backends import torch_compat
 from disttrain.backends.model_info import plain_name, uncompiled
-from disttrain.shards.kernels import fused_multiply_, fused_norms
+from disttrain.events import InnerEvents
+from disttrain.runtime.user_collectives import CollectiveRefused, noting_collectives, refusing_collectives
+from disttrain.shards import whole_shard
+from disttrain.shards.norms import fused_multiply_, global_norms
 from tests.launching import ROOT
-from tests.layouts import DDP, FSDP1, OFFLOAD2, OFFLOAD3, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
+from tests.layouts import DDP, FSDP, FSDP1, OFFLOAD2, OFFLOAD3, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, sgd
 
@@ -24,7 +28,9 @@ def test_zero_s_local_pieces_are_those_of_its_public_getters(ranks):
     from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_get_full_optimizer_state
 
     model, checked = Net(), []
-    trainer = create_supervised_trainer(model, torch.optim.Adam(model.parameters()), nn.CrossEntropyLoss())
+    # DeepSpeed's getter looks at `.grad` first, which that check forbids.
+    optimizer = torch.optim.Adam(model.parameters())
+    trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), skip_checks=["gradients"])
 
     @trainer.on(Events.GRADIENTS_COMPUTED(once=2))
     def compare():
@@ -37,7 +43,42 @@ def test_zero_s_local_pieces_are_those_of_its_public_getters(ranks):
             checked.append(name)
 
     trainer.run(loader_of(*ragged_data(12)))
-    assert len(checked) == 10 and trainer.backend.zero.optimizer is trainer.optimizer
+    assert len(checked) == 10 and trainer.backend.partitions.optimizer is trainer.optimizer
+
+
+@on_ranks([FSDP, FSDP1, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT])
+def test_all_of_a_backend_s_own_work_in_a_pass_is_marked(ranks):
+    """Otherwise its collectives would pass for the script's, and under ZeRO its use of `.data` for an edit."""
+    model, callers = Net(), []
+    model.temperature = nn.Parameter(torch.tensor(1.5))
+
+    def loss_fn(y_pred, y):
+        return nn.functional.cross_entropy(y_pred / model.temperature.item(), y) + model.head.weight.square().sum()
+
+    trainer = create_supervised_trainer(model, sgd(model), loss_fn, global_batch_size=12)
+    trainer.add_event_handler(
+        InnerEvents.FORWARD_STARTED | InnerEvents.LOSS_STARTED,
+        lambda: trainer.step.phase.enter_context(noting_collectives(callers.append)),
+    )
+    trainer.run(loader_of(*ragged_data()))
+    assert callers == []
+    if ranks.layout.is_zero:
+        assert not any(watch.has_aliases for watch in trainer.backend.edits._watches.values())
+
+
+@on_ranks([FSDP1])
+def test_the_marks_of_fsdp1(ranks):
+    model = Net()
+    wrapper = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss()).backend.module
+    assert getattr(wrapper, torch_compat.FSDP1_WRAPPED_MODULE) is model and getattr(
+        model, torch_compat.FSDP_MANAGED_MODULE
+    )
+    assert torch_compat.is_flattened(model.head.weight) and torch_compat.is_flat_parameter(wrapper._handle.flat_param)
+
+
+def test_no_backend_reads_its_caller_s_frame():
+    sources = (ROOT / "disttrain" / "backends").rglob("*.py")
+    assert [path.name for path in sources if re.search(r"_getframe|currentframe|f_back", path.read_text())] == []
 
 
 @on_ranks([ZERO2])
@@ -69,8 +110,6 @@ def test_ignite_reduces_again_once_we_are_done(ranks):
 @on_ranks([DDP])
 def test_every_collective_of_torch_is_noticed_and_refused(ranks):
     import torch.distributed as dist
-
-    from disttrain.runtime.user_collectives import CollectiveRefused, noting_collectives, refusing_collectives
 
     one, two = torch.ones(2), torch.ones(4)
     calls = {
@@ -124,12 +163,14 @@ def test_zero_collects_a_gradient_by_this_method(ranks):
     model = Net()
     trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
     trainer.run(loader_of(*ragged_data(4)))
-    assert list(inspect.signature(trainer.backend.zero._fill_param_grad_accum_attribute).parameters) == ["param"]
+    assert list(inspect.signature(trainer.backend.partitions.zero._fill_param_grad_accum_attribute).parameters) == [
+        "param"
+    ]
 
 
 def test_fused_kernels():
     tensors = [torch.tensor([3.0, 4.0]).half(), torch.tensor([60000.0, 0.0, 0.0]).half()]
-    assert [norm.item() for norm in fused_norms(tensors, 2, torch.float32)] == pytest.approx([5, 60000])
+    assert global_norms(list(map(whole_shard, tensors)), 2) == pytest.approx([5, 60000])
     fused_multiply_(tensors, 0.5)
     assert tensors[0].tolist() == [1.5, 2]
 

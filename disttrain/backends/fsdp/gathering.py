@@ -19,12 +19,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from disttrain import graphs, nested
-from disttrain.backends import torch_compat
-from disttrain.backends.fsdp.units import Unit, is_freed
-from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
+from disttrain.backends.fsdp.compat import Unit, is_freed, start_gradient
+from disttrain.backends.fsdp.weights import Finding, Role, Weight, weight_behind
+from disttrain.backends.usage import Usage
 from disttrain.errors import ConfigurationError
 from disttrain.models.stateful_layers import has_max_norm
-from disttrain.models.usage import Usage
 
 
 @dataclass
@@ -37,6 +36,8 @@ class _Call:
 
 
 class FsdpGathering:
+    """Gathers and frees the units around the forward pass, the loss and the backward pass."""
+
     def __init__(self, root: Unit, units: list[Unit], usage: Usage, report: Callable[[str, str], None]) -> None:
         self.report = report
         # Called before a unit gathers its weights to run.
@@ -46,8 +47,8 @@ class FsdpGathering:
         self.in_window = False
         # Whether to compare the gathered weights with the shards. That reads from the device.
         self.looks_for_edits = False
-        # What this rank has found, as (check, message). The backend has all ranks stop for it.
-        self.findings: set[tuple[str, str]] = set()
+        # What this rank has found. The backend has all ranks stop for it.
+        self.findings: set[Finding] = set()
         self._root, self._usage = root, usage
         self._awaits_backward = False
         self._unwatched = False
@@ -69,7 +70,7 @@ class FsdpGathering:
                 module.register_forward_pre_hook(torch.compiler.disable(self._allow_fast_path))
 
     def _allow_fast_path(self, encoder: Any, _: Any) -> None:
-        """The encoder takes its fast path, which zeroes padding, only if its first layer has plain tensors."""
+        """Show the encoder plain tensors in its first layer, or it would leave its fast path, which zeroes padding."""
         if not encoder.training and (weight := weight_behind(next(encoder.layers.parameters(), None), Role.SHARD)):
             self._unwatch(weight.unit)
 
@@ -247,13 +248,13 @@ class FsdpGathering:
                     f"The model or the loss changes {weight.name} while it runs. Under FSDP that changes only a "
                     "gathered copy, and is lost. Make the change in a handler of STEP_COMPLETED."
                 )
-                self.findings.add(("weight_edits", message))
+                self.findings.add(Finding("weight_edits", message))
                 return
 
     # The backward pass
 
     def _hook_gradients(self, unit: Unit) -> None:
-        """FSDP computes with gathered stand-ins for the parameters, which exist only inside their unit."""
+        """Hook the gathered copies that FSDP computes with, which exist only inside their unit."""
         if not torch.is_grad_enabled():
             return
         for weight in self.weights[unit]:
@@ -275,7 +276,7 @@ class FsdpGathering:
 
     @contextmanager
     def backward(self, loss: Tensor) -> Iterator[Tensor]:
-        """Around the backward pass from the loss that this yields."""
+        """Yield the loss to run the backward pass from, and afterwards reduce what FSDP left behind."""
         if isinstance(loss, DTensor):
             raise ConfigurationError(
                 "The loss is computed from FSDP's shards. Read the weights in the model or in loss_fn, where they "
@@ -320,11 +321,11 @@ class FsdpGathering:
                     f"The loss depends on this rank's shard of {weight.name}, and FSDP does not reduce that gradient. "
                     "Read weights in the model or in loss_fn, and pass them to no autograd.Function outside their unit."
                 )
-                self.findings.add(("gradients", message))
+                self.findings.add(Finding("gradients", message))
                 if not isinstance(weight.shard, DTensor):  # It would corrupt the gradient that FSDP1 keeps there.
                     node.register_prehook(lambda _: (None,))
                 elif node.variable is weight.shard:
-                    node.register_prehook(functools.partial(torch_compat.start_gradient, weight.shard))
+                    node.register_prehook(functools.partial(start_gradient, weight.shard))
 
     def look_for_unreduced(self) -> None:
         for unit, weights in self.weights.items():
@@ -334,7 +335,7 @@ class FsdpGathering:
                     f"The gradient of {name} was not reduced across the ranks, so this update lacks it. Add the "
                     "term to the loss, and leave the backward pass to the trainer."
                 )
-                self.findings.add(("gradients", message))
+                self.findings.add(Finding("gradients", message))
 
 
 @contextmanager

@@ -4,8 +4,9 @@ import copy
 import functools
 import math
 import warnings
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -16,22 +17,22 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from disttrain.backends import masters
+from disttrain.backends.fsdp.compat import Unit
 from disttrain.backends.fsdp.gathering import FsdpGathering
-from disttrain.backends.fsdp.scalars import Scalars
-from disttrain.backends.fsdp.units import Unit
-from disttrain.backends.fsdp.weights import Role, Weight, weight_behind
-from disttrain.backends.fsdp.wrapping import Wrapping
+from disttrain.backends.fsdp.weights import Finding, Role, Weight, weight_behind
+from disttrain.backends.fsdp.wrapping import Scalars, Wrapping
 from disttrain.backends.model import ON_META_DEVICE, DistributedModel, LossFn, ModelFn, UpdateStage
 from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.optimizers import trainers_optimizers
 from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError
-from disttrain.runtime import comm, devices
+from disttrain.runtime import backend_code, comm, devices
 from disttrain.runtime.checks import Checks, is_due
-
-# The windows in which a pass is checked for edits of the weights. The check reads from the device.
+from disttrain.shards import Shard
 
 
 class Fsdp(DistributedModel):
+    """A model whose weights, gradients and optimizer state FSDP has sharded."""
+
     sharded = accumulates_whole_gradients = fills_from_first_rank = True
     # Through Accelerate, the inf-norm raises on a rank with an empty shard while the others hang.
     accelerate_clips = (2.0,)
@@ -130,8 +131,10 @@ class Fsdp(DistributedModel):
     def _watch_weights(self, originals: dict[str, nn.Parameter]) -> None:
         """Make the sharded parameters, and the `originals` that they replaced, behave like whole ones."""
         self._windows = 0
+        # The findings that the ranks' latest checksums covered.
+        self._compared_findings: set[Finding] = set()
         self.gathering = FsdpGathering(
-            self._units[""], list(dict.fromkeys(self._units.values())), self.usage, self._tell
+            self._units[""], list(dict.fromkeys(self._units.values())), self.usage, self._stop_alone
         )
         self._weights: dict[str, Weight] = {}
         names = {unit: path for path, unit in self._units.items() if unit is not self._units[""]}
@@ -149,7 +152,7 @@ class Fsdp(DistributedModel):
 
     @contextmanager
     def _own_plugin(self) -> Iterator[Any]:
-        """Accelerate writes one model's classes into its plugin, which the next model would inherit."""
+        """Yield a copy of the plugin. Accelerate writes a model's classes into it, which the next would inherit."""
         state, native_amp = self.accelerator.state, self.accelerator.native_amp
         shared = state.fsdp_plugin
         state.fsdp_plugin = copy.copy(shared)
@@ -178,7 +181,7 @@ class Fsdp(DistributedModel):
             plugin.mixed_precision_policy = type(policy)(param_dtype=cast, reduce_dtype=torch.float32)
 
     def _find_units(self) -> dict[str, Unit]:
-        """By the plain name of the module that runs with the unit's parameters gathered."""
+        """Return the units by the plain name of the module that runs with the unit's parameters gathered."""
         raise NotImplementedError
 
     def _unit_of(self, path: str) -> str:
@@ -191,9 +194,7 @@ class Fsdp(DistributedModel):
 
     @contextmanager
     def training(self, checks: Checks) -> Iterator[None]:
-        # FSDP2 warns that it loses track of an output that is edited in place. Gathering does not lose it.
-        warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
-        with super().training(checks), register_optimizer_step_pre_hook(self._check_other_optimizer):
+        with super().training(checks), register_optimizer_step_pre_hook(self._check_other_optimizer), _views_allowed():
             try:
                 yield
             finally:
@@ -215,7 +216,7 @@ class Fsdp(DistributedModel):
         # One that FSDP replaced still stands for the model's own.
         return [p for p in super().foreign(parameters) if weight_behind(p, Role.REPLACED) is None]
 
-    def _tell(self, check: str, message: str) -> None:
+    def _stop_alone(self, check: str, message: str) -> None:
         self.checks.stop_alone(check, message)
 
     def must_reduce_each_batch(self) -> str | None:
@@ -260,7 +261,7 @@ class Fsdp(DistributedModel):
         for weight in self._weights.values():
             if weight.accumulation_hooks:
                 self._run_accumulation_hooks(weight)
-        self._share_findings()
+        self._note_findings()
 
     @contextmanager
     def clipping(self) -> Iterator[None]:
@@ -271,13 +272,13 @@ class Fsdp(DistributedModel):
         finally:
             self.accelerator._models = everything
 
-    def _share_findings(self) -> None:
-        """The ranks compare what they used in any case, so a finding reaches them all at no cost."""
-        self.usage.used |= {f"\0{check}\0{text}" for check, text in self.gathering.findings if self.checks.is_on(check)}
+    def _note_findings(self) -> None:
+        self._compared_findings = {finding for finding in self.gathering.findings if self.checks.is_on(finding.check)}
 
     def usage_checksum(self) -> int:
-        self._share_findings()  # The handlers that have seen the gradients may have added findings.
-        return super().usage_checksum()
+        """Cover the findings too. The ranks compare this in any case, so a finding reaches them all at no cost."""
+        self._note_findings()  # The handlers that have seen the gradients may have added some.
+        return zlib.crc32(repr(sorted(self._compared_findings)).encode(), super().usage_checksum())
 
     def _run_accumulation_hooks(self, weight: Weight) -> None:
         raise NotImplementedError
@@ -291,16 +292,35 @@ class Fsdp(DistributedModel):
             yield
 
     def _agree_on_usage(self, usage_agrees: bool) -> None:
-        """Make `usage.used` that of all ranks, and stop at the findings that travelled in it."""
-        self.usage.used = self.usage.used_on_any_rank(usage_agrees)
-        for finding in sorted(self.usage.used - self.parameters.keys()):
-            self.usage.used.remove(finding)
-            _, check, message = finding.split("\0")
-            self.checks.stop(check, message)
-        self.gathering.findings = {finding for finding in self.gathering.findings if self.checks.is_on(finding[0])}
+        """Make `usage.used` that of all ranks, and stop at any rank's findings."""
+        findings = self._compared_findings
+        if not usage_agrees:
+            everyone = comm.gather_objects("compare the used parameters", (self.usage.used, findings))
+            self.usage.used = {name for used, _ in everyone for name in used}
+            findings = {finding for _, found in everyone for finding in found}
+        for finding in sorted(findings):
+            self.checks.stop(finding.check, finding.message)
+        self.gathering.findings = {finding for finding in self.gathering.findings if self.checks.is_on(finding.check)}
 
     def reshard(self) -> None:
         self.gathering.reshard()
 
+    @backend_code.marked
+    def gradients(self, names: Iterable[str] | None = None) -> list[Shard]:
+        return super().gradients(names)
+
     def _weight(self, name: str) -> Tensor:
         return self.parameters[name] if name in self.left_whole else self._weights[name].local()
+
+
+@contextmanager
+def _views_allowed() -> Iterator[None]:
+    """Silence FSDP2's warning that it loses track of an output that is edited in place. `FsdpGathering` does not."""
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module .* returned a view tensor")
+    added = warnings.filters[0]
+    try:
+        yield
+    finally:
+        # `catch_warnings` would also drop the filters that the script adds during the run.
+        with suppress(ValueError):
+            warnings.filters.remove(added)  # type: ignore[attr-defined]

@@ -10,9 +10,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 
-from disttrain.backends import torch_compat
+from disttrain.backends.fsdp.compat import Unit, Unit1, Unit2, refuse_integer_parameters
 from disttrain.backends.fsdp.model import Fsdp
-from disttrain.backends.fsdp.units import Unit, Unit1, Unit2
 from disttrain.backends.fsdp.weights import Weight
 from disttrain.backends.precision import LOW_PRECISION
 from disttrain.errors import ConfigurationError
@@ -30,7 +29,7 @@ class Fsdp2(Fsdp):
 
     def _refuse_unusual_parameters(self) -> None:
         super()._refuse_unusual_parameters()
-        torch_compat.refuse_integer_parameters(self.parameters)
+        refuse_integer_parameters(self.parameters)
 
     def _find_units(self) -> dict[str, Unit]:
         return Unit2.find(self.module)
@@ -71,7 +70,7 @@ class Fsdp2(Fsdp):
                 unit.start_sums_of_unused()
 
     def _run_accumulation_hooks(self, weight: Weight) -> None:
-        """Once, on the reduced gradient, as after one large batch."""
+        """Run them once, on the reduced gradient, as after one large batch."""
         if weight.shard.grad is not None:
             with torch.no_grad(), implicit_replication():
                 for hook in list(weight.accumulation_hooks.values()):

@@ -8,25 +8,22 @@ from __future__ import annotations
 
 import copy
 import enum
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.utils._python_dispatch import _get_current_dispatch_mode  # Private: there is no public getter.
 from torch.utils.hooks import RemovableHandle
 
 from disttrain import nested
-from disttrain.backends.fsdp import operations
-from disttrain.backends.fsdp.units import Unit
+from disttrain.backends import operations
+from disttrain.backends.fsdp.compat import Unit
 from disttrain.errors import ConfigurationError
-from disttrain.runtime.user_collectives import refusing_collectives
+from disttrain.runtime import backend_code
 from disttrain.shards import ShardSpec
 
 _ALIASES = ("data", "detach")
@@ -34,7 +31,6 @@ _ALIASES = ("data", "detach")
 _SELECTIONS = ("__getitem__", "select", "narrow", "diagonal")
 _COPIES = ("clone", "cpu", "detach", "double", "float", "half", "bfloat16", "to")
 _GET_GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
-_NOT_THE_SCRIPT = ("disttrain.", "accelerate.", "torch.distributed.", "torch.optim.", "torch.amp.", "torch._")
 
 
 class Role(enum.Enum):
@@ -45,12 +41,20 @@ class Role(enum.Enum):
     GRADIENT = enum.auto()  # The gradient of such a shard, or computed element by element from it.
 
 
+class Finding(NamedTuple):
+    """A reason to stop that only some ranks may have seen."""
+
+    check: str
+    message: str
+
+
 class Host(Protocol):
+    """What a `Weight` needs of `FsdpGathering`."""
+
     # Whether `model_fn` or `loss_fn` is running. All ranks run them, so they may gather.
     in_pass: bool
     weights: dict[Unit, list[Weight]]
-    # What only some ranks may have seen, as (check, message).
-    findings: set[tuple[str, str]]
+    findings: set[Finding]
 
     def hold(self, unit: Unit) -> None: ...
     def shard_changed(self, unit: Unit) -> None: ...
@@ -167,9 +171,11 @@ class Marked:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = _dispatch(function, args, kwargs or {})
-        if function == _GET_GRADIENT and type(result) is Tensor and _is_the_script(sys._getframe(1)):
-            # A plain gradient is a flat piece of FSDP1's. The alias keeps the mark from our own use of it.
-            return cls.disttrain_weight.mark(result.detach(), Role.GRADIENT)
+        if function == _GET_GRADIENT and type(result) is Tensor and not backend_code.is_running():
+            weight = cls.disttrain_weight
+            if weight.unit.shows_flat_gradients():
+                # An alias is marked, so that FSDP's own tensor stays plain.
+                return weight.mark(result.detach(), Role.GRADIENT)
         return result
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -179,12 +185,6 @@ class Marked:
     def __reduce_ex__(self, protocol: Any) -> Any:
         with _plain_classes([live := _live(self)]):
             return live.__reduce_ex__(protocol)
-
-
-def _is_the_script(frame: FrameType) -> bool:
-    while frame.f_code.co_name == "__torch_function__" and frame.f_back is not None:
-        frame = frame.f_back  # A mode only passes the call on.
-    return not frame.f_globals.get("__name__", "").startswith(_NOT_THE_SCRIPT)
 
 
 def weight_behind(tensor: Any, *roles: Role) -> Weight | None:
@@ -233,8 +233,6 @@ def _dispatch(function: Any, args: Any, kwargs: Any) -> Any:
     weight = marked[0].disttrain_weight
     if weight.host.in_pass:
         return _call(function, *nested.map_tensors(_gathered, (args, kwargs)))
-    if isinstance(_get_current_dispatch_mode(), refusing_collectives):
-        return _call(function, *nested.map_tensors(_constant, (args, kwargs)))
     targets = kwargs.get("out")
     if operations.is_in_place(name) or name == "data=":
         targets = args[0] if args else kwargs.get("tensor")  # nn.init passes the tensor by keyword.
@@ -275,12 +273,6 @@ def _gathered(tensor: Tensor) -> Tensor:
     return weight.current() if tensor is weight.shard else weight.current().detach()
 
 
-def _constant(tensor: Tensor) -> Tensor:
-    """For the check of the loss, which may not gather. It varies only the samples, so any fixed values serve."""
-    weight = weight_behind(tensor, Role.SHARD)
-    return tensor if weight is None else torch.ones(weight.spec.shape, dtype=tensor.dtype, device=tensor.device)
-
-
 def _follow_edit(tensor: Any) -> None:
     weight = tensor.disttrain_weight
     if tensor.disttrain_role is Role.SHARD:
@@ -311,7 +303,7 @@ def _on_whole_copy(function: Any, name: str, args: Any, kwargs: Any, source: Any
 
 
 def _on_shard2(function: Any, name: str, args: Any, kwargs: Any, source: Any, targets: Any) -> Any:
-    """A DTensor computes like the whole tensor, but for plain operands, random numbers and edits of a part."""
+    """Run an operation on a DTensor, which needs help with plain operands, random numbers and edits of a part."""
     weight = source.disttrain_weight
     if name in _ALIASES:
         return weight.mark(_call(function, args, kwargs), Role.SHARD)
@@ -339,7 +331,7 @@ def _on_shard2(function: Any, name: str, args: Any, kwargs: Any, source: Any, ta
 
 
 def _on_shard1(function: Any, name: str, args: Any, kwargs: Any, source: Any) -> Any:
-    """A shard of FSDP1 is a flat piece that knows nothing of the rest. Only elementwise work on it is right."""
+    """Run an operation on a flat piece of FSDP1, and stop the run unless it is elementwise."""
     weight, role = source.disttrain_weight, source.disttrain_role
     if weight.unit.shards_are_whole() or name in _COPIES or name.endswith("_like"):
         return _call(function, args, kwargs)
@@ -364,7 +356,7 @@ def _on_shard1(function: Any, name: str, args: Any, kwargs: Any, source: Any) ->
             "see the whole. Use max_grad_norm or trainer.gradients, or set fsdp_version: 2."
         )
     if not is_right and role is Role.GRADIENT:
-        weight.host.findings.add(("gradients", message))  # A rank without a piece has no gradient to use.
+        weight.host.findings.add(Finding("gradients", message))  # A rank without a piece has no gradient to use.
     elif not is_right:
         weight.host.report("weight_edits", message)
     try:

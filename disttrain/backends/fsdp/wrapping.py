@@ -1,18 +1,23 @@
-"""Chooses FSDP's units, so that no weight belongs to two of them."""
+"""Chooses what FSDP wraps: units that share no weight, and no parameter that it would refuse."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import nn
 
 from disttrain.backends.model_info import ModelInfo, plain_name, uncompiled
+from disttrain.models.tensors import copy_from_first_rank, reserve, sum_gradients
+from disttrain.runtime import comm
 
 _TORCH_BLOCKS = (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 _GETTERS = ("get_input_embeddings", "get_output_embeddings")
 
 
 class Wrapping:
+    """Finds units that keep each tied weight in one of them."""
+
     def __init__(self, info: ModelInfo) -> None:
         self._model = info.model
         # A shared module has several paths.
@@ -37,7 +42,7 @@ class Wrapping:
 
     @contextmanager
     def embeddings_hidden_if_unfit(self, block_classes: Collection[str] | None) -> Iterator[None]:
-        """Accelerate makes FSDP2 units of whatever a model calls its embeddings, whatever the policy says.
+        """Hide embeddings that make no sound unit. Accelerate wraps a model's embeddings, whatever the policy says.
 
         `block_classes` is None under a policy that goes by size, where any module around them may be a unit.
         """
@@ -74,5 +79,45 @@ class Wrapping:
 
 
 def _class_names(module: nn.Module) -> set[str]:
-    """Accelerate also wraps the instances of a named class's subclasses."""
+    """The names of the class and of its bases, since Accelerate also wraps a named class's subclasses."""
     return {kind.__name__ for kind in type(module).__mro__}
+
+
+class Scalars:
+    """The parameters without a dimension or without elements. FSDP refuses them, so they stay whole on each rank."""
+
+    def __init__(self, info: ModelInfo, device: torch.device) -> None:
+        self.parameters = {
+            name: parameter
+            for name, parameter in info.parameters().items()
+            if not parameter.ndim or not parameter.numel()
+        }
+        self._device = device
+        names = {name: name for name in self.parameters} | info.aliases
+        self._slots = [(info.owner(path), name) for path, name in names.items() if name in self.parameters]
+
+    @contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Hide them while FSDP shards the model. Afterwards they are on the device, with rank 0's values."""
+        for slot, _ in self._slots:
+            setattr(*slot, None)
+        try:
+            yield
+        finally:
+            for slot, name in self._slots:
+                setattr(*slot, self.parameters[name])
+        for parameter in self.parameters.values():
+            if parameter.is_meta:
+                reserve(parameter, self._device)
+            parameter.data = parameter.data.to(self._device)
+        if comm.world.size > 1:
+            copy_from_first_rank(list(self.parameters.values()), self._device)
+
+    @torch.no_grad()
+    def average_gradients(self) -> None:
+        trainable = [parameter for parameter in self.parameters.values() if parameter.requires_grad]
+        if trainable and comm.world.size > 1:
+            sum_gradients(trainable, self._device)
+            for parameter in trainable:
+                if parameter.grad is not None:
+                    parameter.grad /= comm.world.size

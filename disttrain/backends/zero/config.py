@@ -6,7 +6,7 @@ from typing import Any
 
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
 
-from disttrain.backends.settings import FileSettings
+from disttrain.backends.config import FileSettings
 from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.runtime import comm
 
@@ -21,7 +21,7 @@ _REFUSED = {
     "compile.deepcompile": "Use torch.compile instead.",
 }
 # The script's own objects take the place of these sections, each with the fix if it holds values that would be lost.
-_SCRIPT_S_OWN = {
+_REPLACED_SECTIONS = {
     "optimizer": "The script's optimizer is used on every backend",
     "scheduler": "Pass lr_scheduler= to the trainer instead",
 }
@@ -31,7 +31,7 @@ _NEED_HIDDEN_SIZE = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage
 
 
 def read_settings(plugin: Any) -> FileSettings:
-    """As first seen: a script's own `accelerator.prepare` fills the shared config, with a clip limit of 1.0 too."""
+    """The settings as first seen. A script's own `accelerator.prepare` later adds to them, such as a clip limit."""
     _refuse_unsupported(plugin.deepspeed_config)
     if not hasattr(plugin, "_disttrain_settings"):
         plugin._disttrain_settings = _settings_in(plugin.deepspeed_config)
@@ -40,7 +40,7 @@ def read_settings(plugin: Any) -> FileSettings:
 
 
 def _announce_left_out(config: dict[str, Any]) -> None:
-    if sections := [_section_name(config, key) for key in _SCRIPT_S_OWN if _given(config, key)]:
+    if sections := [_section_name(config, key) for key in _REPLACED_SECTIONS if _given(config, key)]:
         comm.announce(
             f'the DeepSpeed config leaves its {" and ".join(sections)} on "auto", so the script decides: training '
             "uses its optimizer, and no schedule but the trainer's lr_scheduler="
@@ -68,7 +68,7 @@ def _settings_in(config: dict[str, Any]) -> FileSettings:
 
 
 def honour_init_flag(plugin: Any) -> None:
-    """Accelerate ignores `zero3_init_flag: false`, which makes each later `from_pretrained` a collective."""
+    """Apply `zero3_init_flag: false`. Accelerate ignores it, which makes each later `from_pretrained` a collective."""
     if not plugin.zero3_init_flag:
         from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
@@ -88,7 +88,7 @@ def for_engine(config: dict[str, Any], model: Any, padded_size: int, precision: 
     _drop_auto(config, keep=_NEED_HIDDEN_SIZE if sized else ())
     # DeepSpeed would reserve its default of 2 GB for any model.
     zero.setdefault("reduce_bucket_size", min(padded_size, 500_000_000))
-    for key in ("train_batch_size", *_SCRIPT_S_OWN):
+    for key in ("train_batch_size", *_REPLACED_SECTIONS):
         config.pop(key, None)
     # This timer is on by default, and makes the host wait for the device on each micro-batch.
     config.setdefault("timers", {}).setdefault("throughput", {"enabled": False})
@@ -108,7 +108,7 @@ def _refuse_unsupported(config: dict[str, Any]) -> None:
     for key, fix in _REFUSED.items():
         if _given(config, key):
             raise ConfigurationError(f'The DeepSpeed config sets "{key}", which is not supported. {fix}')
-    for key, fix in _SCRIPT_S_OWN.items():
+    for key, fix in _REPLACED_SECTIONS.items():
         if _given(config, key) and (values := _own_values(_given(config, f"{key}.params"))):
             raise ConfigurationError(
                 f"The DeepSpeed config sets {_section_name(config, key)} with {values}, which is not supported. "

@@ -1,21 +1,25 @@
-"""ZeRO keeps each weight twice: in the model, and in the master copy that is stepped. A script may edit either.
+"""Follows a script's edits of the weights, which ZeRO keeps twice: in the model, and as master weights.
 
 An edit through `model.parameters()` is copied into the master weights before they are read or stepped. An edit through
 `optimizer.param_groups` is sent to the model before it next runs.
 """
 
 from collections.abc import Iterable
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from disttrain.backends.zero.watched import watch
-from disttrain.runtime import comm
+from disttrain.runtime import backend_code, comm
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.devices import read_together
 
 FIX = "Edit the weights with trainer.weights.apply_ or trainer.weights.set, or before creating the trainer."
+
+_DATA: Any = Tensor.data
+_GRAD: Any = Tensor.grad
 
 
 class TwoCopies(Protocol):
@@ -32,13 +36,15 @@ class TwoCopies(Protocol):
 
 
 class Edits:
+    """Keeps both copies equal."""
+
     def __init__(self, backend: TwoCopies, masters: list[Tensor]) -> None:
         self._backend = backend
         self._masters = [(master, watch(master)) for master in masters]
         self._watches = {name: watch(parameter) for name, parameter in backend.parameters.items()}
 
     def forget(self) -> None:
-        """Both copies agree now."""
+        """Forget all writes so far, since both copies agree now."""
         for master, found in self._masters:
             found.reset(master)
         for name, found in self._watches.items():
@@ -117,7 +123,86 @@ class Edits:
 
 
 def _differ(first: Tensor, second: Tensor) -> Tensor:
-    """Two NaNs count as equal. `torch.isclose` says the same, but takes several times as long."""
+    """Whether they differ, with two NaNs as equal. `torch.isclose` takes several times as long."""
     if first.is_cpu and torch.equal(first, second):
         return torch.tensor(False)
     return ((first != second) & ~(first.isnan() & second.isnan())).any()
+
+
+@dataclass
+class Watch:
+    """Notices that a script wrote to a tensor, without reading its values.
+
+    Private: autograd counts in-place writes in `_version`. A write through `.data` escapes that count, so a watched
+    tensor becomes an instance of a subclass that remembers what `.data` gave out. Nothing else about it changes.
+    """
+
+    version: int
+    aliases: list[Tensor] = field(default_factory=list)
+    written_through_data: bool = False
+    # The script may keep what `.data` gave it, and write to that at any time.
+    has_aliases: bool = False
+    gradient_read: bool = False
+
+    def was_written(self, tensor: Tensor) -> bool:
+        self.drop_aliases()
+        return self.written_through_data or tensor._version != self.version
+
+    def drop_aliases(self) -> None:
+        self.written_through_data |= any(not alias.is_inference() and alias._version for alias in self.aliases)
+        self.aliases.clear()
+
+    def reset(self, tensor: Tensor) -> None:
+        self.version, self.written_through_data = tensor._version, False
+        self.aliases.clear()
+
+
+_watches = WeakTensorKeyDictionary()
+
+
+def _watch_if_from_script(tensor: Tensor) -> Watch | None:
+    return None if backend_code.is_running() else _watches.get(tensor)
+
+
+def _get_data(tensor: Tensor) -> Tensor:
+    alias: Tensor = _DATA.__get__(tensor)
+    if found := _watch_if_from_script(tensor):
+        found.aliases.append(alias)
+        found.has_aliases = True
+    return alias
+
+
+def _set_data(tensor: Tensor, value: Tensor) -> None:
+    # `model.to(device)` assigns each parameter to itself.
+    if (found := _watch_if_from_script(tensor)) and value is not tensor:
+        found.written_through_data = True
+    elif found := _watches.get(tensor):
+        found.drop_aliases()  # They would keep the memory that ZeRO-3 is freeing.
+    _DATA.__set__(tensor, value)
+
+
+def _get_grad(tensor: Tensor) -> Any:
+    if found := _watch_if_from_script(tensor):
+        found.gradient_read = True
+    return _GRAD.__get__(tensor)
+
+
+class WatchedParameter(nn.Parameter):
+    data = property(_get_data, _set_data)
+    grad = property(_get_grad, _GRAD.__set__, _GRAD.__delete__)
+
+
+class WatchedTensor(Tensor):
+    # Private: as for nn.Parameter, results are plain tensors.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    data = property(_get_data, _set_data)
+
+
+def watch(tensor: Tensor) -> Watch:
+    """Start a new watch. Of another subclass, only the writes that autograd counts are seen."""
+    if type(tensor) is nn.Parameter:
+        tensor.__class__ = WatchedParameter
+    elif type(tensor) is Tensor:
+        tensor.__class__ = WatchedTensor
+    found = _watches[tensor] = Watch(tensor._version)
+    return found

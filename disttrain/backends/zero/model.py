@@ -1,30 +1,30 @@
 """What the stages of ZeRO share.
 
 `accelerator.backward` would also step and clear, and `accelerator.clip_grad_norm_` ignores its arguments,
-so this backend drives the engine itself. DeepSpeed's public getters gather or copy, one collective per
-parameter; the local pieces are reached through its private attributes, pinned by tests/backends/test_private_apis.py.
+so this backend drives the engine itself.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
 from disttrain.backends.model import DistributedModel, ModelFn, UpdateStage
+from disttrain.backends.zero import compat
 from disttrain.backends.zero import precision as zero_precision
 from disttrain.backends.zero.edits import Edits
 from disttrain.backends.zero.order import ReductionOrder
 from disttrain.errors import ConfigurationError, RankMismatchError
-from disttrain.runtime import comm
+from disttrain.runtime import backend_code, comm
 from disttrain.runtime.checks import is_due
 from disttrain.shards import Shard
 
 
 class Zero(DistributedModel):
-    """DeepSpeed shards a model together with its optimizer, so it runs only once an updater has called `start`."""
+    """A model in DeepSpeed's engine. That needs an optimizer, so it runs only once an updater has called `start`."""
 
     sharded = runs_parts = takes_one_optimizer = makes_masters = True
     accelerate_clips = ()
@@ -33,7 +33,8 @@ class Zero(DistributedModel):
     # The parameters that the engine keeps master weights for.
     stepped: set[str]
     edits: Edits
-    order_class: ClassVar[type[ReductionOrder]] = ReductionOrder
+    partitions: compat.Partitions
+    _order: ReductionOrder
     _gradient_hooks: Sequence[Any] = ()
 
     @classmethod
@@ -52,13 +53,14 @@ class Zero(DistributedModel):
                     f"{name} is complex, but ZeRO's master weights are real. Store its view_as_real, or use DDP."
                 )
 
+    @backend_code.marked
     def start(self, stepped: set[str], build_engine: Callable[[nn.Module], Any]) -> None:
         """Hand the model to a new engine. The master weights of an earlier one carry over."""
         earlier_masters = [] if self.module is None else self._stop_engine()
         self.stepped = stepped
         self.clear_gradients()
         exact_weights: dict[str, Tensor] = {}
-        if not any(hasattr(parameter, "ds_id") for parameter in self.parameters.values()):
+        if not any(map(compat.is_partitioned, self.parameters.values())):
             self._start_from_first_rank()
             if self.low_dtype is not None:
                 # DeepSpeed rounds the model first and makes its master weights from the rounded one.
@@ -82,7 +84,7 @@ class Zero(DistributedModel):
         self._note_placement()
 
     def _stop_engine(self) -> list[Shard]:
-        """Return copies of its master weights."""
+        """Destroy the engine, and return copies of its master weights."""
         masters = [Shard(s.spec, s.data.clone()) for s in self.weights(self.stepped) if s.data is not None]
         self.reshard()
         self.module.destroy()
@@ -96,23 +98,21 @@ class Zero(DistributedModel):
         """Called with the engine's config, just before it is built."""
 
     def _attach(self, engine: Any) -> None:
-        self.module, self.zero = engine, engine.optimizer
+        self.module, self.partitions = engine, compat.partitions_of(engine)
         self.name = f"DeepSpeed ZeRO-{engine.zero_optimization_stage()}"
-        self.loss_scale = zero_precision.ZeroLossScale(self.zero, is_fp16=self.precision == "fp16")
-        self._order = self.order_class(
-            self.zero, {n: p for n, p in self.parameters.items() if n in self.stepped}, lambda: self.in_window
-        )
-        # The engine's own forward is passed by: it would halve the gradients that torch.autograd.grad returns.
+        self.loss_scale = compat.ZeroLossScale(self.partitions.zero, is_fp16=self.precision == "fp16")
+        # The engine's own forward is skipped: it would halve the gradients that torch.autograd.grad returns.
         self._runs = self.model
-        self._engine_started()
-        self.edits = Edits(self, self.masters())
+        self._engine_started({name: p for name, p in self.parameters.items() if name in self.stepped})
+        self.edits = Edits(self, self.partitions.masters())
         # A parameter that got a gradient outside the trainer's backward passes.
         self._stray_gradient: str | None = None
         self._in_backward = False
         if self.low_dtype is not None:
             zero_precision.cast_at_the_edges(self.model, self.low_dtype, self.device)
 
-    def _engine_started(self) -> None:
+    def _engine_started(self, stepped: dict[str, nn.Parameter]) -> None:
+        """Set `_order`, and whatever else the stage needs of a new engine."""
         raise NotImplementedError
 
     def _watch_gradients(self) -> None:
@@ -150,14 +150,10 @@ class Zero(DistributedModel):
         self._drop_gradients()
 
     def _backward(self, loss: Tensor, factor: float) -> None:
-        self.module.set_gradient_accumulation_boundary(self.accelerator.sync_gradients)
-        self.zero.clear_backward_seen_flag()
         self._in_backward = True
         self._order.begin_pass(loss)
         try:
-            # The engine's forward would have left a hook for this.
-            self.module._backward_prologue()
-            self.module.backward(loss * factor, scale_wrt_gas=False)
+            compat.backward(self.module, loss * factor, ends_window=self.accelerator.sync_gradients)
         except AssertionError as error:
             if len(set(self.usage.visited)) == len(self.usage.visited):
                 raise
@@ -175,13 +171,9 @@ class Zero(DistributedModel):
         self._order.clear()
 
     def end_window(self) -> None:
-        self._wait_for_gradients()
+        self.partitions.wait_for_gradients()
         super().end_window()
         self.edits.take_gradient_read()
-
-    def _wait_for_gradients(self) -> None:
-        """Offloaded gradients travel to the host in the background, and DeepSpeed waits for them only in its step."""
-        raise NotImplementedError
 
     def usage_checksum(self) -> int:
         return self._order.checksum ^ super().usage_checksum()
@@ -193,13 +185,13 @@ class Zero(DistributedModel):
                 "mixed up their gradients. Use ZeRO-2 or DDP for a model whose branches depend on the batch."
             )
         self.usage.used = self.usage.used_on_any_rank(usage_agrees)
-        self._tell_of_missed_gradients()
+        self._stop_at_missed_gradients()
         self.edits.sync()
         if is_due(number):
             self.edits.check()
         return nullcontext()
 
-    def _tell_of_missed_gradients(self) -> None:
+    def _stop_at_missed_gradients(self) -> None:
         if name := self._stray_gradient:
             self.checks.stop_alone(
                 "gradients",
@@ -215,30 +207,28 @@ class Zero(DistributedModel):
 
     def gradients(self, names: Iterable[str] | None = None) -> list[Shard]:
         chosen = self.trainable_names() if names is None else names
-        scale = float(self.zero.loss_scale)
-        return [
-            Shard(self.specs[n], self._gradient(n) if self.stepped_tensor(n) is not None else None, scale)
-            for n in chosen
-        ]
+        scale, shards = self.partitions.loss_scale, []
+        for name in chosen:
+            gradient = None if self.stepped_tensor(name) is None else self.partitions.gradient(self.parameters[name])
+            shards.append(Shard(self.specs[name], gradient, scale))
+        return shards
 
-    def _gradient(self, name: str) -> Tensor:
-        raise NotImplementedError
-
+    @backend_code.marked
     def weights(self, names: Iterable[str] | None = None) -> list[Shard]:
         chosen = list(self.parameters if names is None else names)
         self.edits.absorb(chosen)
         return super().weights(chosen)
 
+    @backend_code.marked
     def weights_changed(self) -> None:
-        self._copy_masters_to_model()
+        self.partitions.copy_masters_to_model()
         self.edits.forget()
 
-    def _copy_masters_to_model(self) -> None:
-        raise NotImplementedError
+    def stepped_tensor(self, name: str) -> Tensor | None:
+        return self.partitions.master_of(self.parameters[name]) if name in self.stepped else None
 
-    def masters(self) -> list[Tensor]:
-        """The flat tensors that the optimizer steps."""
-        raise NotImplementedError
+    def local_part(self, name: str, tensor: Tensor) -> Tensor:
+        return self.partitions.local_part(self.parameters[name], tensor)
 
     def model_part(self, name: str) -> Tensor:
         """The model's own copy of the elements whose master weights this rank holds."""
@@ -261,7 +251,8 @@ class Zero(DistributedModel):
         return self.parameters[name]
 
     def master_dtype(self, name: str) -> torch.dtype:
-        return torch.float32 if self.parameters[name].is_floating_point() else self.parameters[name].dtype
+        dtype = self.parameters[name].dtype
+        return torch.float32 if dtype.is_floating_point else dtype
 
     def _local_length(self, name: str) -> int:
         return self._weight(name).numel()
@@ -270,5 +261,6 @@ class Zero(DistributedModel):
         self._drop_gradients()
         super().discard_update(overflow)
 
+    @backend_code.marked
     def _drop_gradients(self) -> None:
-        raise NotImplementedError
+        self.partitions.drop_gradients()

@@ -1,20 +1,17 @@
-"""ZeRO reduces gradients in the order in which they arrive, and takes for granted that all ranks share that order.
+"""Holds gradients back, and hands them to ZeRO in a fixed order.
 
-They may not: a batch may leave a head unused, and an LSTM takes another kernel if its sequences are equally long. So
-gradients are held, and handed over in an order that is fixed.
-
-Private: the methods of ZeRO's optimizer that take a gradient, and that end a backward pass.
+ZeRO reduces gradients in the order in which they arrive, and takes for granted that all ranks share that order. They
+may not: a batch may leave a head unused, and an LSTM takes another kernel if its sequences are equally long.
 """
 
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from disttrain import graphs
+from disttrain.backends.zero.compat import Partitions, Partitions12
 from disttrain.errors import ConfigurationError
 
 # With this many gradients waiting, the graph is asked whether the one that they wait for will come.
@@ -27,19 +24,17 @@ class ReductionOrder:
     `is_ours` says whether the running backward pass is that of this model's trainer.
     """
 
-    def __init__(self, zero: Any, parameters: Mapping[str, Tensor], is_ours: Callable[[], bool]) -> None:
+    def __init__(self, partitions: Partitions, parameters: Mapping[str, Tensor], is_ours: Callable[[], bool]) -> None:
         # Equal on ranks that handed over the same gradients in the same order, since `clear`.
         self.checksum = 0
-        self._zero, self._parameters, self._is_ours = zero, parameters, is_ours
+        self._parameters, self._is_ours = parameters, is_ours
         self._names = {id(parameter): name for name, parameter in parameters.items()}
         self._members: dict[str, list[str]] = defaultdict(list)
         for name in parameters:
             self._members[name.rpartition(".")[0]].append(name)
-        self._held: dict[str, tuple[Any, ...]] = {}
-        self._reduce = zero.reduce_ready_partitions_and_remove_grads
-        self._finish = zero.overlapping_partition_gradients_reduce_epilogue
-        zero.reduce_ready_partitions_and_remove_grads = self._take
-        zero.overlapping_partition_gradients_reduce_epilogue = self._end_pass
+        # The arguments with which ZeRO would have reduced each gradient.
+        self._held: dict[str, tuple[Tensor | int, ...]] = {}
+        self._reduce, self._finish = partitions.intercept_reduction(self._take, self._end_pass)
 
     def clear(self) -> None:
         self.checksum = 0
@@ -79,10 +74,11 @@ class ReductionOrder:
 class FullOrder(ReductionOrder):
     """For stages 1 and 2: every gradient goes, from the last parameter to the first, and an absent one as zeros."""
 
-    def __init__(self, zero: Any, parameters: Mapping[str, Tensor], is_ours: Callable[[], bool]) -> None:
-        super().__init__(zero, parameters, is_ours)
+    def __init__(self, partitions: Partitions12, parameters: Mapping[str, Tensor], is_ours: Callable[[], bool]) -> None:
+        super().__init__(partitions, parameters, is_ours)
+        self._partitions = partitions
         self._order = list(parameters)[::-1]
-        self._groups = {id(p): index for index, group in enumerate(zero.bit16_groups) for p in group}
+        self._groups = partitions.groups_by_id()
         self.begin_pass(None)
 
     def begin_pass(self, loss: Tensor | None) -> None:
@@ -92,8 +88,7 @@ class FullOrder(ReductionOrder):
         self._has_arrivals = False
 
     def _arrived(self, name: str) -> None:
-        # Stage 1 sums locally until the last micro-batch.
-        if not (self._zero.partition_gradients or self._zero.is_gradient_accumulation_boundary()):
+        if not self._partitions.reduces_this_pass():
             del self._held[name]
             return
         if name in self._zeroed:
@@ -117,17 +112,13 @@ class FullOrder(ReductionOrder):
     def _advance(self, is_ready: Callable[[str], bool]) -> None:
         while self._next < len(self._order) and is_ready(name := self._order[self._next]):
             if name not in self._held:
-                self._stand_in_for(name)
+                self._hold_zeros_for(name)
             self._next += 1
             self._hand_over([name])
 
-    def _stand_in_for(self, name: str) -> None:
-        zero, parameter = self._zero, self._parameters[name]
-        # Under stage 1 it may hold the sum of earlier micro-batches.
-        if zero.get_gradient_for_reduction(parameter) is None:
-            parameter.grad = torch.zeros_like(parameter)
-            if zero.use_grad_accum_attribute:
-                zero._fill_param_grad_accum_attribute(parameter)
+    def _hold_zeros_for(self, name: str) -> None:
+        parameter = self._parameters[name]
+        self._partitions.fill_absent_gradient(parameter)
         self._zeroed.add(name)
         self._held[name] = parameter, self._groups[id(parameter)]
 

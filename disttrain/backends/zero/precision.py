@@ -1,4 +1,4 @@
-"""DeepSpeed casts the weights to 16 bits, but neither the inputs nor the buffers that are used with them."""
+"""Casts a model's inputs and buffers to match its weights, which are all that DeepSpeed casts to 16 bits."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from disttrain.backends.model_info import uncompiled
-from disttrain.backends.precision import AutocastForward, LossScale, run_in
+from disttrain.backends.precision import AutocastForward, run_in
 from disttrain.models.stateful_layers import power_iteration_vectors
 from disttrain.nested import map_tensors
 
@@ -44,39 +44,3 @@ def _widen_weights(module: nn.Module, _: Any) -> None:
 def _drop_wide_weights(module: nn.Module, *_: Any) -> None:
     for name, _weight in module.named_parameters(recurse=False):
         vars(module).pop(name, None)
-
-
-class ZeroLossScale(LossScale):
-    """DeepSpeed scales the loss, unscales the gradients and counts good steps by itself."""
-
-    def __init__(self, zero: Any, is_fp16: bool) -> None:
-        # Private: the counters of DeepSpeed's scaler, which has no state dict.
-        # tests/checkpoint/test_resume.py pins them.
-        self._zero, self._is_fp16 = zero, is_fp16
-
-    def state(self) -> tuple[float, int] | None:
-        if not self._is_fp16:
-            return None
-        scaler = self._zero.loss_scaler
-        good_steps = scaler.cur_iter - scaler.last_overflow_iter - 1 if scaler.dynamic else 0
-        return float(scaler.cur_scale), good_steps
-
-    def load(self, scale: float, good_steps: int) -> None:
-        scaler = self._zero.loss_scaler
-        if self._is_fp16 and scaler.dynamic:
-            scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = scale, good_steps, -1
-
-    def hysteresis(self) -> int | None:
-        return int(self._zero.loss_scaler.cur_hysteresis) if self._is_fp16 and self._zero.loss_scaler.dynamic else None
-
-    def load_hysteresis(self, overflows: int) -> None:
-        if self.hysteresis() is not None:
-            self._zero.loss_scaler.cur_hysteresis = overflows
-
-    def can_lower(self) -> bool:
-        scaler = self._zero.loss_scaler
-        return bool(scaler.dynamic and scaler.cur_scale > max(1, scaler.min_scale))
-
-    def note_overflow(self) -> None:
-        if self._zero.dynamic_loss_scale:
-            self._zero.loss_scaler.update_scale(True)

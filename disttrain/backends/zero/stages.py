@@ -1,4 +1,4 @@
-"""Where each stage of ZeRO keeps a rank's weights and gradients. Private, as in model.py."""
+"""Where the stages of ZeRO differ."""
 
 import re
 from collections.abc import Iterator
@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from disttrain.backends.model import LossFn, ModelFn
 from disttrain.backends.model_info import compile_in_place
+from disttrain.backends.zero import compat
 from disttrain.backends.zero.config import without_auto
 from disttrain.backends.zero.edits import FIX
-from disttrain.backends.zero.encoders import keep_encoders_plain
-from disttrain.backends.zero.gathering import RefusingFreedWeights, ZeroGathering
+from disttrain.backends.zero.gathering import WeightReads, ZeroGathering, keep_encoders_plain, refuse_freed_weight
 from disttrain.backends.zero.model import Zero
-from disttrain.backends.zero.order import FullOrder
+from disttrain.backends.zero.order import FullOrder, ReductionOrder
 from disttrain.errors import ConfigurationError
 from disttrain.models.stateful_layers import has_max_norm
 from disttrain.runtime import comm
@@ -26,27 +26,22 @@ _EMPTY_SHAPE = re.compile(r"\[0\]|\(0\)|\b0x\d|\dx0\b|\bsize 0\b")
 
 
 class Zero12(Zero):
-    """Stages 1 and 2: each rank owns a range of each group's flat master weights."""
+    """Stages 1 and 2: the model is whole on every rank, and its master weights are sharded."""
 
     whole_weights = True
-    order_class = FullOrder
+    partitions: compat.Partitions12
 
     def _model_for_engine(self) -> nn.Module:
         # The engine puts hooks on its module, which a scripted one refuses.
         return nn.ModuleList([self.model]) if isinstance(self.model, torch.jit.ScriptModule) else self.model
 
-    def _engine_started(self) -> None:
-        self._homes = {name: self.parameters[name].data for name in self.stepped}
-
-    def masters(self) -> list[Tensor]:
-        return list(self.zero.single_partition_of_fp32_groups)
+    def _engine_started(self, stepped: dict[str, nn.Parameter]) -> None:
+        self._order = FullOrder(self.partitions, stepped, lambda: self.in_window)
+        # Each parameter's place in ZeRO's flat buffer.
+        self._homes = {name: parameter.data for name, parameter in stepped.items()}
 
     def model_part(self, name: str) -> Tensor:
-        fragment = getattr(self.parameters[name], "_hp_mapping", None)
-        flat = self._homes[name].view(-1)
-        if fragment is None:
-            return flat[:0]
-        return flat.narrow(0, fragment.lp_fragment_address.start, fragment.lp_fragment_address.numel)
+        return self.partitions.owned_part(self.parameters[name], self._homes[name])
 
     def collect_edit(self, name: str, written: bool, has_aliases: bool) -> bool:
         if name not in self.stepped or not (written or has_aliases):
@@ -58,44 +53,18 @@ class Zero12(Zero):
             parameter.data = home.copy_(parameter.detach().clone())
         return True
 
-    def stepped_tensor(self, name: str) -> Tensor | None:
-        fragment = getattr(self.parameters[name], "_hp_mapping", None)
-        return None if fragment is None else self.zero.single_partition_of_fp32_groups[fragment.param_group_index]
-
-    def local_part(self, name: str, tensor: Tensor) -> Tensor:
-        address = self.parameters[name]._hp_mapping.hp_fragment_address  # type: ignore[attr-defined]
-        return tensor.narrow(0, address.start, address.numel)
-
-    def _wait_for_gradients(self) -> None:
-        self.zero._wait_for_offload_copies()
-
-    def _gradient(self, name: str) -> Tensor:
-        parameter: Any = self.parameters[name]
-        gradient: Tensor = parameter._hp_mapping.get_lp_grad_fragment(parameter._index_in_param_group)
-        return gradient
-
-    def _copy_masters_to_model(self) -> None:
-        self.zero.update_lp_params()
-
-    def _drop_gradients(self) -> None:
-        # Only its overflow path clears all that an offloaded optimizer has accumulated.
-        checked = self.zero.check_grad_overflow
-        self.zero.check_grad_overflow = True
-        self.zero.has_overflow = lambda *_, **__: True
-        self.zero._update_scale = lambda _: None
-        try:
-            self.zero.step()
-        finally:
-            self.zero.check_grad_overflow = checked
-            del self.zero.has_overflow, self.zero._update_scale
-        self.zero.all_grad_tensors.clear()  # The sums of a window that never reached its end.
-
 
 class Zero3(Zero):
-    """Stage 3: each rank owns an equal, padded slice of every parameter."""
+    """Stage 3: the model's own weights are sharded too."""
+
+    partitions: compat.Partitions3
 
     def _model_for_engine(self) -> nn.Module:
-        keep_encoders_plain(self.model)
+        if self.module is None:
+            keep_encoders_plain(self.model)
+            for path, module in self.info.modules.items():
+                if self.info.slots[path]:
+                    module.register_load_state_dict_pre_hook(_refuse_loading)
         # Stage 3 swaps each module's table of parameters, which torch.compile's wrapper does not allow.
         return compile_in_place(self.model)
 
@@ -108,9 +77,7 @@ class Zero3(Zero):
                 f"ZeRO-3 takes the model's type from its first parameter, but {name} is {first.dtype}. Keep weights "
                 "in float32 and constants in buffers, or use ZeRO-2 or DDP."
             )
-        if empty := next(
-            (name for name, found in self.parameters.items() if not getattr(found, "ds_numel", found.numel())), None
-        ):
+        if empty := next((name for name, shape in self.info.shapes.items() if not all(shape)), None):
             raise ConfigurationError(
                 f"{empty} has no elements, and ZeRO-3 cannot gather such a parameter. Make it a buffer, or use FSDP."
             )
@@ -122,7 +89,7 @@ class Zero3(Zero):
                 )
 
     def before_engine(self, config: dict[str, Any]) -> None:
-        """The engine would first put the whole model on the device. Partition it now, a parameter at a time."""
+        """Partition an empty model a parameter at a time. The engine would first put all of it on the device."""
         if not self._unfilled:
             return
         for parameter in self.parameters.values():
@@ -130,36 +97,28 @@ class Zero3(Zero):
                 parameter.data = parameter.data.to(self.low_dtype)
         deepspeed.zero.Init(module=self.model, config_dict_or_path=without_auto(config), dtype=self.low_dtype)
 
-    def _engine_started(self) -> None:
+    def _engine_started(self, stepped: dict[str, nn.Parameter]) -> None:
+        self._order = ReductionOrder(self.partitions, stepped, lambda: self.in_window)
         self._runs = self.module.module
+        names = {module: path for path, module in self.info.modules.items() if path and self.info.slots[path]}
+
+        def note_call(module: nn.Module) -> None:
+            if module in names:
+                self.calls.note(names[module])
+
+        # Private: where `Module.compile` keeps the compiled call.
         compiled = any(module._compiled_call_impl is not None for module in self._runs.modules())
-        self._gathering = ZeroGathering(self.zero.parameter_offload, compiled)
-        self._compare_calls(self.zero.parameter_offload)
+        self._gathering = ZeroGathering(self.partitions, compiled, note_call)
         self._slice_versions = {name: self._slice_version(name) for name in self.parameters}
         self.note_gradient_buffers()
 
-    def masters(self) -> list[Tensor]:
-        return list(self.zero.fp32_partitioned_groups_flat)
-
-    def _compare_calls(self, offload: Any) -> None:
-        fetch = offload.pre_sub_module_forward_function
-        names = {module: path for path, module in self.info.modules.items() if path and self.info.slots[path]}
-
-        @torch.compiler.disable
-        def note_and_fetch(module: nn.Module) -> None:
-            if module in names:
-                self.calls.note(names[module])
-            fetch(module)
-
-        offload.pre_sub_module_forward_function = note_and_fetch
-
     def note_gradient_buffers(self) -> None:
         """Call after each step, which may replace the buffers that offloaded gradients are copied to."""
-        self._offloaded_gradients = [master.grad for master in self.masters()]
+        self._offloaded_gradients = [master.grad for master in self.partitions.masters()]
 
     def begin_window(self, length: int, sync_each_batch: bool) -> None:
         # A script's own optimizer.zero_grad() drops the buffers that offloaded gradients are copied to.
-        for master, gradient in zip(self.masters(), self._offloaded_gradients, strict=True):
+        for master, gradient in zip(self.partitions.masters(), self._offloaded_gradients, strict=True):
             master.grad = gradient
         super().begin_window(length, sync_each_batch)
 
@@ -171,7 +130,7 @@ class Zero3(Zero):
         return output
 
     def computing_metrics(self) -> AbstractContextManager[Any]:
-        return RefusingFreedWeights()
+        return WeightReads(refuse_freed_weight)
 
     def compute_loss(self, loss_fn: LossFn, y_pred: Any, y: Any) -> Any:
         comm.serve_the_others()
@@ -190,7 +149,7 @@ class Zero3(Zero):
         return self._frozen_weight(name)
 
     def _slice_version(self, name: str) -> int:
-        return self.parameters[name].ds_tensor._version  # type: ignore[attr-defined]
+        return compat.slice_of(self.parameters[name])._version  # Private: the count of in-place writes.
 
     def collect_edit(self, name: str, written: bool, has_aliases: bool) -> bool:
         # deepspeed.zero.GatheredParameters writes an edit back to each rank's slice.
@@ -203,57 +162,22 @@ class Zero3(Zero):
             )
         return False
 
-    def _real_length(self, name: str) -> int:
-        parameter: Any = self.parameters[name]
-        size = parameter.ds_tensor.ds_numel
-        return int(max(0, min(size, parameter.ds_numel - comm.world.rank * size)))
-
-    def _position(self, name: str) -> tuple[int, int, int]:
-        return self.zero.grad_position[self.zero.get_param_id(self.parameters[name])]
-
-    def stepped_tensor(self, name: str) -> Tensor | None:
-        return self.zero.fp32_partitioned_groups_flat[self._position(name)[0]] if name in self.stepped else None
-
-    def local_part(self, name: str, tensor: Tensor) -> Tensor:
-        return tensor.narrow(0, self._position(name)[1], self._real_length(name))
-
     def _frozen_weight(self, name: str) -> Tensor:
-        return self.parameters[name].ds_tensor[: self._real_length(name)]  # type: ignore[attr-defined]
-
-    def _gradient(self, name: str) -> Tensor:
-        # DeepSpeed's own getter waits for the device, once per parameter.
-        if self.zero.offload_optimizer:
-            return self.local_part(name, self.masters()[self._position(name)[0]].grad)  # type: ignore[arg-type]
-        slices = self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
-        return slices[self.parameters[name].ds_id][: self._real_length(name)]  # type: ignore[attr-defined]
-
-    def _wait_for_gradients(self) -> None:
-        # Each backward pass ends with a wait for the stream that reduces and offloads them.
-        self.zero._apply_all_deferred_grad_scales()
+        parameter = self.parameters[name]
+        return compat.slice_of(parameter)[: self.partitions.real_length(parameter)]
 
     def reshard(self) -> None:
-        self.zero._partition_all_parameters()
+        self.partitions.free_weights()
 
-    def _copy_masters_to_model(self) -> None:
-        self.reshard()
-        for index in range(len(self.zero.fp32_partitioned_groups_flat)):
-            self.zero._reassign_or_swap_out_partitioned_parameters(index)
-        self.zero.invalidate_secondary_tensor()
+    def weights_changed(self) -> None:
+        super().weights_changed()
         self._slice_versions = {name: self._slice_version(name) for name in self.parameters}
 
-    def _drop_gradients(self) -> None:
-        self._gathering.let_go()
-        self.zero._pre_step()
-        self.zero._overflow_clean_up(self.zero.loss_scale)
-        # Its overflow check reads the whole buffer, padding included.
-        for buffer in self.zero.grad_partitions_flat_buffers.values():
-            buffer.zero_()
 
-
-def whole_copy_of(parameter: nn.Parameter) -> Tensor:
-    """Of a parameter that `zero3_init_flag` partitioned as it was built. All ranks call this."""
-    with deepspeed.zero.GatheredParameters([parameter]):
-        return parameter.detach().clone()
+def _refuse_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, parameter in module.named_parameters(recurse=False):
+        if prefix + name in state and compat.is_freed(parameter):
+            raise ConfigurationError(f"load_state_dict cannot write {prefix}{name}, which ZeRO-3 has sharded. {FIX}")
 
 
 @contextmanager

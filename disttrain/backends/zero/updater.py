@@ -1,4 +1,4 @@
-"""An optimizer inside DeepSpeed's engine. Private, as in model.py."""
+"""An optimizer inside DeepSpeed's engine."""
 
 import functools
 import math
@@ -9,13 +9,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from disttrain.backends.optimizers import trainers_optimizers
-from disttrain.backends.updater import Idle, Updater, WholeState
+from disttrain.backends.optimizers import Updater, WholeState, trainers_optimizers
+from disttrain.backends.sharded_optimizers import Idle
 from disttrain.backends.zero import config as zero_config
 from disttrain.backends.zero.model import Zero
 from disttrain.backends.zero.stages import Zero3
 from disttrain.errors import ConfigurationError, NonFiniteError
-from disttrain.runtime import comm
+from disttrain.runtime import backend_code, comm
 from disttrain.shards import Shard
 
 
@@ -34,6 +34,7 @@ class ZeroUpdater(Updater):
         self._behind: set[str] = set()
         self._drop_state_of_tensors(self.optimizer.state)
         backend.start(stepped, self._build_engine)
+        trainers_optimizers.add(backend.partitions.optimizer)
         if before.state:
             self._drop_state_of_tensors(self.states)
             self._shard_state(before)
@@ -79,14 +80,13 @@ class ZeroUpdater(Updater):
             # The next trainer in this process starts from the user's config again.
             plugin.deepspeed_config = plugin.hf_ds_config.config = shared
             accelerator.gradient_accumulation_steps = steps
-        trainers_optimizers.add(engine.optimizer.optimizer)
         # The reference is weak, so that an older trainer does not keep the memory of an engine that was replaced.
         self._engine = weakref.ref(engine)
         return engine
 
     @contextmanager
     def _only_live_groups(self) -> Iterator[None]:
-        """DeepSpeed crashes on a group of frozen parameters, while schedulers count on every group."""
+        """Hide the groups of frozen parameters, on which DeepSpeed crashes. Schedulers still need every group."""
         groups = self.optimizer.param_groups
         self.optimizer.param_groups = [groups[index] for index in self._live_groups]
         try:
@@ -109,15 +109,12 @@ class ZeroUpdater(Updater):
     def _was_replaced(self) -> bool:
         return self.backend.module is not self._engine()
 
-    @contextmanager
-    def training(self) -> Iterator[None]:
+    def begin_run(self) -> None:
         if self._was_replaced():
             raise ConfigurationError(
                 "ZeRO has rebuilt this model for a newer trainer, and cannot go back to an older one. "
                 "Create each trainer when its turn comes."
             )
-        with super().training():
-            yield
 
     def begin_update(self) -> None:
         if len(self.optimizer.param_groups) != len(self._groups):
@@ -128,8 +125,7 @@ class ZeroUpdater(Updater):
 
     @property
     def states(self) -> Any:
-        # DeepSpeed builds an Adagrad anew, so the optimizer that steps may not be the user's.
-        return self.backend.zero.optimizer.state
+        return self.backend.partitions.optimizer.state
 
     def step(self) -> None:
         backend = self.backend
@@ -140,7 +136,7 @@ class ZeroUpdater(Updater):
         with self._only_live_groups():
             self._step_engine()
         backend.edits.forget()
-        if self.backend.zero.overflow:
+        if backend.partitions.step_overflowed:
             raise NonFiniteError(
                 "DeepSpeed found an overflow in gradients that a handler had repaired, and refused them."
             )
@@ -172,8 +168,10 @@ class ZeroUpdater(Updater):
                     f"{type(self.optimizer).__name__}'s bias correction differs from plain PyTorch's. Use FSDP or DDP.",
                 )
 
+    @backend_code.marked
     def _step_engine(self) -> None:
-        self.backend.module.step()
+        with self.backend.partitions.counting_one_step():
+            self.backend.module.step()
 
     def _tensors_of(self, name: str) -> dict[str, Tensor]:
         state = self.state_of(name) | {"": self.backend.weights([name])[0]}
@@ -191,12 +189,12 @@ class Zero3Updater(ZeroUpdater):
         self._show_masters()
 
     def _show_masters(self) -> None:
-        """Stage 3 leaves the optimizer's groups empty between steps, where a script's edits would find nothing."""
+        """Put the master weights in the optimizer's groups for a script's edits. Stage 3 leaves those empty."""
         groups = [self.optimizer.param_groups[index] for index in self._live_groups]
         for group in groups:
             group["params"] = []
-        for index, master in enumerate(self.backend.masters()):
-            groups[self.backend.zero.sub_group_to_group_id[index]]["params"].append(master)
+        for index, master in enumerate(self.backend.partitions.masters()):
+            groups[self.backend.partitions.group_of(index)]["params"].append(master)
 
     def step(self) -> None:
         super().step()
@@ -206,28 +204,4 @@ class Zero3Updater(ZeroUpdater):
     def _step_engine(self) -> None:
         for group in self.optimizer.param_groups:
             group["params"] = []
-        with self._counting_steps_once():
-            self.backend.module.step()
-
-    @contextmanager
-    def _counting_steps_once(self) -> Iterator[None]:
-        """Stage 3 calls `step` once per piece of each group, and some optimizers count their steps in the groups."""
-        groups = self.optimizer.param_groups
-        before = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-        after = [dict(settings) for settings in before]
-
-        def rewind(*_: Any) -> None:
-            for group, settings in zip(groups, before, strict=True):
-                for key in group.keys() - settings.keys() - {"params"}:
-                    del group[key]
-                group.update(settings)
-
-        def note(*_: Any) -> None:
-            for group, settings in zip(groups, after, strict=True):
-                if group["params"]:
-                    settings.update({key: value for key, value in group.items() if key != "params"})
-
-        with self.optimizer.register_step_pre_hook(rewind), self.optimizer.register_step_post_hook(note):
-            yield
-        for group, settings in zip(groups, after, strict=True):
-            group.update(settings)
+        super()._step_engine()

@@ -1,10 +1,12 @@
-"""A unit: parameters that FSDP gathers and reduces together.
+"""Drives FSDP's units through its private names, on each supported release of torch.
 
-Private: FSDP drives a unit from the inputs and outputs of its `forward`, and offers no public way to drive it
-from elsewhere. All of that is in this file and in `torch_compat`, and tests/backends/test_fsdp_passes.py pins it.
+A unit is a set of parameters that FSDP gathers and reduces together.
+
+Private: FSDP drives a unit from the inputs and outputs of its `forward`, and offers no public way to drive it from
+elsewhere. tests/backends/test_fsdp_passes.py and test_private_apis.py pin what this module uses.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,13 +16,17 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp import _runtime_utils as runtime
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from disttrain.backends import torch_compat
 from disttrain.backends.model_info import plain_name, uncompiled
+from disttrain.errors import ConfigurationError
+from disttrain.runtime import backend_code
+from disttrain.runtime.torch_compat import release
 
 Hook = Callable[..., None]
 
 
 class Unit:
+    """What `FsdpGathering` needs of a unit, under either version of FSDP."""
+
     # Whether the backward pass can itself be differentiated, as a gradient penalty needs.
     allows_double_backward: bool
 
@@ -66,20 +72,26 @@ class Unit:
     def shards_are_whole(self) -> bool:
         return False
 
+    def shows_flat_gradients(self) -> bool:
+        """Whether a parameter's `.grad` is a flat piece that could pass for the whole, and FSDP is not using it."""
+        return False
+
 
 class Unit2(Unit):
     allows_double_backward = True
 
     def __init__(self, state: Any) -> None:
         super().__init__(state)
-        self._groups = torch_compat.parameter_groups(state)
+        self._groups = _parameter_groups(state)
         self._members = [member for group in self._groups for member in group.fsdp_params]
         # Otherwise ranks that take different branches would reduce different parameters into each other.
-        torch_compat.reduce_unused_parameters(state)
+        _reduce_unused_parameters(state)
+        for group in self._groups:
+            backend_code.mark_methods(group, "unshard", "post_backward")
 
     @classmethod
     def find(cls, root: nn.Module) -> dict[str, Unit]:
-        """By plain name. Accelerate may make one unit of several modules."""
+        """Return the units by plain name. Accelerate may make one unit of several modules."""
         states = {plain_name(n): m._get_fsdp_state() for n, m in root.named_modules() if isinstance(m, FSDPModule)}
         units = {state: cls(state) for state in dict.fromkeys(states.values())}
         return {name: units[state] for name, state in states.items()}
@@ -95,7 +107,7 @@ class Unit2(Unit):
         self.state._lazy_init()
 
     def end_pass(self) -> None:
-        torch_compat.end_unfinished_units(self.state)
+        _end_unfinished_units(self.state)
         self.state._state_ctx.iter_forward_root = None
 
     def open(self) -> None:
@@ -134,7 +146,7 @@ class Unit2(Unit):
         return all(hasattr(member, "_unsharded_param") for member in self._members)
 
     def start_sums_of_unused(self) -> None:
-        """FSDP refuses to reduce a low-precision gradient beside the fp32 sums of a unit's others."""
+        """Give unused parameters fp32 zeros. FSDP cannot reduce a 16-bit gradient beside the others' fp32 sums."""
         sums = [member.unsharded_accumulated_grad for member in self._members]
         begun = next((found for found in sums if found is not None), None)
         for member, found in zip(self._members, sums, strict=True):
@@ -156,13 +168,17 @@ class Unit1(Unit):
         self._is_unreduced = False
         # Whether the buffer on the host holds a part of this window's gradient.
         self.has_offloaded_gradient = False
+        backend_code.mark_methods(state, "clip_grad_norm_")
+        backend_code.mark_methods(state._exec_order_data, "record_pre_forward")
+        if self._handle is not None:
+            backend_code.mark_methods(self._handle, "unshard")
         if self._handle is not None and self._handle._offload_params:
             # FSDP has just copied the shard to pinned memory. An edit to the original, or a resume, would be lost.
             self._handle._use_sharded_flat_param()
 
     @classmethod
     def find(cls, root: nn.Module) -> dict[str, Unit]:
-        """By plain name. A shared module has several."""
+        """Return the units by plain name. A shared module has several."""
         found = dict(root.named_modules(remove_duplicate=False))
         for module in found.values():
             if isinstance(uncompiled(module), FullyShardedDataParallel) and uncompiled(module) is not module:
@@ -190,7 +206,7 @@ class Unit1(Unit):
             self._set_anchor()
 
     def _set_anchor(self) -> None:
-        """FSDP hooks the flat parameter's node once per pass, and each change of dtype or device makes a new node."""
+        """Keep the flat parameter's node that FSDP has hooked. Each change of dtype or device makes a new one."""
         handle = self._handle
         if self.anchor is not None or handle is None:
             return
@@ -226,7 +242,7 @@ class Unit1(Unit):
 
     @contextmanager
     def adding_to_offloaded_gradient(self) -> Iterator[None]:
-        """Around a backward pass. FSDP overwrites the gradient on the host with each one that it reduces."""
+        """Make a backward pass add to the gradient on the host, which FSDP would overwrite."""
         on_host = None if self._handle is None else getattr(self._handle.flat_param, "_cpu_grad", None)
         if on_host is None or not self.state._sync_gradients:
             yield
@@ -239,7 +255,7 @@ class Unit1(Unit):
         self.has_offloaded_gradient = True
 
     def _add_zeros(self, root: Unit) -> None:
-        """FSDP reduces a unit when a gradient arrives, so one that the window's last pass left out needs another."""
+        """Send a gradient of zeros through a unit that the window's last pass left out, so that FSDP reduces it."""
         units = list(dict.fromkeys([root, self]))
         root.begin_pass()
         zero = torch.zeros((), device=self.state.compute_device)
@@ -260,6 +276,9 @@ class Unit1(Unit):
         summoned = self._handle._training_state == HandleTrainingState.SUMMON_FULL_PARAMS
         return summoned or not self._handle.uses_sharded_strategy
 
+    def shows_flat_gradients(self) -> bool:
+        return self._handle.uses_sharded_strategy and self._handle._training_state == HandleTrainingState.IDLE
+
 
 def _show_shards(state: Any, handle: Any) -> None:
     if handle is not None:
@@ -272,3 +291,70 @@ def is_freed(tensor: Tensor) -> bool:
     if not shares or type(tensor) not in (Tensor, nn.Parameter) or not torch._C._has_storage(tensor):
         return False
     return tensor.numel() > 0 and tensor.untyped_storage().size() == 0
+
+
+# Where FSDP2 differs between the releases of torch
+
+
+def refuse_integer_parameters(parameters: Mapping[str, nn.Parameter]) -> None:
+    """Refuse what an older FSDP2 cannot shard, since it first makes each shard trainable. Scalars stay whole."""
+    if release() >= (2, 12):
+        return
+    for name, parameter in parameters.items():
+        if parameter.ndim and not (parameter.is_floating_point() or parameter.is_complex()):
+            raise ConfigurationError(
+                f"Before torch 2.12, FSDP2 cannot shard {name}, which is {parameter.dtype}. Make it a buffer, upgrade "
+                "torch, or use DDP."
+            )
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+
+
+def _reduce_unused_parameters(state: Any) -> None:
+    """Have a unit reduce zeros for the parameters that this rank's pass left out."""
+    module = state._modules[0]
+    if hasattr(module, "set_reduce_scatter_unused_params"):
+        module.set_reduce_scatter_unused_params(True, recurse=False)
+        return
+    for group in _parameter_groups(state):
+        _add_zeros_before_reducing(group)
+
+
+def _add_zeros_before_reducing(group: Any) -> None:
+    post_backward = group.post_backward
+
+    def with_zeros(*arguments: Any) -> None:
+        if group.reduce_grads:
+            for member in group.fsdp_params:
+                whole = getattr(member, "_unsharded_param", None)
+                if whole is None or not whole.requires_grad:
+                    continue
+                if whole.grad is None and member.unsharded_accumulated_grad is None:
+                    whole.grad = torch.zeros_like(whole)
+        post_backward(*arguments)
+
+    group.post_backward = with_zeros
+
+
+def _end_unfinished_units(root: Any) -> None:
+    """End the forward pass of units of several modules, which otherwise wait for the last of those to run."""
+    if hasattr(root, "_force_complete_incomplete_states"):
+        root._force_complete_incomplete_states(None)
+        return
+    for state in reversed(root._state_ctx.all_states):
+        if state is not root and state._modules_to_run_forward:
+            state._post_forward(None, None, None)
+            state._modules_to_run_forward.clear()
+
+
+def start_gradient(shard: torch.Tensor, *_: Any) -> None:
+    """Give a shard of FSDP2 a gradient of zeros, before autograd adds to it on some ranks only.
+
+    Older releases gather a first gradient whose rows do not divide among the ranks. Adding to zeros is local.
+    """
+    if shard.grad is None:
+        shard.grad = torch.zeros_like(shard)
