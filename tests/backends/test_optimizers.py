@@ -123,7 +123,7 @@ class Decaying(torch.optim.Optimizer):
     def step(self):
         self.calls += 1
         self.state["k"] = self.state.get("k", 0) + 1
-        for p in (p for group in self.param_groups for p in group["params"]):
+        for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
             p.sub_(p.grad, alpha=self.defaults["lr"] * (1 / self.state["k"] + 1 / self.calls))
 
 

@@ -178,5 +178,5 @@ def test_fused_kernels():
 def test_only_backends_know_the_backends():
     """import-linter cannot see below a package's top level, so torch's and Accelerate's parts are checked here."""
     knows = re.compile(r"^\s*(from|import) .*(deepspeed|fsdp|DTensor|distributed\.tensor|DistributedType)", re.M)
-    sources = [path for path in (ROOT / "disttrain").rglob("*.py") if "backends" not in path.parts]
+    sources = [path for path in (ROOT / "disttrain").rglob("*.py") if "backends" not in path.relative_to(ROOT).parts]
     assert len(sources) > 20 and [path.name for path in sources if knows.search(path.read_text())] == []
