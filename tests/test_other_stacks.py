@@ -75,7 +75,7 @@ def test_a_private_part_of_fsdp_that_is_gone_gives_our_error_on_every_rank(ranks
 
 @pytest.mark.slow
 def test_a_private_import_that_is_gone_gives_our_error():
-    script = "import accelerate, torch.utils._pytree as tree; del tree.tree_map_only; import disttrain"
+    script = "import accelerate, torch.utils._pytree as tree; del tree.tree_map_only; from disttrain import Engine"
     script = f"import torch.distributed.checkpoint, torch._dynamo, torch.utils.flop_counter; {script}"
     output = run([sys.executable, "-c", script], check=False).output
     assert "DisttrainError: disttrain relies on a part of torch" in output and "tree_map_only" in output, output
@@ -170,6 +170,15 @@ def test_saving_and_profiling_give_no_warning_of_torch(tmp_path, background):
     with warnings.catch_warnings(record=True, action="always") as caught:
         trainer.run(toy_batches([[1, 2, 3, 4]]))
     assert [str(warning.message) for warning in caught] == [] and list(tmp_path.glob("*/manifest.json"))
+
+
+def test_a_silenced_warning_is_shown_again_afterwards(pretend):
+    pretend("2.9.1")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        with torch_compat.silencing_profiler():
+            warnings.warn("Warning: Profiler clears events, inside", stacklevel=1)
+        warnings.warn("Warning: Profiler clears events, after", stacklevel=1)
+    assert [str(warning.message).split()[-1] for warning in caught] == ["after"]
 
 
 def test_a_shutdown_time_that_the_launcher_would_ignore_is_refused(monkeypatch):

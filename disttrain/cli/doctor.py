@@ -10,8 +10,7 @@ from typing import Any
 from disttrain.doctor import machine
 from disttrain.doctor.config import check_config, check_quotes, means_the_cpu, ranks_of
 from disttrain.doctor.findings import Diagnosis, conclusion, failures
-from disttrain.doctor.launch import run_trial
-from disttrain.doctor.launched import is_launched, run_as_a_rank
+from disttrain.doctor.launch import is_launched, run_as_a_rank, run_trial
 from disttrain.doctor.trial import Asked
 from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.paths import typed_path

@@ -1,16 +1,21 @@
 """`disttrain init`: write the shipped configs and a starter script, fitted to the GPUs."""
 
 import argparse
+import math
+import re
 import shlex
 from pathlib import Path
 
-from disttrain.cli.fitting import fit_config, fit_starter
+import yaml
+
 from disttrain.doctor.machine import devices, gpu_count
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.paths import typed_path
 from disttrain.wording import counted
 
 _PACKAGE = Path(__file__).parent.parent
+# That of the starter's loader.
+_BATCH_SIZE = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     folder = typed_path("The folder", arguments.folder)
     gpus = gpu_count() if arguments.gpus is None else require_count("--gpus", arguments.gpus, 0)
-    texts = {folder / "configs" / path.name: fit_config(path.read_text(), gpus) for path in _shipped_configs()}
-    texts[folder / "train.py"] = fit_starter((_PACKAGE / "cli" / "starter.py.txt").read_text(), gpus)
+    texts = {folder / "configs" / path.name: _fit_config(path.read_text(), gpus) for path in _shipped_configs()}
+    texts[folder / "train.py"] = _fit_starter((_PACKAGE / "cli" / "starter.py.txt").read_text(), gpus)
     files = {path: text.encode() for path, text in texts.items()}
     # All are checked before any is written, so that a refusal leaves the folder as it was.
     for path in files:
@@ -47,6 +52,33 @@ def run(arguments: argparse.Namespace) -> int:
     print("  accelerate launch --config_file configs/ddp.yaml train.py")
     print("  disttrain verify --config_file configs/fsdp.yaml train.py")
     return 0
+
+
+def _fit_config(text: str, gpus: int) -> str:
+    """Give each GPU a rank, by editing the text so that its comments stay. Without a GPU, nothing changes."""
+    config = yaml.safe_load(text)
+    if not gpus or config["distributed_type"] == "NO":
+        return text
+    text = _with_number(text, "num_processes: ", gpus * config["num_machines"])
+    if "parallelism_config" not in config:
+        return text
+    # The fewest replicas, since that saves the most memory. Accelerate refuses a shard size of 1.
+    replicas = next((count for count in range(2, gpus) if gpus % count == 0), 1)
+    if replicas == 1:
+        remark = f"# No two sizes above 1 multiply to {gpus}, so this file does the same as fsdp.yaml.\n"
+        return text[: text.index("parallelism_config:")] + remark
+    text = _with_number(text, "dp_replicate_size: ", replicas)
+    return _with_number(text, "dp_shard_size: ", gpus // replicas)
+
+
+def _fit_starter(text: str, gpus: int) -> str:
+    """Round the global batch up, so that each rank gets whole batches."""
+    turn = _BATCH_SIZE * max(gpus, 1)
+    return re.sub(r"(?<=global_batch_size=)\d+", lambda size: str(math.ceil(int(size[0]) / turn) * turn), text)
+
+
+def _with_number(text: str, key: str, number: int) -> str:
+    return re.sub(rf"(?<={key})\d+", str(number), text)
 
 
 def _shipped_configs() -> list[Path]:

@@ -1,24 +1,31 @@
 """What can be told from a config file before anything is launched."""
 
+import dataclasses
+import difflib
 import importlib.util
 import json
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
+from accelerate.commands.config.config_args import ClusterConfig
+from accelerate.commands.launch import launch_command_parser
 
 from disttrain.doctor.findings import Diagnosis, failures
-from disttrain.doctor.keys import check_keys
 from disttrain.wording import counted
 
 _DEFAULT_PORT = 29500
 _FIT = "`disttrain init` writes configs that fit this machine."
+# Each section, and the prefix that the launcher gives a key which lacks it.
+_SECTIONS = {"deepspeed_config": "", "fsdp_config": "fsdp_", "parallelism_config": "", "dynamo_config": "dynamo_"}
+# The launcher still translates these.
+_OLD_KEYS = ("fp16", "dynamo_backend")
 
 
 def check_config(config: dict[str, Any], num_processes: int | None, gpus: int) -> Iterator[Diagnosis]:
-    """Notes and failures only. `num_processes` is the command's option, which wins over the file."""
+    """Yield notes and failures. `num_processes` is the command's option, which wins over the file."""
     if misspelt := list(check_keys(config)):
         yield from misspelt
         if failures(misspelt):
@@ -44,8 +51,37 @@ def check_config(config: dict[str, Any], num_processes: int | None, gpus: int) -
         yield from _check_gpus(config.get("gpu_ids"), ranks, gpus)
 
 
+def check_keys(config: dict[str, Any]) -> Iterator[Diagnosis]:
+    """Find misspelt keys. Accelerate's launcher ignores those within a section, and so loses their setting."""
+    fields = [*(field.name for field in dataclasses.fields(ClusterConfig)), *_OLD_KEYS]
+    for key in config:
+        if key not in fields:
+            yield Diagnosis(
+                "FAIL", "config", f"The launcher refuses the key {key}.", _fix_key(_nearest(str(key), fields))
+            )
+    # The launcher reads the last one, though it has no flag for it.
+    flags = [*vars(launch_command_parser().parse_args(["script"])), "fsdp_ignored_modules"]
+    for name, prefix in _SECTIONS.items():
+        section = config.get(name)
+        if not isinstance(section, dict):
+            continue
+        for key in section:
+            if (flag := prefix + str(key).removeprefix(prefix)) not in flags:
+                meant = _nearest(flag, flags) or _nearest(f"{name}_{key}", flags)
+                text = f"The launcher ignores {key} in {name}."
+                yield Diagnosis("FAIL" if meant else "note", "config", text, _fix_key(meant))
+
+
+def _nearest(key: str, known: Collection[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(key, known, n=1, cutoff=0.85)), None)
+
+
+def _fix_key(meant: str | None) -> str:
+    return f"Write {meant}, or remove the key." if meant else "Remove it. `accelerate launch --help` lists the names."
+
+
 def check_quotes(path: Path) -> Iterator[Diagnosis]:
-    """The doctor launches a mended copy of the file, so it would not notice."""
+    """Find an unquoted `no`. The trial would not, since it runs under a mended copy of the file."""
     if yaml.safe_load(path.read_bytes()).get("mixed_precision") is False:
         text = "YAML reads an unquoted `mixed_precision: no` as false, on which `accelerate launch` crashes."
         yield Diagnosis("FAIL", "config", text, 'Write mixed_precision: "no".')
@@ -90,7 +126,7 @@ def _check_deepspeed(section: Any) -> Iterator[Diagnosis]:
 
 
 def _check_port(config: dict[str, Any], several_machines: bool) -> Iterator[Diagnosis]:
-    """The doctor's own launch takes a free port, so it would not notice."""
+    """Check that the config's port can be used. The trial would not, since it takes a free port."""
     port = config.get("main_process_port")
     if port is None and several_machines:
         port = _DEFAULT_PORT

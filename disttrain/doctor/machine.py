@@ -20,7 +20,7 @@ CPU_RANKS = 2
 
 
 def gpu_count() -> int:
-    """The devices that can each take a rank. Apple's has no collectives, so a Mac runs CPU ranks."""
+    """Count the devices that can each take a rank. Apple's has no collectives, so a Mac runs CPU ranks."""
     device = torch.accelerator.current_accelerator(check_available=True)
     return torch.accelerator.device_count() if device is not None and has_collectives(device) else 0
 

@@ -25,7 +25,7 @@ class TinyBlock(nn.Module):
 
 
 class Model(nn.Module):
-    """Its sizes are odd, so that shards are uneven."""
+    """A small residual network. Its sizes are odd, so that shards are uneven."""
 
     _no_split_modules = ("TinyBlock",)
 
@@ -77,7 +77,7 @@ class Problem:
         return torch.optim.SGD(model.parameters(), lr=self._rate, momentum=0.5)
 
     def reference(self) -> TrialResult:
-        """One process, and one large batch per update."""
+        """Train in one process, with one large batch per update."""
         model, outcome = Model().double(), TrialResult()
         optimizer = self.optimizer(model)
         for update in range(UPDATES):

@@ -17,8 +17,7 @@ from torch import Tensor, nn
 
 from disttrain import backends
 from disttrain.doctor import machine
-from disttrain.doctor.findings import Diagnosis
-from disttrain.doctor.fixes import REPORT_IT, fix_for
+from disttrain.doctor.findings import REPORT_IT, Diagnosis, fix_for
 from disttrain.doctor.problem import UPDATES, Model, Problem, TinyBlock, TrialResult
 from disttrain.errors import DisttrainError, DisttrainWarning
 from disttrain.events import Events
@@ -46,22 +45,32 @@ class Asked:
     on_gpus: bool
 
 
+@dataclass
+class TrialProgress:
+    """How far one rank has come, and when."""
+
+    step: str | None
+    findings: list[Diagnosis]
+    raised: bool
+    time: float
+
+
 class Trial:
-    """`on_progress` is called before each step and at the end, so that a hang can be placed."""
+    """One rank's part of the trial. `on_progress` is called before each step and at the end, to place a hang."""
 
     def __init__(
-        self, folder: Path, asked: Asked | None = None, on_progress: Callable[["Trial"], None] = lambda trial: None
+        self, folder: Path, asked: Asked | None = None, on_progress: Callable[[TrialProgress], None] | None = None
     ) -> None:
         self._parent, self._asked, self._on_progress = folder, asked, on_progress
         self._folder: Path | None = None
         self.findings: list[Diagnosis] = []
-        # The one under way; None at the end.
+        # The step under way; None at the end.
         self.step: str | None = None
         # If so, the other ranks may still be waiting for this one.
         self.raised = False
 
     def run(self) -> list[Diagnosis]:
-        """Stops at the first step that fails."""
+        """Run the steps until one fails, and return the findings."""
         steps = {
             "start": self._start,
             "folder": self._share_a_folder,
@@ -71,17 +80,21 @@ class Trial:
             "resume": self._resume,
         }
         for self.step, step in steps.items():
-            self._on_progress(self)
+            self._report_progress()
             if (finding := self._attempt(self.step, step)) is not None:
                 self.findings.append(finding)
                 if finding.status == "FAIL":
                     break
         self.step = None
-        self._on_progress(self)
+        self._report_progress()
         if not self.raised:
             comm.meet("end the trial")
         self.clean_up()
         return self.findings
+
+    def _report_progress(self) -> None:
+        if self._on_progress is not None:
+            self._on_progress(TrialProgress(self.step, self.findings, self.raised, time.time()))
 
     def clean_up(self) -> None:
         if self._folder is not None:
@@ -93,7 +106,7 @@ class Trial:
             warnings.simplefilter("always", DisttrainWarning)
             try:
                 finding = step()
-            except Exception as error:
+            except Exception as error:  # Any error is a finding.
                 self.raised, finding = True, _failure(topic, error)
         for warning in caught:
             known = any(found.text == str(warning.message) for found in self.findings)
@@ -230,7 +243,7 @@ class Trial:
 
 
 def scratch_folder(folder: Path) -> Path:
-    """A new one inside `folder` or, if that does not exist yet, where it would be made."""
+    """Make a new folder inside `folder` or, if that does not exist yet, where it would be made."""
     folder = folder.absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     return Path(tempfile.mkdtemp(prefix="disttrain-doctor-", dir=existing))

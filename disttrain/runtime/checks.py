@@ -5,7 +5,7 @@ from collections.abc import Collection
 from disttrain.errors import ConfigurationError, DisttrainError
 from disttrain.runtime import comm
 
-# docs/checks.md says what each one looks at.
+# What `skip_checks` takes. The manual says what each one looks at.
 NAMES = (
     "batch_size",
     "batchnorm",
@@ -30,7 +30,7 @@ def is_due(number: int) -> bool:
 
 
 class Checks:
-    """A check can be mistaken, so it can be switched off. All ranks must `stop` or `warn` together."""
+    """Knows which checks `skip_checks` has switched off. All ranks must `stop` or `warn` together."""
 
     def __init__(self, skip: str | Collection[str] = ()) -> None:
         if isinstance(skip, str):

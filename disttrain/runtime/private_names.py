@@ -13,7 +13,7 @@ _LIBRARIES = ("torch", "accelerate", "deepspeed", "transformers", "peft", "torch
 
 @contextmanager
 def explained() -> Iterator[None]:
-    """Around each way into the package. Many of the names exist only on live objects, so no list could be checked."""
+    """Reword such an error in the block. Many of the names exist only on live objects, so no list could be checked."""
     try:
         yield
     except (AttributeError, ImportError) as error:

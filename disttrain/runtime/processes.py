@@ -1,4 +1,4 @@
-"""Names a process so that another one can find it again. A pid alone may since have gone to a stranger."""
+"""Names a process so that another one can find it again. A pid alone may since have been reused."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ def describe_own() -> dict[str, Any]:
 
 @functools.cache
 def launcher() -> dict[str, Any] | None:
-    """This process's parent as first seen, if it is a launcher. A shell may end before its script, and mean no harm."""
+    """Describe this process's first parent if it is a launcher. A shell, in contrast, may end before its script."""
     with suppress(psutil.Error):
         parent = psutil.Process().parent()
         if parent and ("TORCHELASTIC_RUN_ID" in os.environ or _LAUNCHERS.search(" ".join(parent.cmdline()[:4]))):
@@ -32,7 +32,7 @@ def _describe(process: psutil.Process) -> dict[str, Any]:
 
 
 def find(described: Mapping[str, Any]) -> psutil.Process | None:
-    """None if it is on another machine, or has ended."""
+    """Return the process, or None if it is on another machine or has ended."""
     if described["host"] == socket.gethostname():
         with suppress(psutil.Error):
             process = psutil.Process(described["pid"])

@@ -55,7 +55,7 @@ def _shut_down(pid: int) -> None:
 
 
 def _wait_for_gloo_workers() -> None:
-    """Return once all have slept through a pause in which the GIL was free, so that none is about to ask for it."""
+    """Wait until all have slept through a pause in which the GIL was free, so none is about to ask for it."""
     if sys.platform != "linux":
         time.sleep(_BLIND_PAUSE_SECONDS)  # Other systems do not show their threads' states.
         return

@@ -51,6 +51,22 @@ def test_the_starter_learns(ranks):
     assert ranks.rank or float(ranks.stdout.getvalue().split()[-1]) > 0.85
 
 
+HELP = """
+import contextlib, logging, sys
+import disttrain.cli
+
+with contextlib.suppress(SystemExit):
+    disttrain.cli.main(["--help"])
+assert "torch" not in sys.modules and logging.getLogger("disttrain").handlers
+assert set(disttrain.__all__) <= set(dir(disttrain)) and not hasattr(disttrain, "no_such_name")
+assert disttrain.metrics.Accuracy and all(hasattr(disttrain, name) for name in disttrain.__all__)
+"""
+
+
+def test_the_help_imports_no_torch_and_the_api_comes_on_first_use():
+    assert "doctor" in run([sys.executable, "-c", HELP]).output
+
+
 WITHOUT_EXTRAS = """
 import runpy, sys
 

@@ -15,13 +15,11 @@ from disttrain import create_accelerator
 from disttrain.backends import FileSettings
 from disttrain.cli import main
 from disttrain.doctor import machine
-from disttrain.doctor.config import check_config
+from disttrain.doctor.config import check_config, check_keys
 from disttrain.doctor.findings import Diagnosis
-from disttrain.doctor.keys import check_keys
-from disttrain.doctor.launch import TrialProgress, conclude
-from disttrain.doctor.launched import run_as_a_rank
+from disttrain.doctor.launch import conclude, run_as_a_rank
 from disttrain.doctor.problem import Problem
-from disttrain.doctor.trial import Asked, Trial
+from disttrain.doctor.trial import Asked, Trial, TrialProgress
 from tests.forking import Forked
 from tests.launching import ROOT, Job, environment, free_port, launch_command
 from tests.layouts import CPU, FSDP, FSDP1, HSDP, OFFLOAD2, ZERO3, Layout

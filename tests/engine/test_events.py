@@ -181,23 +181,6 @@ def test_the_first_line_states_the_layout(ranks):
     assert printed == "" if ranks.rank else printed.startswith(f"disttrain: {name}, {layout}")
 
 
-@pytest.mark.parametrize(
-    ("event", "expected"),
-    [
-        (Events.ITERATION_COMPLETED(every=4), [4, 8]),
-        (Events.ITERATION_COMPLETED(once=[2, 7]), [2, 7]),
-        (Events.ITERATION_COMPLETED(every=2, after=2, before=7), [3, 5]),
-        (Events.ITERATION_COMPLETED(event_filter=lambda engine, n: n in (1, 5)), [1, 5]),
-        (Events.EPOCH_COMPLETED(every=2) | Events.STARTED | Events.ITERATION_STARTED(once=1), [0, 1, 6]),
-    ],
-)
-def test_filters(event, expected):
-    engine = Engine(lambda engine, batch: batch)
-    seen = record(engine, "iteration", event=event)
-    engine.run(range(3), max_epochs=3)
-    assert seen == expected
-
-
 def test_handlers_take_arguments_and_can_be_removed():
     class Mine(EventEnum):
         TICK = "tick"

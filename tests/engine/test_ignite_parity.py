@@ -127,6 +127,7 @@ def test_terminate_is_ignites(iteration):
         {"after": 2, "before": 6},
         {"every": 3, "before": 9},
         {"every": 3, "after": 4},
+        {"every": 2, "after": 2, "before": 7},
         {"event_filter": lambda engine, count: count in (1, 8)},
     ],
     ids=lambda filters: "-".join(filters),

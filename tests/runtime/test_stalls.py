@@ -7,12 +7,14 @@ import re
 import signal
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -20,7 +22,8 @@ from disttrain import ConfigurationError, Events, create_supervised_evaluator, c
 from disttrain.checkpoint import dcp_format
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint, TensorboardLogger, TimeLimit
-from disttrain.runtime import comm, stalls
+from disttrain.runtime import comm, stalls, watchdog
+from disttrain.runtime.process_group import StoreChannel
 from disttrain.runtime.stalls import Limits, Status
 from tests.forking import Forked, wait_for
 from tests.launching import Job, environment, free_port, launch_command
@@ -39,8 +42,6 @@ def sleep_for_ever(folder):
 
 def train(folder, kind, place, stall, timeout, victim=-1, time_limit=None):
     """The victim stalls in update 4. The limits hold from update 3, since a start on a busy machine takes a while."""
-    from disttrain.runtime import watchdog
-
     model = Net()
     trainer = create_supervised_trainer(model, sgd(model, 0.01), nn.CrossEntropyLoss())
     assert WRAPPERS.get(kind, "DeepSpeedEngine") in [base.__name__ for base in type(trainer.backend.module).__mro__]
@@ -157,8 +158,6 @@ def test_a_time_limit_ends_a_stalled_job(tmp_path):
 
 def be_slow_but_get_on(folder):
     """An update, an evaluation and a save each outlast both limits, and SIGTERM comes at their start."""
-    from disttrain.runtime import watchdog
-
     model = Net()
     trainer = create_supervised_trainer(model, sgd(model, 0.01), nn.CrossEntropyLoss(), gradient_accumulation_steps=8)
     evaluator, loader = create_supervised_evaluator(model), DataLoader(TensorDataset(*ragged_data(16)), 1)
@@ -219,6 +218,27 @@ def test_a_rank_ends_by_itself_if_the_host_of_the_store_is_frozen(tmp_path):
         assert seconds_since_the_stall(tmp_path) < 3 + 10 and list(tmp_path.glob("incidents/stall-*"))
     finally:
         first.kill()
+
+
+def test_a_rank_that_comes_late_to_the_store_gets_the_result_of_the_others():
+    store = dist.HashStore()
+    channels = [StoreChannel(store, "test", rank, 3) for rank in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda channel: channel.gather(channel.rank, 60, sum), channels)) == [3] * 3
+    assert channels[1].gather("early", 0.1) == channels[0].gather("late", 60) == [None, "early", None]
+
+
+def stop_the_watchdog():
+    earlier = sys.excepthook
+    toy_trainer()
+    assert sys.excepthook != earlier
+    comm.meet("end")
+    watchdog.stop()
+    assert sys.excepthook == earlier
+
+
+def test_the_watchdog_gives_the_excepthook_back():
+    Forked(stop_the_watchdog, config="ddp", ranks=2).succeed()
 
 
 def status(rank, idle, collectives=5, phase="the backward pass", signalled=-1.0):
