@@ -27,6 +27,14 @@ from disttrain.wording import shown
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
+# After these the ranks enter a backend's own collectives, which cannot tell what a rank has come for.
+_BEFORE_COLLECTIVES = (
+    Events.ITERATION_STARTED,
+    Events.GRADIENTS_COMPUTED,
+    Events.GRADIENTS_CLIPPED,
+    Events.STEP_COMPLETED,
+)
+
 
 @dataclass(slots=True, eq=False)
 class _Attachment:
@@ -216,8 +224,9 @@ class Dispatcher:
                 found.handler(*found.args, **found.kwargs)
         progress.now.phase = phase
 
-    def _require_same_handlers(self, also: list[str], before_collectives: tuple[Events, ...]) -> None:
+    def _require_same_handlers(self, also: list[str], fires_micro_batch_events: bool) -> None:
         """Raise if a handler would wait for ranks on which it never runs, and note those that only some ranks have."""
+        before_collectives = _BEFORE_COLLECTIVES + (PER_MICRO_BATCH if fires_micro_batch_events else ())
         attachments = [found for attached in self._attached.values() for found in attached]
         marked = Counter(also) + Counter(
             f"{_name_of(found.handler)} on {found.when}"

@@ -373,7 +373,7 @@ class Engine(Controls):
         state.times.update(dict.fromkeys(state.times))
         comm.look_for_services()
         metrics = [f"The metric {meter.name!r}" for meter in self.meters]
-        self._require_same_handlers(metrics, step.events_before_collectives)
+        self._require_same_handlers(metrics, fires_micro_batch_events=step.accumulates)
         self.meters.claim_states()
         state.seed, loaded = self._compare_settings(limits)
         if step.checks.skipped and step.continues:

@@ -12,7 +12,7 @@ from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.iterator import GlobalBatch
 from disttrain.data.sizes import Sizer, origin_of
 from disttrain.engine.state import Seeds, State
-from disttrain.events import EventEnum, Events
+from disttrain.events import EventEnum
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.devices import shapes_in
 
@@ -35,7 +35,7 @@ class Loop(Protocol):
 
 
 class Step:
-    """The work of one iteration. All ranks make the same calls, in the order in which the methods stand here."""
+    """The work of one iteration. A subclass needs only `run`. All ranks make the same calls."""
 
     # Whether a run that was stopped early goes on from there when `run` is called again.
     continues: ClassVar[bool] = True
@@ -43,13 +43,6 @@ class Step:
     accumulates: ClassVar[bool] = False
     # Whether the script calls accelerator.prepare itself, so that the objects it saves may be sharded.
     script_prepares: ClassVar[bool] = True
-    # After these the ranks enter a backend's own collectives, which cannot tell what a rank has come for.
-    events_before_collectives: ClassVar[tuple[Events, ...]] = (
-        Events.ITERATION_STARTED,
-        Events.GRADIENTS_COMPUTED,
-        Events.GRADIENTS_CLIPPED,
-        Events.STEP_COMPLETED,
-    )
 
     # For metrics: the loss that `state.loss` is the value of, and whether that may be more than a mean of the batches'.
     trained_loss: Any = None
@@ -57,6 +50,46 @@ class Step:
 
     def __init__(self, sizer: Sizer, checks: Checks) -> None:
         self.sizer, self.checks = sizer, checks
+
+    # Each iteration, in order
+
+    def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
+        """Fill in a batch's `samples` and `count`. This runs on the host, while the window is read."""
+        micro.samples, micro.size_is_known = self.sizer.of_batch(micro.batch, micro.origin)
+        micro.count = micro.samples
+
+    def begin(self, loop: Loop, window: Window) -> None:
+        """Called before the handlers of ITERATION_STARTED."""
+
+    def run(self, loop: Loop, window: Window) -> None:
+        raise NotImplementedError
+
+    def enter_only_batch(self, loop: Loop, window: Window) -> MicroBatch:
+        """For a step with one batch per rank: put that batch in the state, and seed for it."""
+        (micro,) = window.local_batches
+        state = loop.state
+        # As in Ignite, a handler at ITERATION_STARTED may have put another batch in the state.
+        if state.batch is not micro.batch:
+            was_filler = micro.is_filler
+            micro = MicroBatch(state.batch, micro.position, micro.indices, origin=origin_of(micro.batch, micro.samples))
+            self.measure(micro, state.seed, window.data_pass)
+            if was_filler:
+                micro.is_filler, micro.samples, micro.count = True, 0, 0.0
+        state.batch, state.micro_batch = micro.batch, micro
+        loop.seeds.seed_batch(state, micro, window)
+        return micro
+
+    # The start of a run, and checkpoints
+
+    def size_windows(self, iterator: BatchIterator) -> None:
+        """Tell the iterator how many batches make a window. By default, each rank gets one."""
+
+    def take_global_batch(self, wanted: GlobalBatch, iterator: BatchIterator) -> bool:
+        """Make the windows of this size, if that can be done."""
+        return False
+
+    def start(self, loop: Loop, iterator: BatchIterator) -> None:
+        """Called once the run's length is known, and before any resume."""
 
     def parts(self) -> list[Part]:
         """What a checkpoint holds of this step, in the order of restoring."""
@@ -74,26 +107,7 @@ class Step:
         """For a metric whose loss begins inside the model: what traces it there, if this step can."""
         return None
 
-    def size_windows(self, iterator: BatchIterator) -> None:
-        """Tell the iterator how many batches make a window. By default, each rank gets one."""
-
-    def take_global_batch(self, wanted: GlobalBatch, iterator: BatchIterator) -> bool:
-        """Make the windows of this size, if that can be done."""
-        return False
-
-    def start(self, loop: Loop, iterator: BatchIterator) -> None:
-        """Called once the run's length is known, and before any resume."""
-
-    def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:
-        """Fill in a batch's `samples` and `count`. This runs on the host, while the window is read."""
-        micro.samples, micro.size_is_known = self.sizer.of_batch(micro.batch, micro.origin)
-        micro.count = micro.samples
-
-    def begin(self, loop: Loop, window: Window) -> None:
-        """Called before the handlers of ITERATION_STARTED."""
-
-    def run(self, loop: Loop, window: Window) -> None:
-        raise NotImplementedError
+    # After an error
 
     def abandon(self) -> bool:
         """Called when a check has ended the iteration. Undo it, and return whether that could be done."""
@@ -103,21 +117,6 @@ class Step:
         """On a rank that has run out of memory, alone: what it was working on, and what would help."""
         found = "" if window is None else f"The batch holds {shapes_in(window.local_batches[0].batch)}. "
         return f"{found}Lower this loader's batch_size, and keep no outputs on the device from batch to batch."
-
-    def enter_only_batch(self, loop: Loop, window: Window) -> MicroBatch:
-        """For a step with one batch per rank: put that batch in the state, and seed for it."""
-        (micro,) = window.local_batches
-        state = loop.state
-        # As in Ignite, a handler at ITERATION_STARTED may have put another batch in the state.
-        if state.batch is not micro.batch:
-            was_filler = micro.is_filler
-            micro = MicroBatch(state.batch, micro.position, micro.indices, origin=origin_of(micro.batch, micro.samples))
-            self.measure(micro, state.seed, window.data_pass)
-            if was_filler:
-                micro.is_filler, micro.samples, micro.count = True, 0, 0.0
-        state.batch, state.micro_batch = micro.batch, micro
-        loop.seeds.seed_batch(state, micro, window)
-        return micro
 
 
 class FunctionStep(Step):

@@ -18,7 +18,7 @@ from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.iterator import GlobalBatch
 from disttrain.data.prefetch import prefetched
 from disttrain.engine import Loop, State, Step
-from disttrain.events import PER_MICRO_BATCH, Events, InnerEvents
+from disttrain.events import Events, InnerEvents
 from disttrain.metrics.averages import TrainingPair
 from disttrain.metrics.settings import settings_of
 from disttrain.optim.schedules import Schedules
@@ -43,7 +43,6 @@ class TrainingStep(Step):
 
     accumulates = True
     script_prepares = False
-    events_before_collectives = (*Step.events_before_collectives, *PER_MICRO_BATCH)
 
     def __init__(
         self,
