@@ -55,9 +55,9 @@ _HOMES = {
     "create_accelerator": "disttrain.backends",
     "create_supervised_evaluator": "disttrain.factories",
     "create_supervised_trainer": "disttrain.factories",
-    "empty_weights": "disttrain.loading",
+    "empty_weights": "disttrain.loading.empty",
     "find_lr": "disttrain.range_test",
-    "frozen": "disttrain.loading",
+    "frozen": "disttrain.loading.frozen",
     "global_loss": "disttrain.losses.global_loss",
     "make_reproducible": "disttrain.runtime.rng",
     "on_plateau": "disttrain.optim.timing",
@@ -71,7 +71,8 @@ if TYPE_CHECKING:
     from disttrain.data import balanced, sharded
     from disttrain.engine import Engine, State
     from disttrain.factories import create_supervised_evaluator, create_supervised_trainer
-    from disttrain.loading import empty_weights, frozen
+    from disttrain.loading.empty import empty_weights
+    from disttrain.loading.frozen import frozen
     from disttrain.losses.global_loss import global_loss
     from disttrain.optim.timing import on_plateau, per_epoch
     from disttrain.range_test import find_lr

@@ -12,7 +12,7 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 def is_peft(module: nn.Module) -> bool:
-    return "peft" in sys.modules and isinstance(module, sys.modules["peft"].PeftModel)
+    return (peft := sys.modules.get("peft")) is not None and isinstance(module, peft.PeftModel)
 
 
 def predicts_the_next_token(model: object) -> bool:
