@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from benchmarks.timing import DEVICE, clock, print_table
 from disttrain import Events, create_accelerator, create_supervised_trainer
 from disttrain.handlers import TensorboardLogger
-from disttrain.logs.probes.signals import peak_memory
+from disttrain.logs.probes.speed import peak_memory
 
 ON_GPU = DEVICE.type == "cuda"
 VOCABULARY, WIDTH, LAYERS, HEADS, LENGTH = (128_256, 2048, 16, 32, 1024) if ON_GPU else (512, 64, 2, 4, 16)

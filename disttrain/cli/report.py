@@ -5,11 +5,10 @@ import sys
 
 from disttrain.errors import ConfigurationError, require_positive
 from disttrain.paths import require_replaceable, typed_location
-from disttrain.report import comparison_views
-from disttrain.report.comparison import LOW_PRECISION_TOLERANCE, TOLERANCE, compare
-from disttrain.report.page import MARK, as_html
+from disttrain.report.comparison import LOW_PRECISION_TOLERANCE, TOLERANCE, Comparison
+from disttrain.report.render import MARK
 from disttrain.report.run import read_run
-from disttrain.report.summary import as_json, as_text, summarize
+from disttrain.report.summary import Summary
 
 _IN_RUN_DIR = object()
 
@@ -41,23 +40,21 @@ def run(arguments: argparse.Namespace) -> int:
         path = typed_location("--html", arguments.html)
     if path is not None:
         require_replaceable(path, MARK)
+    report: Summary | Comparison
     if arguments.other is not None:
         tolerance = None if arguments.tolerance is None else require_positive("--tolerance", arguments.tolerance)
         other = typed_location("OTHER_RUN_DIR", arguments.other)
-        found = compare(read_run(folder, arguments.tag), read_run(other, arguments.tag), tolerance)
-        text = comparison_views.as_json(found) if arguments.json else comparison_views.as_text(found)
-        page = path and comparison_views.as_html(found)
+        report = Comparison(read_run(folder, arguments.tag), read_run(other, arguments.tag), tolerance)
     elif arguments.tolerance is not None:
         raise ConfigurationError("--tolerance is for comparing two runs. Name a second one.")
     else:
-        summary = summarize(read_run(folder, arguments.tag))
-        text = as_json(summary) if arguments.json else as_text(summary)
-        page = path and as_html(summary)
+        report = Summary(read_run(folder, arguments.tag))
+    text = report.as_json() if arguments.json else report.as_text()
     # A terminal may lack the letters of a layer's name.
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(str(page), encoding="utf-8")
+        path.write_text(report.as_html(), encoding="utf-8")
         print(f"Wrote {path}", file=sys.stderr)
     return 0

@@ -1,20 +1,18 @@
 """Handlers to attach to a trainer."""
 
 from disttrain.handlers.checkpoint import Checkpoint
-from disttrain.handlers.early_stopping import EarlyStopping
 from disttrain.handlers.ema import EMAHandler
 from disttrain.handlers.profiler import Profiler
 from disttrain.handlers.progress import ProgressBar
 from disttrain.handlers.roll_back import RollBack
 from disttrain.handlers.spike_guard import SpikeGuard
-from disttrain.handlers.time_limit import TimeLimit
+from disttrain.handlers.stopping import EarlyStopping, TimeLimit
+from disttrain.logs.loggers import MLflowLogger, TensorboardLogger, WandBLogger
 from disttrain.logs.probes.activations import ActivationStatsHandler
 from disttrain.logs.probes.noise_scale import NoiseScaleHandler
 from disttrain.logs.probes.outputs import OptimizerParamsHandler, OutputHandler
 from disttrain.logs.probes.tensors import GradsHistHandler, GradsScalarHandler, WeightsHistHandler, WeightsScalarHandler
 from disttrain.logs.probes.update_ratio import UpdateRatioHandler
-from disttrain.logs.tensorboard import TensorboardLogger
-from disttrain.logs.trackers import MLflowLogger, WandBLogger
 
 __all__ = [
     "ActivationStatsHandler",

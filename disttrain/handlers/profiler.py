@@ -1,6 +1,7 @@
 """`torch.profiler` over a few updates, with their phases labelled."""
 
 import os
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -9,19 +10,20 @@ from torch.profiler import ProfilerActivity
 
 from disttrain.engine import Engine
 from disttrain.errors import require_count
-from disttrain.events import Events, Priority
+from disttrain.events import EventEnum, Events, FilteredEvent, InnerEvents, Priority
 from disttrain.paths import local_path, require_replaceable
 from disttrain.runtime import comm, torch_compat, verifying
+from disttrain.supervised import Trainer
 
 _LABEL = "disttrain/"
 # The phase that begins once an event's handlers have run.
-_PHASE_AFTER = {
+_PHASE_AFTER: dict[EventEnum, str] = {
     Events.ITERATION_STARTED: "forward",
-    Events.FORWARD_COMPLETED: "loss",
-    Events.LOSS_COMPUTED: "backward",
-    Events.BACKWARD_COMPLETED: "forward",
+    InnerEvents.FORWARD_STARTED: "forward",
+    InnerEvents.LOSS_STARTED: "loss",
+    InnerEvents.BACKWARD_STARTED: "backward",
     Events.GRADIENTS_COMPUTED: "clip",
-    Events.GRADIENTS_CLIPPED: "step",
+    InnerEvents.STEP_STARTED: "step",
     Events.STEP_COMPLETED: "handlers",
     Events.STEP_SKIPPED: "handlers",
     Events.ITERATION_COMPLETED: "data",
@@ -49,14 +51,15 @@ class Profiler:
         self._skip, self._updates = require_count("skip", skip, 0), require_count("updates", updates)
         self._options = options
         self._recording, self._label = ExitStack(), ExitStack()
+        self._phase = ""
         self.profile: torch.profiler.profile | None = None
 
     def attach(self, trainer: Engine) -> None:
         """Record in each run of `trainer`."""
         if verifying.observer is None:
-            trainer.add_event_handler(Events.STARTED, self._arm)
+            trainer.add_event_handler(Events.STARTED, self._start_run)
 
-    def _arm(self, trainer: Engine) -> None:
+    def _start_run(self, trainer: Engine) -> None:
         require_replaceable(self._file, _LABEL)
         trainer.resources.callback(self._recording.close)
         first = trainer.state.iteration + self._skip
@@ -75,22 +78,27 @@ class Profiler:
         self._recording.callback(self._write, self.profile)
         self._recording.enter_context(self.profile)
         self._recording.callback(self._label.close)
+
+        def on(event: FilteredEvent, handler: Callable[..., None], *args: object) -> None:
+            self._recording.enter_context(trainer.add_event_handler(event, handler, *args))
+
         for event, phase in _PHASE_AFTER.items():
-            self._recording.enter_context(
-                trainer.add_event_handler(event(priority=Priority.LAST), self._next_phase, phase)
-            )
-        last = Events.ITERATION_COMPLETED(once=trainer.state.iteration + self._updates, priority=Priority.LAST)
-        self._recording.enter_context(trainer.add_event_handler(last, self._recording.close))
+            on(event(priority=Priority.LAST), self._switch_to, phase)
+        on(InnerEvents.BACKWARD_STARTED(priority=Priority.LAST), self._switch_after_the_last_backward)
+        last = trainer.state.iteration + self._updates
+        on(Events.ITERATION_COMPLETED(once=last, priority=Priority.LAST), self._recording.close)
+        self._phase = ""
         self._switch_to("data")
 
-    def _next_phase(self, trainer: Engine, phase: str) -> None:
-        if trainer.last_event_name is Events.BACKWARD_COMPLETED and trainer.accelerator.sync_gradients:
-            phase = "gradients"
-        self._switch_to(phase)
+    def _switch_after_the_last_backward(self, trainer: Trainer) -> None:
+        if trainer.accelerator.sync_gradients:
+            trainer.step.phase.callback(self._switch_to, "gradients")
 
     def _switch_to(self, phase: str) -> None:
-        self._label.close()
-        self._label.enter_context(torch.profiler.record_function(_LABEL + phase))
+        if phase != self._phase:
+            self._phase = phase
+            self._label.close()
+            self._label.enter_context(torch.profiler.record_function(_LABEL + phase))
 
     def _write(self, profile: torch.profiler.profile) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)

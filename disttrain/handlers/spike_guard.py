@@ -44,11 +44,12 @@ class SpikeGuard:
             earlier._handles.pop(trainer).remove()
         trainer.stateful["spike guard"] = self
 
-        def judge() -> None:
+        def skip_a_spike() -> None:
             if trainer.state.skip_reason is None and (spike := self._check(trainer.state)):
                 trainer.state.skip_reason, guard_of(trainer).spike = "spike", spike
 
-        self._handles[trainer] = trainer.add_event_handler(InnerEvents.UPDATE_MEASURED, Collective("SpikeGuard", judge))
+        handler = Collective("SpikeGuard", skip_a_spike)
+        self._handles[trainer] = trainer.add_event_handler(InnerEvents.UPDATE_MEASURED, handler)
 
     def _check(self, state: State) -> str | None:
         if self._in_a_row >= self._accept_after and self._find_spike(state):

@@ -1,4 +1,4 @@
-"""Measuring inside an update for an event that comes later.
+"""Runs a probe inside an update, and logs its result at an event that comes later.
 
 By `ITERATION_COMPLETED` the gradients are clipped, and ZeRO has dropped them. So they are measured while they
 exist, in those updates after which the event may fire, and the result waits for it.
@@ -25,7 +25,7 @@ _ENDS_OF_A_RUN = (Events.TERMINATE, Events.INTERRUPT, Events.COMPLETED)
 
 
 class Capture:
-    """Drives one probe on one trainer. `due` may narrow down the updates that `events` would have measured."""
+    """Runs one probe on one trainer. `due`, if given, says in which updates; by default, those where `events` fire."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Capture:
             self._probe.begin(self._trainer, self._cleanup)
 
     def _measure_if_wanted(self) -> None:
-        # A probe that has a beginning was asked for there.
+        # For a probe that has `begins_at`, `_begin_if_due` has decided already.
         if self._probe.begins_at is not None or self._due():
             self._measure()
 
@@ -120,7 +120,7 @@ class Capture:
             self._write(record)
 
     def state_dict(self) -> dict[str, Any]:
-        """A checkpoint may come between an epoch's last update and `EPOCH_COMPLETED`."""
+        """Hold the record that waits, since a checkpoint may come between a last update and `EPOCH_COMPLETED`."""
         waiting = self._record if self._measured == self._trainer.state.iteration else None
         return {"measured": self._measured, "record": waiting and waiting.to_plain(), "probe": self._probe.state_dict()}
 

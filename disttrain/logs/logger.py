@@ -36,7 +36,10 @@ class _Handle(RemovableEventHandle):
 
 
 class Logger:
-    """Create it and attach its handlers on every rank. Rank 0 alone writes, to each of `sinks`."""
+    """Writes what its handlers measure to each of `sinks`. Create it on every rank; rank 0 alone writes."""
+
+    # Whether it may be passed as another logger's `also`.
+    _is_a_tracker = False
 
     def __init__(self, sinks: Sequence[Sink], also: Logger | Sequence[Logger] = ()) -> None:
         others = [also] if isinstance(also, Logger) else also
@@ -170,13 +173,13 @@ class Logger:
             for sink in self._sinks:
                 sink.describe(settings, trainer.global_step)
 
-    def _arm(self, engine: Engine) -> None:
-        def withdraw_if_refused(_: Any, error: BaseException | None, __: Any) -> None:
+    def _withdraw_if_refused(self, engine: Engine) -> None:
+        def on_exit(_: Any, error: BaseException | None, __: Any) -> None:
             if error is not None and isinstance(error.__cause__, InUse):
                 for sink in self._sinks:
                     sink.withdraw()
 
-        engine.resources.push(withdraw_if_refused)
+        engine.resources.push(on_exit)
 
     def _join(self, engine: Engine) -> None:
         if not isinstance(engine, Engine):
@@ -194,6 +197,7 @@ class Logger:
         for sink in self._sinks:
             sink.join(engine, leads, self._undo)
         if engine.step.continues:
-            self._undo.enter_context(engine.add_event_handler(InnerEvents.PREPARED(priority=Priority.FIRST), self._arm))
+            first = InnerEvents.PREPARED(priority=Priority.FIRST)
+            self._undo.enter_context(engine.add_event_handler(first, self._withdraw_if_refused))
         if isinstance(engine, Trainer):
             self._undo.enter_context(engine.add_event_handler(Events.STARTED(priority=Priority.LATE), self._describe))

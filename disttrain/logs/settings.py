@@ -1,4 +1,4 @@
-"""What a run was set up with, by name, so that two runs can be compared. It needs no other rank."""
+"""Collects a run's settings by name, so that two runs can be compared. It uses no collective."""
 
 import math
 import sys
@@ -12,7 +12,8 @@ from disttrain.runtime import comm
 from disttrain.supervised import Trainer
 from disttrain.wording import is_keyword
 
-_SAID_OTHERWISE = ("gradient_accumulation_steps", "global_batch_size", "batch_size")
+# These options are logged with the values that they came to, under other names.
+_BATCHING_OPTIONS = ("gradient_accumulation_steps", "global_batch_size", "batch_size")
 
 
 def settings_of(trainer: Trainer) -> dict[str, Any]:
@@ -43,19 +44,19 @@ def settings_of(trainer: Trainer) -> dict[str, Any]:
         "version.torch": str(torch.__version__),
         "version.accelerate": accelerate.__version__,
     }
-    settings |= _simple_in({k: v for k, v in vars(trainer.options).items() if k not in _SAID_OTHERWISE}, "")
-    settings |= _simple_in(getattr(trainer.loss_fn, "__dict__", {}), "loss.")
-    settings |= _of_the_optimizers(trainer)
+    settings |= _simple_values({k: v for k, v in vars(trainer.options).items() if k not in _BATCHING_OPTIONS}, "")
+    settings |= _simple_values(getattr(trainer.loss_fn, "__dict__", {}), "loss.")
+    settings |= _optimizer_settings(trainer)
     for path, module in info.modules.items():
         added = info.backend_attributes.get(path, ())
         own = {name: value for name, value in vars(module).items() if name not in added}
         settings |= {f"{tags.MODULES}{path}": info.classes[path].__name__} if path else {}
-        settings |= _simple_in(own, f"{tags.MODULES}{path}." if path else "model.")
+        settings |= _simple_values(own, f"{tags.MODULES}{path}." if path else "model.")
     frozen = sum(math.prod(info.shapes[name]) for name, p in backend.parameters.items() if not p.requires_grad)
     return settings | {"model.frozen_parameters": frozen}
 
 
-def _of_the_optimizers(trainer: Trainer) -> dict[str, Any]:
+def _optimizer_settings(trainer: Trainer) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     for index, optimizer in enumerate(trainer.step.optimizers.plain):
         name = f"optimizer_{index + 1}" if index else "optimizer"
@@ -63,17 +64,18 @@ def _of_the_optimizers(trainer: Trainer) -> dict[str, Any]:
         for number, group in enumerate(optimizer.param_groups):
             # A schedule has moved the rate, by as much as the run has come before a resume.
             first = {key: value for key, value in group.items() if key != "lr" or "initial_lr" not in group}
-            settings |= _simple_in(first, f"{name}.{tags.group(number)}.")
+            settings |= _simple_values(first, f"{name}.{tags.group(number)}.")
     schedulers = trainer.lr_scheduler if isinstance(trainer.lr_scheduler, list) else [trainer.lr_scheduler]
     for index, scheduler in enumerate(schedulers):
         name = f"lr_scheduler_{index + 1}" if index else "lr_scheduler"
         settings[name] = None if scheduler is None else type(scheduler).__name__
         own = getattr(scheduler, "__dict__", {})
-        settings |= _simple_in({key: value for key, value in own.items() if key != "last_epoch"}, f"{name}.")
+        settings |= _simple_values({key: value for key, value in own.items() if key != "last_epoch"}, f"{name}.")
     return settings
 
 
-def _simple_in(values: dict[Any, Any], prefix: str) -> dict[str, Any]:
+def _simple_values(values: dict[Any, Any], prefix: str) -> dict[str, Any]:
+    """Keep the public numbers and known keywords. Any other string may be a secret."""
     found = {}
     for name, value in values.items():
         if isinstance(name, str) and not name.startswith("_") and name != "training":

@@ -32,7 +32,7 @@ MEMORY = "memory"
 PEAK_MEMORY = f"{MEMORY}/peak_mb"
 # A text, with the run's settings as JSON.
 SETTINGS = "disttrain/settings"
-# How the names of two kinds of settings begin: those that do not change the update, and those of each module.
+# The prefixes of the settings that do not change the update, and of those of each module.
 LAYOUT, MODULES = "layout.", "module."
 
 # These have one curve per parameter or module, and `family` adds the statistic.
@@ -69,8 +69,8 @@ def tag_for(prefix: str | None, kind: str, name: str = "") -> str:
     return f"{tag}/{name.replace('.', '/')}" if name else tag
 
 
-def told_apart(names: Collection[str]) -> dict[str, str]:
-    """Each of a model's names as it is logged. Its own slashes become %2F only if another name would look the same."""
+def logged_names(names: Collection[str]) -> dict[str, str]:
+    """Map a model's names to the logged ones. A slash becomes %2F only if another name would look the same."""
     paths = {path for name in names for path in _paths_to(name)}
     lookalikes = Counter(path.replace("/", ".") for path in paths)
     logged = {}

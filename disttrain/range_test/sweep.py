@@ -58,7 +58,7 @@ def find_lr(
     require_count("updates", updates, 2)
     comm.expect_all("disttrain.find_lr")
     groups = [group for optimizer in trainer.step.optimizers.plain for group in optimizer.param_groups]
-    ratios, curve = _ratios(groups), RangeTest()
+    ratios, curve = _rate_ratios(groups), RangeTest()
     engine = _without_handlers(trainer)
 
     def rate() -> float:
@@ -77,13 +77,14 @@ def find_lr(
         if engine.state.skip_reason == "nonfinite" or len(curve.rates) == updates or curve.has_diverged:
             engine.terminate()
 
-    with _undone(trainer.step):
+    with _restored_afterwards(trainer.step):
         engine.run(data, max_iters=updates + _SPARE_UPDATES)
     comm.announce(str(curve))
     return curve
 
 
-def _ratios(groups: list[dict[str, Any]]) -> list[float]:
+def _rate_ratios(groups: list[dict[str, Any]]) -> list[float]:
+    """Return each group's rate as a share of the highest."""
     # A warm-up may have set the rates to 0 already.
     rates = [group.get("initial_lr", group.get("lr")) for group in groups]
     if any(rate is None for rate in rates) or not any(rates):
@@ -92,6 +93,7 @@ def _ratios(groups: list[dict[str, Any]]) -> list[float]:
 
 
 def _without_handlers(trainer: Trainer) -> Trainer:
+    """Make a trainer for the same model and optimizers, without the user's handlers and schedule."""
     original = trainer.step
     step = TrainingStep(
         optimizers=original.optimizers,
@@ -103,13 +105,13 @@ def _without_handlers(trainer: Trainer) -> Trainer:
     )
     bare = Trainer(step, trainer.accelerator, trainer.state.seed, trainer.optimizer, trainer.loss_fn)
     attach_checks(bare)
-    # Divergence is the point, and needs no culprit.
+    # The loss is meant to diverge, so no incident is traced or recorded.
     SkipGuard(bare).log.limit = 0
     return bare
 
 
 @contextmanager
-def _undone(step: TrainingStep) -> Iterator[None]:
+def _restored_afterwards(step: TrainingStep) -> Iterator[None]:
     backend, loss_fn = step.backend, step.objective.loss_fn
     parts = [ModelPart(backend), LossPart(step.parameters), *optimizer_parts(step.optimizers)]
     before = InMemory(parts, backend.device, {"engine": {"iteration": backend.iteration}})

@@ -7,33 +7,27 @@ and does not say when it gives up on a file.
 import io
 import json
 import math
-import os
-import struct
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import google_crc32c
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.util.tensor_util import make_ndarray
 
 from disttrain.logs import tags
+from disttrain.logs.sinks.event_file import read_events
 from disttrain.stores import Location
 
 PATTERN = "*tfevents*"
 # Values by step.
 Series = dict[int, float]
 
-_HEADER = struct.Struct("<QI")
-_FOOTER = struct.Struct("<I")
-
 
 @dataclass
 class Log:
-    """Tags are in the order in which they were first written, which for parameters is the model's."""
+    """The scalars of event files. Tags are in the order of first writing, which for parameters is the model's."""
 
     scalars: dict[str, Series] = field(default_factory=lambda: defaultdict(dict))
     notes: list[str] = field(default_factory=list)
@@ -44,6 +38,19 @@ class Log:
     resumed_at: float = math.inf
     # The tags whose steps were not written in rising order.
     unordered: set[str] = field(default_factory=set)
+
+    def read(self, event: Event) -> None:
+        self.started = min(self.started, event.wall_time)
+        if event.session_log.status == SessionLog.START:
+            self.void_from(event.step)
+            self.resumed_at = min(self.resumed_at, event.step)
+        for value in event.summary.value:
+            if value.HasField("simple_value"):
+                self.add(value.tag, event.step, value.simple_value)
+            elif value.metadata.plugin_data.plugin_name == "scalars":
+                self.add(value.tag, event.step, float(make_ndarray(value.tensor).item()))
+            elif value.tag == tags.SETTINGS:
+                self.settings = dict(json.loads(b"".join(value.tensor.string_val), parse_constant=str))
 
     def add(self, tag: str, step: int, value: float) -> None:
         series = self.scalars[tag]
@@ -57,7 +64,7 @@ class Log:
             self.scalars[tag] = dict(sorted(self.scalars[tag].items()))
 
     def void_from(self, step: float) -> None:
-        """It looks only at what it removes, since a run may have resumed hundreds of times."""
+        """Drop the values from `step` on. It looks only at those, since a run may have resumed hundreds of times."""
         self.put_in_order()
         for series in self.scalars.values():
             while series and next(reversed(series)) >= step:
@@ -91,49 +98,13 @@ def _first_repeated_step(earlier: Log, later: Log) -> int | None:
 def _read_file(path: Location) -> Log:
     log = Log()
     try:
-        for record in _records(path):
-            event = Event.FromString(record)
-            log.started = min(log.started, event.wall_time)
-            if event.session_log.status == SessionLog.START:
-                log.void_from(event.step)
-                log.resumed_at = min(log.resumed_at, event.step)
-            for value in event.summary.value:
-                if value.HasField("simple_value"):
-                    log.add(value.tag, event.step, value.simple_value)
-                elif value.metadata.plugin_data.plugin_name == "scalars":
-                    log.add(value.tag, event.step, float(make_ndarray(value.tensor).item()))
-                elif value.tag == tags.SETTINGS:
-                    log.settings = dict(json.loads(b"".join(value.tensor.string_val), parse_constant=str))
+        # In a store, a running job replaces its newest file, so that is fetched in one request.
+        with path.open("rb") if isinstance(path, Path) else io.BytesIO(path.read_bytes()) as file:
+            for event in read_events(file):
+                log.read(event)
     except EOFError:
         log.notes.append(f"{path.name} ends in the middle of a record: the run is still writing, or was cut off.")
     except (DecodeError, ValueError, RecursionError):
         log.notes.append(f"{path.name} is damaged, and was read only up to the damage.")
     log.put_in_order()
     return log
-
-
-def _records(path: Location) -> Iterator[bytes]:
-    """Each record is a length, its checksum, the data and the data's checksum."""
-    # In a store, a running job replaces its newest file, so that is fetched in one request.
-    with path.open("rb") if isinstance(path, Path) else io.BytesIO(path.read_bytes()) as file:
-        # The size is fixed now, so that a run that is still writing cannot keep the reader here.
-        left = file.seek(0, os.SEEK_END)
-        file.seek(0)
-        while left:
-            if left < _HEADER.size:
-                raise EOFError
-            header = file.read(_HEADER.size)
-            length, checksum = _HEADER.unpack(header)
-            _check(header[:8], checksum)
-            left -= _HEADER.size + length + _FOOTER.size
-            if left < 0:
-                raise EOFError
-            data = file.read(length)
-            _check(data, *_FOOTER.unpack(file.read(_FOOTER.size)))
-            yield data
-
-
-def _check(data: bytes, masked: int) -> None:
-    crc = google_crc32c.value(data)
-    if ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF != masked:
-        raise ValueError("wrong checksum")

@@ -3,14 +3,14 @@
 import itertools
 import math
 import statistics
+from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from disttrain.logs import tags
 from disttrain.report.event_files import Series
-from disttrain.report.finding import Finding
-from disttrain.report.lost_time import find_lost_time
 from disttrain.report.run import Layer, Run, finite, later_half, typical
 from disttrain.wording import counted
 
@@ -31,19 +31,35 @@ SKIPPED_SHARE = 0.2
 # By share of the peak learning rate, the share of the run that a healthy decay spends at or below it, at most.
 COLLAPSED_RATES = {1e-3: 0.5, 1e-6: 0.2}
 MIN_COLLAPSED_UPDATES = 10
+# A wait for data or for other ranks, as a share of an update's time. A shorter one is noise on a busy machine.
+WAIT_SHARE, MIN_WAIT_SECONDS = 0.25, 0.01
+# The share of the logs in which one rank must have been the slowest.
+SAME_RANK_SHARE = 0.8
+PADDING_SHARE = 0.3
+_BALANCE = "Pass disttrain.balanced(loader, lengths) to run()"
+
+
+@dataclass
+class Finding:
+    kind: str
+    title: str
+    # What was seen, with its numbers.
+    message: str
+    advice: str
+    layers: list[str] = field(default_factory=list)
 
 
 def find_problems(run: Run) -> list[Finding]:
-    """Causes come before their symptoms, and a layer without a gradient is not also called stuck."""
+    """Apply all rules. Causes come before their symptoms, and a layer without a gradient is not also called stuck."""
     findings = [*_interruptions(run), *_incidents(run)]
     findings += [*_nonfinite_weights(run), *_exploding(run), *_absent(run), *_vanishing(run)]
     starved = {name for finding in findings if finding.kind in ("absent", "vanishing") for name in finding.layers}
-    findings += [*_collapsed_rate(run), *_not_moving(run, starved)]
-    return [*findings, *_too_fast(run), *_clipping(run), *_skipping(run), *find_lost_time(run)]
+    findings += [*_collapsed_rate(run), *_not_moving(run, starved), *_too_fast(run), *_clipping(run), *_skipping(run)]
+    return [*findings, *_data_wait(run), *_rank_wait(run), *_padding(run)]
 
 
 def unchecked(run: Run) -> list[str]:
-    """What the rules could not judge, so that silence is not taken for health."""
+    """Say what the rules could not judge, so that silence is not taken for health."""
     notes = []
     logs = max((len(finite(layer.grad_norm)) for layer in run.layers), default=0)
     if not any(layer.grad_norm for layer in run.layers):
@@ -142,10 +158,10 @@ def _absent(run: Run) -> Iterator[Finding]:
     layers, names, since = [], [], 0
     for layer in run.layers:
         ends = {parameter.name: _zero_since(parameter.grads_norm) for parameter in layer.parameters}
-        if silent := {name: step for name, step in ends.items() if step is not None}:
+        if zero_since := {name: step for name, step in ends.items() if step is not None}:
             layers.append(layer.name)
-            names += [layer.name] if len(silent) == len(ends) else list(silent)
-            since = max(since, *silent.values())
+            names += [layer.name] if len(zero_since) == len(ends) else list(zero_since)
+            since = max(since, *zero_since.values())
     if layers:
         yield Finding(
             "absent",
@@ -202,13 +218,13 @@ def _fastest(layer: Layer) -> float:
 
 
 def _is_warming_up(run: Run) -> bool:
-    rates = [list(series.values()) for tag, series in run.curves.items() if tag.startswith(f"{tags.LEARNING_RATE}/")]
+    rates = [list(series.values()) for series in run.curves_under(tags.LEARNING_RATE).values()]
     return any(len(values) > 1 and values[-1] > max(values[:-1]) for values in rates)
 
 
 def _collapsed_rate(run: Run) -> Iterator[Finding]:
     """Judged by how long the rate stays tiny, since a cosine or a linear decay also ends at 0."""
-    groups = [finite(series) for tag, series in run.curves.items() if tag.startswith(f"{tags.LEARNING_RATE}/")]
+    groups = [finite(series) for series in run.curves_under(tags.LEARNING_RATE).values()]
     # The highest of the groups, since one of them may be held at 0 on purpose.
     steps = sorted({step for series in groups for step in series})
     rates = {step: max(series.get(step, 0.0) for series in groups) for step in steps}
@@ -248,7 +264,7 @@ def _not_moving(run: Run, starved: set[str]) -> Iterator[Finding]:
 
 
 def _too_fast(run: Run) -> Iterator[Finding]:
-    fast = {layer.name: typical(layer.update_ratio) for layer in run.layers if _keeps_racing(layer.update_ratio)}
+    fast = {layer.name: typical(layer.update_ratio) for layer in run.layers if _stays_too_fast(layer.update_ratio)}
     when = "A typical late update"
     if not fast:
         fast, when = _overwritten(run.layers), "A single update"
@@ -274,7 +290,7 @@ def _overwritten(layers: list[Layer]) -> dict[str, float]:
     return {layer.name: _fastest(layer) for layer in hit}
 
 
-def _keeps_racing(ratios: Series) -> bool:
+def _stays_too_fast(ratios: Series) -> bool:
     # A layer that grows from zero has a ratio of 1/n at update n, and up to 3/n under a warm-up.
     start = min(ratios, default=1) - 1
     verdicts = [ratio > max(FAST_RATIO, 4 / (step - start)) for step, ratio in later_half(ratios).items()]
@@ -319,6 +335,76 @@ def _skipping(run: Run) -> Iterator[Finding]:
                 f"{skipped:.0f} of {max(counts)} updates were skipped.",
                 "Incidents name the cause. Without any, it is fp16 overflow, or updates whose targets are all ignored.",
             )
+
+
+def _after_the_first(run: Run, tag: str) -> Series:
+    """Leave out the first update, which starts workers and compiles."""
+    return {step: value for step, value in finite(run.curve(tag)).items() if step > 1}
+
+
+def _long_wait(run: Run, tag: str, min_logs: int) -> tuple[float, float] | None:
+    """Return the median seconds per update, and the median share of an update's time, if both are large."""
+    waits, updates = _after_the_first(run, tag), run.curve(tags.UPDATE_SECONDS)
+    shares = [min(1.0, wait / updates[step]) for step, wait in waits.items() if updates.get(step)]
+    if len(shares) < min_logs:
+        return None
+    seconds, share = statistics.median(waits.values()), statistics.median(shares)
+    return (seconds, share) if share > WAIT_SHARE and seconds > MIN_WAIT_SECONDS else None
+
+
+def _data_wait(run: Run) -> Iterator[Finding]:
+    if wait := _long_wait(run, tags.DATA_WAIT_SECONDS, min_logs=1):
+        seconds, share = wait
+        if workers := run.settings.get(f"{tags.LAYOUT}workers"):
+            advice = f"Raise the loader's num_workers from {workers}, and set persistent_workers=True."
+        else:
+            advice = "Give the loader num_workers, so that the next update's batches load while this one computes."
+        yield Finding(
+            "data_wait",
+            "Waiting for data",
+            f"A typical update waited {seconds:.3g} s for its batches, which is {share:.0%} of its time.",
+            f"{advice} Move work from prepare_batch into the data set, or do it once before the run.",
+        )
+
+
+def _rank_wait(run: Run) -> Iterator[Finding]:
+    wait = _long_wait(run, tags.RANK_WAIT_SECONDS, min_logs=2)
+    slowest = Counter(_after_the_first(run, tags.SLOWEST_RANK).values())
+    if wait is None or not slowest:
+        return
+    seconds, share = wait
+    ((rank, times),) = slowest.most_common(1)
+    waited = f"In a typical update a rank waited {seconds:.3g} s, which is {share:.0%} of its time."
+    if times >= SAME_RANK_SHARE * slowest.total():
+        yield Finding(
+            "slow_rank",
+            "A slow rank",
+            f"Rank {rank:.0f} was the slowest in {times} of {slowest.total()} logs. {waited}",
+            "Look at that rank's device, at other jobs on its machine, at its disk, and at handlers that only it runs. "
+            "The Profiler handler shows its phases.",
+        )
+    else:
+        yield Finding(
+            "uneven_ranks",
+            "Ranks that wait for each other",
+            f"The slowest rank changes from update to update. {waited}",
+            f"{_BALANCE}, with max_tokens, if samples differ in length. More accumulation also evens the ranks out.",
+        )
+
+
+def _padding(run: Run) -> Iterator[Finding]:
+    shares = finite(run.curve(tags.PADDING_SHARE))
+    if shares and (share := statistics.median(shares.values())) > PADDING_SHARE:
+        if run.settings.get(f"{tags.LAYOUT}balanced"):
+            then = "Then give balanced a max_tokens, or the loader smaller batches, so that an update has more of them."
+        else:
+            then = f"{_BALANCE}. It regroups the batches of each update, and leaves the update as it is."
+        yield Finding(
+            "padding",
+            "Heavy padding",
+            f"{share:.0%} of the input was padding.",
+            f"Have the collate function pad to each batch's longest sample, if it pads to a fixed length. {then}",
+        )
 
 
 def _names(names: list[str]) -> str:

@@ -64,15 +64,20 @@ class Run:
     # What limits the report.
     notes: list[str]
     # The records of stalls and rollbacks.
-    interruptions: list[dict[str, Any]] = field(default_factory=list)
-    settings: dict[str, Any] = field(default_factory=dict)
+    interruptions: list[dict[str, Any]]
+    settings: dict[str, Any]
 
     def curve(self, tag: str) -> Series:
         return self.curves.get(tag, {})
 
+    def curves_under(self, section: str) -> dict[str, Series]:
+        """Return the curves whose tags start with `section/`, by the rest of their tags."""
+        prefix = f"{section}/"
+        return {tag.removeprefix(prefix): series for tag, series in self.curves.items() if tag.startswith(prefix)}
+
 
 def read_run(folder: Location, tag: str | None = None) -> Run:
-    """`tag` chooses among the prefixes that the run logged under."""
+    """Read a run's folder. `tag` chooses among the prefixes that the run logged under."""
     if not folder.is_dir():
         raise ConfigurationError(f"{folder} is no folder. Pass the one that you gave to TensorboardLogger.")
     log = event_files.read_folder(folder)
@@ -97,10 +102,9 @@ def read_run(folder: Location, tag: str | None = None) -> Run:
     layers = [layer for layer in everything if layer.grad_norm or layer.update_ratio]
     frozen = [layer for layer in everything if not layer.grad_norm and not layer.update_ratio]
     steps = [max(series) for series in log.scalars.values()] + [incident["iteration"] for incident in incidents]
-    steps = steps or [0]
     return Run(
         folder=folder,
-        last_update=max(steps),
+        last_update=max(steps, default=0),
         layers=layers,
         frozen=frozen,
         curves=curves,
@@ -117,8 +121,8 @@ def _layers_of(parameters: list[Parameter]) -> list[Layer]:
     grouped = defaultdict(list)
     for stem, parameter in zip(stems, parameters, strict=True):
         # `gate_weight` beside a module `gate` is no part of that module.
-        is_apart = stem in modules and parameter.name.startswith(f"{stem}_")
-        grouped[parameter.name if is_apart else stem].append(parameter)
+        is_separate = stem in modules and parameter.name.startswith(f"{stem}_")
+        grouped[parameter.name if is_separate else stem].append(parameter)
     return [Layer(name, members) for name, members in grouped.items()]
 
 

@@ -1,25 +1,27 @@
-"""The report as plain data, and as text for a terminal."""
+"""The report on one run, as JSON, as text and as a page."""
 
 import dataclasses
-import json
 import math
-import textwrap
 from dataclasses import dataclass
-from typing import Any
 
 from disttrain.logs import tags
+from disttrain.report import charts, render
 from disttrain.report.event_files import Series
-from disttrain.report.finding import Finding
 from disttrain.report.findings import find_problems, unchecked
-from disttrain.report.run import Run, finite, typical
+from disttrain.report.run import Layer, Run, finite, typical
 from disttrain.wording import counted
 
-_WIDTH = 100
-LEGEND = "Medians over the later half of the run. Update ratio: the size of a step over that of the weights."
+_LEGEND = "Medians over the later half of the run. Update ratio: the size of a step over that of the weights."
+_MAX_LINES, _MAX_OTHER_CURVES = 4, 6
+# These have charts of their own, or no bearing on gradients.
+_NOT_OTHER_CURVES = (
+    *(f"{section}/" for section in (tags.TRAIN, tags.LEARNING_RATE, tags.SPEED, tags.MEMORY)),
+    *render.PER_LAYER,
+)
 
 
 @dataclass
-class SummaryRow:
+class LayerSummary:
     name: str
     grad_norm: float
     first_grad_norm: float
@@ -29,16 +31,30 @@ class SummaryRow:
     # The kinds of the findings that name this layer.
     findings: list[str]
 
-
-@dataclass
-class Summary:
-    run: Run
-    rows: list[SummaryRow]
-    findings: list[Finding]
-    notes: list[str]
-
     @property
-    def headline(self) -> str:
+    def flags(self) -> str:
+        return ", ".join(kind.replace("_", " ") for kind in self.findings)
+
+
+class Summary:
+    def __init__(self, run: Run) -> None:
+        self.run, self.findings, self.notes = run, find_problems(run), run.notes + unchecked(run)
+        self._named_layers = [(finding.kind, set(finding.layers)) for finding in self.findings]
+        self.layers = [self._summarise(layer) for layer in run.layers]
+
+    def _summarise(self, layer: Layer) -> LayerSummary:
+        norms = list(finite(layer.grad_norm).values()) or [math.nan]
+        return LayerSummary(
+            name=layer.name,
+            grad_norm=typical(layer.grad_norm),
+            first_grad_norm=norms[0],
+            max_grad_norm=max(norms),
+            weight_norm=typical(layer.weight_norm),
+            update_ratio=typical(layer.update_ratio),
+            findings=[kind for kind, names in self._named_layers if layer.name in names],
+        )
+
+    def _headline(self) -> str:
         run = self.run
         parts = [f"logged up to update {run.last_update}"]
         if losses := list(finite(run.curve(tags.LOSS)).values()):
@@ -49,96 +65,103 @@ class Summary:
             parts.append(f"{counted(len(run.frozen), 'more layer')} frozen or without gradient logs")
         return "; ".join(parts)
 
+    def as_json(self) -> str:
+        run = self.run
+        report = {
+            "run_dir": str(run.folder),
+            "last_update": run.last_update,
+            "last_loss": _last(finite(run.curve(tags.LOSS)), math.nan),
+            "skipped_updates": _last(run.curve(tags.SKIPPED_UPDATES), math.nan),
+            "findings": [dataclasses.asdict(finding) for finding in self.findings],
+            "layers": [dataclasses.asdict(layer) for layer in self.layers],
+            "frozen_layers": [layer.name for layer in run.frozen],
+            "incidents": run.incidents,
+            "interruptions": run.interruptions,
+            "settings": run.settings,
+            "notes": self.notes,
+        }
+        return render.to_json(report)
 
-def summarize(run: Run) -> Summary:
-    findings = find_problems(run)
-    named = [(finding.kind, set(finding.layers)) for finding in findings]
-    rows = []
-    for layer in run.layers:
-        norms = list(finite(layer.grad_norm).values()) or [math.nan]
-        kinds = [kind for kind, names in named if layer.name in names]
-        rows.append(
-            SummaryRow(
-                name=layer.name,
-                grad_norm=typical(layer.grad_norm),
-                first_grad_norm=norms[0],
-                max_grad_norm=max(norms),
-                weight_norm=typical(layer.weight_norm),
-                update_ratio=typical(layer.update_ratio),
-                findings=kinds,
-            )
+    def as_text(self) -> str:
+        lines, rows = [f"{self.run.folder}: {self._headline()}", ""], []
+        for layer in self.layers:
+            values = layer.grad_norm, layer.first_grad_norm, layer.max_grad_norm, layer.weight_norm, layer.update_ratio
+            rows.append([layer.name, *map(_scientific, values), layer.flags])
+        if rows:
+            head = ["layer", "grad norm", "(first)", "(max)", "weight norm", "update ratio", ""]
+            lines += [*render.text_table(head, rows, numbers=range(1, 6)), _LEGEND, ""]
+        for finding in self.findings:
+            lines += [finding.title, *render.wrapped(finding.message, "  "), *render.wrapped(finding.advice, "  "), ""]
+        if not self.findings:
+            lines += ["No findings.", ""]
+        return render.to_text(lines, self.notes)
+
+    def as_html(self) -> str:
+        parts = [f'<p class="quiet">{render.escaped(self._headline().capitalize())}.</p>']
+        for finding in self.findings:
+            title, advice = render.escaped(finding.title), render.escaped(finding.advice)
+            content = f'<b>{title}.</b> {render.with_code(finding.message)}<div class="quiet">{advice}</div>'
+            parts.append(render.card(content, "finding"))
+        if not self.findings:
+            parts.append(render.card("<b>No findings.</b>", "healthy"))
+        parts += [render.card(render.escaped(note)) for note in self.notes]
+        return render.to_html(
+            str(self.run.folder), [*parts, self._heat_maps(), _curves(self.run), _incidents(self.run)]
         )
-    return Summary(run, rows, findings, run.notes + unchecked(run))
+
+    def _heat_maps(self) -> str:
+        if not self.layers:
+            return ""
+
+        def medians(title: str, field: str) -> render.Column:
+            return render.column(title, [_scientific(getattr(layer, field)) for layer in self.layers], "number")
+
+        columns = []
+        for title, field in {"Gradient norm": "grad_norm", "Update ratio": "update_ratio"}.items():
+            if any(series := [getattr(layer, field) for layer in self.run.layers]):
+                columns += [render.heat_map(title, series), medians("median", field)]
+        columns += [medians("Weight norm", "weight_norm"), render.column("", [x.flags for x in self.layers], "flag")]
+        table = render.html_table("Layer", [layer.name for layer in self.layers], columns)
+        colours = {charts.ZERO: "exactly zero", charts.NONFINITE: "NaN or inf", charts.MISSING: "not logged"}
+        key = " ".join(render.swatch(colour, meaning) for colour, meaning in colours.items())
+        return f'<h2>Layers over time</h2>{table}<p class="quiet">{key}<br>{_LEGEND}</p>'
 
 
-def as_json(summary: Summary) -> str:
-    run = summary.run
-    report = {
-        "format_version": 1,
-        "run_dir": str(run.folder),
-        "last_update": run.last_update,
-        "last_loss": _last(finite(run.curve(tags.LOSS)), math.nan),
-        "skipped_updates": _last(run.curve(tags.SKIPPED_UPDATES), math.nan),
-        "findings": [dataclasses.asdict(finding) for finding in summary.findings],
-        "layers": [dataclasses.asdict(row) for row in summary.rows],
-        "frozen_layers": [layer.name for layer in run.frozen],
-        "incidents": run.incidents,
-        "interruptions": run.interruptions,
-        "settings": run.settings,
-        "notes": summary.notes,
+def _curves(run: Run) -> str:
+    def named(**by_name: str) -> dict[str, Series]:
+        return {name: run.curve(tag) for name, tag in by_name.items() if run.curve(tag)}
+
+    def if_ever(tag: str) -> dict[str, Series]:
+        return named(value=tag) if any(run.curve(tag).values()) else {}
+
+    norms = named(unclipped=tags.GRAD_NORM, clipped=tags.GRAD_NORM_CLIPPED)
+    if not if_ever(tags.CLIPPED_SHARE):
+        norms.pop("clipped", None)
+    figures = {
+        "Loss": named(total=tags.LOSS) | run.curves_under(tags.LOSS),
+        "Gradient norm": norms or named(total=tags.total_of(tags.GRADS_NORM)),
+        "Learning rate": run.curves_under(tags.LEARNING_RATE),
+        "Share of updates clipped": if_ever(tags.CLIPPED_SHARE),
+        "Skipped updates": if_ever(tags.SKIPPED_UPDATES),
+        "Loss scale": named(value=tags.LOSS_SCALE),
+        "Gradient noise scale": named(value=tags.NOISE_SCALE),
     }
-    return strict_json(report)
+    others = [tag for tag in run.curves if not any(f"/{family}" in f"/{tag}" for family in _NOT_OTHER_CURVES)]
+    figures |= {tag: named(value=tag) for tag in others[:_MAX_OTHER_CURVES]}
+    incidents = [incident["iteration"] for incident in [*run.incidents, *run.interruptions]]
+    figures = {title: dict(list(lines.items())[:_MAX_LINES]) for title, lines in figures.items()}
+    return render.curves(figures, run.last_update, incidents, "Red lines mark incidents and non-finite values.")
 
 
-def strict_json(report: dict[str, Any]) -> str:
-    return json.dumps(_without_nan(report), indent=2, allow_nan=False)
+def _incidents(run: Run) -> str:
+    records = sorted([*run.incidents, *run.interruptions], key=lambda record: record["iteration"])
+    items = [f"<li>{render.escaped(str(record.get('message') or record['iteration']))}" for record in records]
+    return f"<h2>Incidents</h2><ul>{''.join(items)}</ul>" if items else ""
 
 
-def as_text(summary: Summary) -> str:
-    lines = [f"{summary.run.folder}: {summary.headline}", ""]
-    if summary.rows:
-        width = max(len("layer"), *(len(row.name) for row in summary.rows))
-        columns = "{:<" + str(width) + "}  {:>9}  {:>9}  {:>9}  {:>11}  {:>12}  {}"
-        lines.append(columns.format("layer", "grad norm", "(first)", "(max)", "weight norm", "update ratio", ""))
-        for row in summary.rows:
-            values = (row.grad_norm, row.first_grad_norm, row.max_grad_norm, row.weight_norm, row.update_ratio)
-            lines.append(columns.format(row.name, *map(scientific, values), flags(row)))
-        lines += [LEGEND, ""]
-    for finding in summary.findings:
-        lines += [finding.title, *wrapped(finding.message, "  "), *wrapped(finding.advice, "  "), ""]
-    if not summary.findings:
-        lines += ["No findings.", ""]
-    for note in summary.notes:
-        lines += wrapped(f"Note: {note}", "")
-    return "\n".join(printable(line.rstrip()) for line in lines).rstrip()
-
-
-def scientific(value: float) -> str:
+def _scientific(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.2e}" if value else "0"
-
-
-def flags(row: SummaryRow) -> str:
-    return ", ".join(kind.replace("_", " ") for kind in row.findings)
-
-
-def printable(text: str) -> str:
-    """Names come from the user's model, and must not steer a terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
-def wrapped(text: str, indent: str) -> list[str]:
-    return textwrap.wrap(
-        text, _WIDTH, initial_indent=indent, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
-    )
 
 
 def _last(series: Series, default: float) -> float:
     return series[max(series)] if series else default
-
-
-def _without_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -35,13 +35,15 @@ from disttrain.handlers import (
     WeightsHistHandler,
     WeightsScalarHandler,
 )
+from disttrain.logs.logger import Logger
+from disttrain.logs.sinks.base import Sink
 from disttrain.logs.sinks.event_file import DiskEvents
 from disttrain.metrics import Accuracy
 from disttrain.runtime import verifying
 from tests.checkpoint.test_checkpoint_folder import files_limited_to
 from tests.event_logs import Log, read_log
 from tests.launching import environment, run
-from tests.layouts import CPU, DDP, MAIN, SHIPPED
+from tests.layouts import CPU, DDP, FSDP, MAIN, SHIPPED
 from tests.ranks import on_ranks
 from tests.supervised.test_update_costs import OurReads, our_collectives
 from tests.support import Net, Toy, loader_of, ragged_data, sgd, toy_batches, toy_trainer
@@ -83,6 +85,32 @@ def test_outputs_state_and_optimizer_settings_have_ignites_tags(ranks):
     expected = {"a/row/0": 0, "a/row/1": 1, "a/by/a": 3, "a/output": 2, "a/grad_norm": 5}
     expected |= {"betas/group_0/0": 0.5, "betas/group_0/1": 0.75}
     assert read_log(ranks).scalars == {tag: {1: value} for tag, value in expected.items()} | {"b/l": {40: 2}}
+
+
+class Curves(Sink):
+    def __init__(self):
+        self.scalars, self.histograms = {}, set()
+
+    def write(self, record, step):
+        self.histograms |= record.histograms.keys()
+        for tag, value in record.scalars.items():
+            self.scalars.setdefault(tag, {})[step] = value
+
+
+@on_ranks([CPU, FSDP])
+def test_watch_feeds_any_sink_on_rank_0_only(ranks):
+    trainer, curves = toy_trainer(), Curves()
+    with TensorboardLogger(ranks.tmp) as usual, Logger([curves]) as other:
+        usual.watch(trainer, norms_every=1)
+        other.watch(trainer, norms_every=1)
+        trainer.run(toy_batches([1], [2], [3], [4]))
+    log = read_log(ranks)
+    if ranks.rank:
+        assert not curves.scalars and not curves.histograms
+        return
+    assert curves.scalars.keys() == log.scalars.keys() and curves.histograms == log.histograms.keys()
+    for tag in ("train/loss", "grads_norm/w", "update_ratio/w"):
+        assert curves.scalars[tag] == pytest.approx(log.scalars[tag])
 
 
 class Crash(Exception):
@@ -193,7 +221,7 @@ def test_a_full_disk_costs_the_log_but_not_the_run(ranks):
 
 
 @on_ranks([CPU])
-def test_removing_a_handle_or_closing_detaches_and_a_rehearsal_writes_nothing(ranks):
+def test_removing_a_handle_or_closing_detaches_and_verify_writes_nothing(ranks):
     trainer = toy_trainer()
     stateful = dict(trainer.stateful)
     with TensorboardLogger(ranks.tmp / "a") as logger:
@@ -277,8 +305,8 @@ def cost_of_update_3(ranks, meter, tensors, **intervals):
 @on_ranks(SHIPPED[1:])
 def test_a_logging_step_has_as_many_collectives_for_200_parameters_as_for_2(ranks):
     few, many = (cost_of_update_3(ranks, our_collectives(), n, norms_every=3, histograms_every=3) for n in (2, 200))
-    # The update's 2; 3 for each of two norms; 6 for the update ratio; 4 for each of two histograms; 7 for the speed.
-    assert len(few) == len(many) == 29
+    # The update's 2; 3 for each of two norms; 6 for the update ratio; 4 for each of two histograms; 2 for the speed.
+    assert len(few) == len(many) == 24
 
 
 @on_ranks(MAIN)

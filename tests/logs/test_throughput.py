@@ -10,8 +10,7 @@ from torch import nn
 from disttrain import ConfigurationError, create_supervised_trainer
 from disttrain.handlers import TensorboardLogger
 from disttrain.logs import tags
-from disttrain.logs.probes.attempts import Attempts
-from disttrain.logs.probes.throughput import FlopCounter
+from disttrain.logs.probes.speed import BestEffort, FlopCounter
 from disttrain.runtime import torch_compat
 from disttrain.runtime.devices import peak_flops_by_name
 from tests.architectures import ARCHITECTURES, VOCABULARY
@@ -132,7 +131,7 @@ def test_peaks_are_known_by_whole_words_or_given_in_flops(tmp_path):
 def test_attention_with_grouped_keys_counts_as_with_all_heads():
     def flops(key_heads):
         query, key = torch.randn(2, 4, 5, 8, requires_grad=True), torch.randn(2, key_heads, 5, 8)
-        counter = FlopCounter(Attempts("FLOPs"))
+        counter = FlopCounter(BestEffort("FLOPs"))
         with counter.counting(is_backward=False):
             output = nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True)
         with counter.counting(is_backward=True):
@@ -147,11 +146,11 @@ def refuse(*_, **__):
 
 
 MEASUREMENTS = {
-    "disttrain.logs.probes.throughput.flop_counter.flop_registry": {"speed/mfu", "speed/tflops_per_device"},
-    "disttrain.logs.probes.throughput.tokens_in": {"speed/tokens_per_second"},
-    "disttrain.logs.probes.padding._filling_of": {tags.PADDING_SHARE},
-    "disttrain.logs.probes.signals.peak_memory": {tags.PEAK_MEMORY},
-    "disttrain.logs.probes.waiting._between": {tags.RANK_WAIT_SECONDS, tags.SLOWEST_RANK},
+    "disttrain.logs.probes.speed.flop_counter.flop_registry": {"speed/mfu", "speed/tflops_per_device"},
+    "disttrain.logs.probes.speed._tokens_in": {"speed/tokens_per_second"},
+    "disttrain.logs.probes.speed._positions_in": {tags.PADDING_SHARE},
+    "disttrain.logs.probes.speed.peak_memory": {tags.PEAK_MEMORY},
+    "disttrain.logs.probes.speed._seconds_between": {tags.RANK_WAIT_SECONDS, tags.SLOWEST_RANK},
 }
 
 

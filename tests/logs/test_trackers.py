@@ -18,8 +18,8 @@ from torch import nn
 from disttrain import ConfigurationError, Events, create_accelerator, create_supervised_trainer
 from disttrain.handlers import Checkpoint, MLflowLogger, TensorboardLogger, WandBLogger
 from disttrain.logs.record import Record
-from disttrain.logs.sinks import backlog, mlflow_run, uploader
-from disttrain.logs.sinks.mlflow_run import MLflowRun
+from disttrain.logs.sinks import mlflow_run, trackers, uploader
+from disttrain.logs.sinks.mlflow_run import MLflowSink
 from tests.event_logs import Log
 from tests.forking import Forked
 from tests.launching import free_port
@@ -65,8 +65,8 @@ def read_mlflow(folder):
 def log_to_all_three(folder):
     model = Net()
     trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss(), global_batch_size=12)
-    trackers = [WandBLogger(dir=str(folder)), MLflowLogger(str(folder / "mlruns"), experiment="test", run_name="a")]
-    with TensorboardLogger(folder / "events", also=trackers) as logger:
+    others = [WandBLogger(dir=str(folder)), MLflowLogger(str(folder / "mlruns"), experiment="test", run_name="a")]
+    with TensorboardLogger(folder / "events", also=others) as logger:
         logger.watch(trainer, norms_every=2, histograms_every=2)
         trainer.run(loader_of(*ragged_data(48)))
 
@@ -139,9 +139,9 @@ def test_what_a_tracker_that_was_down_has_missed_comes_from_the_checkpoint(tmp_p
 
 
 def test_a_tracker_that_hangs_holds_up_no_update_and_catches_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("disttrain.logs.sinks.tracker._EVERY_SECONDS", 0.01)
-    trainer, hangs, released, send = toy_trainer(), threading.Event(), threading.Event(), MLflowRun.send
-    monkeypatch.setattr(MLflowRun, "send", lambda *arguments: hangs.set() or (released.wait(60) and send(*arguments)))
+    monkeypatch.setattr(trackers, "SEND_SECONDS", 0.01)
+    trainer, hangs, released, send = toy_trainer(), threading.Event(), threading.Event(), MLflowSink._send
+    monkeypatch.setattr(MLflowSink, "_send", lambda *arguments: hangs.set() or (released.wait(60) and send(*arguments)))
     trainer.add_event_handler(Events.ITERATION_STARTED(once=2), lambda: hangs.wait(60))
     trainer.add_event_handler(Events.COMPLETED, released.set)
     began = time.monotonic()
@@ -160,9 +160,9 @@ def test_odd_tags_and_values_do_not_block_the_rest(tmp_path, capsys):
     )
 
 
-def test_the_backlog_is_bounded(monkeypatch, capsys):
-    monkeypatch.setattr(backlog, "MOST_VALUES", 10)
-    waiting = backlog.Backlog("there")
+def test_the_queue_is_bounded(monkeypatch, capsys):
+    monkeypatch.setattr(trackers, "MAX_QUEUED_VALUES", 10)
+    waiting = trackers.RecordQueue("there")
     for step in range(100):
         waiting.add(step, Record({"a": 1.0, "b": 2.0}))
     assert [entry.step for entry in waiting.oldest(99)] == list(range(95, 100))
@@ -217,23 +217,15 @@ def log_terms(logger):
         trainer.run(loader_of(*ragged_data(), 51), max_epochs=100)
 
 
-def assert_all_are_stored(folder):
-    ((_, metrics),) = read_mlflow(folder)
+@pytest.mark.parametrize("scheme", ["file", "http"])
+def test_keys_that_would_collide_as_paths_are_all_stored(tmp_path, monkeypatch, scheme):
+    if scheme == "http":  # Only its refusal shows that a server keeps files.
+        monkeypatch.setattr(mlflow_run, "urlparse", lambda uri: SimpleNamespace(scheme=scheme))
+    log_terms(MLflowLogger(tmp_path / "mlruns"))
+    ((_, metrics),) = read_mlflow(tmp_path)
     for key in ("train/loss", "train/loss.l1", "train/loss.l2"):
         assert {step for step, _ in metrics[key]} == set(range(1, 101)), key
     assert (metrics["a/b"][0], metrics["a.value"][0]) == ((0, 1.0), (0, 2.0))
-
-
-def test_keys_that_would_collide_as_paths_are_all_stored(tmp_path):
-    log_terms(MLflowLogger(tmp_path / "mlruns"))
-    assert_all_are_stored(tmp_path)
-
-
-def test_so_are_they_behind_a_server(tmp_path, monkeypatch):
-    """Only its refusal shows that a server keeps files."""
-    monkeypatch.setattr(mlflow_run, "urlparse", lambda uri: SimpleNamespace(scheme="http"))
-    log_terms(MLflowLogger(tmp_path / "mlruns"))
-    assert_all_are_stored(tmp_path)
 
 
 def follow_mlflow_s_own_settings(folder):

@@ -112,6 +112,8 @@ def test_timing_changes_no_number_and_leaves_no_hook(ranks):
     logged(ranks.tmp, timed, text.loader_of(), updates=3)
     plain.run(text.loader_of())
     assert_same_tensors(weights_of(timed), weights_of(plain))
-    hooks = [[len(module._forward_pre_hooks) for module in t.backend.module.modules()] for t in (timed, plain)]
+    hooks = [
+        [(len(m._forward_pre_hooks), len(m._forward_hooks)) for m in t.backend.module.modules()] for t in (timed, plain)
+    ]
     assert hooks[0] == hooks[1]
     assert ("speed/rank_wait_seconds" in read_log(ranks).scalars) == (ranks.size > 1)

@@ -16,7 +16,7 @@ from disttrain.logs import tags
 from disttrain.logs.probes.base import Probe
 from disttrain.logs.probes.selection import Whitelist, choose, path_in, require_module
 from disttrain.logs.record import Record
-from disttrain.logs.tags import tag_for, told_apart
+from disttrain.logs.tags import logged_names, tag_for
 from disttrain.runtime import comm, eager
 from disttrain.runtime.devices import read_together
 from disttrain.shards import whole_shard
@@ -47,9 +47,9 @@ class ActivationStatsHandler(Probe):
         self.tag, self._model = tag, require_module(model)
         # Of a module and the wrappers around it, the innermost comes last.
         modules = {plain_name(name): module for name, module in model.named_modules()}
-        logged = told_apart(modules)
+        logged = logged_names(modules)
         if whitelist is None:
-            modules = {name: module for name, module in modules.items() if _does_its_own_work(module)}
+            modules = {name: module for name, module in modules.items() if _is_layer(module)}
         self._modules = {logged[name]: modules[name] for name in choose(whitelist, modules, "module")}
         self._scanner = Scanner()
         self._moments: dict[str, Moments] = {}
@@ -101,5 +101,6 @@ class ActivationStatsHandler(Probe):
         return record
 
 
-def _does_its_own_work(module: nn.Module) -> bool:
+def _is_layer(module: nn.Module) -> bool:
+    """Whether the module is more than a container of others."""
     return bool(list(module.parameters(recurse=False))) or not list(module.children())

@@ -13,7 +13,7 @@ from disttrain.backends import DistributedModel, Parameters, submodules
 from disttrain.backends.model_info import plain_name, refuse_wrapped
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError, require_count
-from disttrain.logs.tags import told_apart
+from disttrain.logs.tags import logged_names
 from disttrain.runtime import comm
 from disttrain.shards import Shard, whole_shard
 from disttrain.supervised import Trainer
@@ -29,14 +29,14 @@ def require_module(model: Any) -> nn.Module:
 
 
 def path_in(backend: DistributedModel, model: nn.Module) -> str | None:
-    """Where `model` lies in the backend's model, as a prefix for names; None if it is no part of it."""
+    """Return the prefix of `model`'s names in the backend's model, or None if it is no part of that."""
     unwrapped = {id(module) for name, module in model.named_modules() if not plain_name(name)}
     found = (name for name, module in backend.info.modules.items() if id(module) in unwrapped)
     return next((f"{name}." if name else "" for name in found), None)
 
 
 def choose(whitelist: Whitelist, candidates: Mapping[str, Any], what: str) -> list[str]:
-    """The names that pass. Passing none is an error."""
+    """Return the names that the whitelist matches, and raise if there are none."""
     if whitelist is None:
         chosen = list(candidates)
     elif callable(whitelist):
@@ -49,8 +49,8 @@ def choose(whitelist: Whitelist, candidates: Mapping[str, Any], what: str) -> li
                 f"{wording.shown(whitelist)}."
             )
         chosen = [name for name in candidates if any(part in name for part in pieces)]
-        if chosen and (idle := [part for part in pieces if not any(part in name for name in chosen)]):
-            comm.warn(f"The whitelist's {idle[0]!r} is in no {what}'s name.")
+        if chosen and (unused := [part for part in pieces if not any(part in name for name in chosen)]):
+            comm.warn(f"The whitelist's {unused[0]!r} is in no {what}'s name.")
     if not candidates:
         raise ConfigurationError(f"The model has no {what} to log.")
     if not chosen:
@@ -81,7 +81,7 @@ class Selection:
         found = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
         look_whole = any(p.ndim > 1 for p in found.values()) and all(p.numel() for p in found.values())
         if look_whole or not callable(whitelist):
-            self._choose({name: _stand_in(p.shape, p.dtype, p.requires_grad) for name, p in found.items()})
+            self._choose({name: _meta_parameter(p.shape, p.dtype, p.requires_grad) for name, p in found.items()})
 
     def locate(self, engine: Engine) -> Parameters | None:
         """Find the parameters that hold the model's. None means that no trainer has prepared it."""
@@ -92,9 +92,8 @@ class Selection:
             parameters = next((found for found in trainers if found.backend is own.backend), own)
         else:
             around = (getattr(found.step, "backend", None) for found in (engine, *Engine.running))
-            others = [found for found in around if isinstance(found, DistributedModel)] + submodules.owners_of(
-                self._model
-            )
+            others = [found for found in around if isinstance(found, DistributedModel)]
+            others += submodules.owners_of(self._model)
             candidates = [*trainers, *map(Parameters, others)]
             parameters = next((found for found in candidates if self._path_in(found) is not None), None)
         if parameters != self._parameters or not self._names:
@@ -128,10 +127,11 @@ class Selection:
             prefix = self._path_in(parameters) or ""
             everything = {name: name for name in parameters.by_name} | parameters.backend.info.aliases
             stored = {path.removeprefix(prefix): name for path, name in everything.items() if path.startswith(prefix)}
-        asks = callable(self._whitelist)
-        candidates = {shown: self._stand_in_for(name) if asks else None for shown, name in stored.items()}
+        candidates: dict[str, Any] = stored
+        if callable(self._whitelist):
+            candidates = {shown: self._meta_parameter_for(name) for shown, name in stored.items()}
         chosen = {stored[shown] for shown in self._choose(candidates)}
-        self._names, logged = {}, told_apart(stored)
+        self._names, logged = {}, logged_names(stored)
         for shown, name in stored.items():
             if name in chosen:
                 self._names.setdefault(name, logged[shown])
@@ -147,12 +147,12 @@ class Selection:
                 "Choose by name, shape or requires_grad."
             ) from error
 
-    def _stand_in_for(self, name: str) -> nn.Parameter:
+    def _meta_parameter_for(self, name: str) -> nn.Parameter:
         if (parameters := self._parameters) is None:
             real = self._model.get_parameter(name)
-            return _stand_in(real.shape, real.dtype, real.requires_grad)
+            return _meta_parameter(real.shape, real.dtype, real.requires_grad)
         shape, dtype = parameters.spec(name).shape, parameters.master_dtype(name)
-        return _stand_in(shape, dtype, parameters.by_name[name].requires_grad)
+        return _meta_parameter(shape, dtype, parameters.by_name[name].requires_grad)
 
     def names(self) -> list[str]:
         return list(self._names)
@@ -173,7 +173,7 @@ class Selection:
         return self._model.get_parameter(name).detach().clone()
 
     def group(self, shards: Iterable[Shard]) -> dict[str, list[int]]:
-        """By the name that is logged, the positions of its shards."""
+        """Map each logged name to the indices of its shards."""
         groups: dict[str, list[int]] = {}
         for index, shard in enumerate(shards):
             shown = self._names[shard.spec.name]
@@ -183,6 +183,6 @@ class Selection:
         return groups
 
 
-def _stand_in(shape: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
-    """A parameter without values, of the true shape: a rank's own may be a flat piece, or empty."""
+def _meta_parameter(shape: Sequence[int], dtype: torch.dtype, requires_grad: bool) -> nn.Parameter:
+    """Make a parameter of the full shape without values, for a whitelist. A rank's own may be flat, or empty."""
     return nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device="meta"), requires_grad)

@@ -167,7 +167,7 @@ class GradsScalarHandler(_Scalars, _OfGradients):
 class WeightsHistHandler(_Histograms, _OfWeights):
     """Logs the histogram `weights/<name>` of every weight, frozen ones too.
 
-    NaN and inf are counted apart, under `weights_nonfinite/<name>`.
+    NaN and inf are counted separately, under `weights_nonfinite/<name>`.
 
     Args:
         model, tag, whitelist, depth: As for `WeightsScalarHandler`.
@@ -180,7 +180,7 @@ class WeightsHistHandler(_Histograms, _OfWeights):
 class GradsHistHandler(_Histograms, _OfGradients):
     """Logs the histogram `grads/<name>` of the update's gradient: reduced, unscaled, unclipped.
 
-    NaN and inf are counted apart, under `grads_nonfinite/<name>`.
+    NaN and inf are counted separately, under `grads_nonfinite/<name>`.
 
     Args:
         model, tag, whitelist, depth: As for `WeightsScalarHandler`.

@@ -17,7 +17,7 @@ class Sink:
         """Called when an engine joins, so that a bad destination is refused before training. It may be called again."""
 
     def join(self, engine: Engine, leads: bool, undo: ExitStack) -> None:
-        """`engine` will log here. It `leads` if it is the first or a trainer. `undo` is closed with the logger."""
+        """Called for each engine that logs here. The first and any trainer `leads`. `undo` closes with the logger."""
 
     def lay_out_charts(self, step: int) -> None:
         """Called at the start of a watched run, for a sink that can group the curves."""
@@ -30,7 +30,7 @@ class Sink:
         raise NotImplementedError
 
     def withdraw(self) -> None:
-        """Another job has the trainer's folder. Take back what was logged before this one's first run."""
+        """Take back what was logged before the first run, which was refused since another job has its folder."""
 
     def close(self) -> None:
         pass

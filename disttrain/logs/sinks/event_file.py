@@ -26,16 +26,17 @@ Span = list[Any]
 
 
 class DiskEvents:
-    """An event is with the operating system when `append` returns."""
-
-    uploader = None
+    """Appends events to a file in a folder. An event is with the operating system when `append` returns."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._file: BinaryIO | None = None
 
     def open(self) -> None:
-        """The file comes with the first event. TensorBoard follows only the newest, and this job may yet be refused."""
+        """Check that the folder takes files.
+
+        The event file is created later: TensorBoard follows only the newest, and this job may yet be refused.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=self._folder).close()
 
@@ -85,6 +86,7 @@ class DiskEvents:
         return read_range(self._folder / name, start, stop)
 
     def unsent(self) -> dict[str, Any]:
+        """Return what a kill would lose, for a checkpoint. A resume passes that to `send_again`."""
         return {}
 
     def send_again(self, unsent: dict[str, Any]) -> None:
@@ -98,24 +100,35 @@ class DiskEvents:
 
 
 def first_record() -> bytes:
-    """From version 2 on, readers take a session's start as the order to forget later steps."""
+    """Declare version 2, from which on readers forget the later steps when a session starts."""
     return to_record(Event(wall_time=time.time(), file_version="brain.Event:2"))
 
 
 def to_record(event: Event) -> bytes:
+    """A record is the length of its data, that length's checksum, the data, and the data's checksum."""
     data = event.SerializeToString()
     length = struct.pack("<Q", len(data))
     return b"".join((length, _checksum(length), data, _checksum(data)))
 
 
-def events_in(records: bytes) -> Iterator[Event]:
-    """Up to the first that is damaged."""
-    while records[8:12] == _checksum(records[:8]):
-        end = 12 + struct.unpack("<Q", records[:8])[0]
-        if records[end : end + 4] != _checksum(records[12:end]):
-            return
-        yield Event.FromString(records[12:end])
-        records = records[end + 4 :]
+def read_events(file: BinaryIO) -> Iterator[Event]:
+    """Yield a file's events. Raises EOFError at a record that is cut off, and ValueError at a damaged one."""
+    # The size is fixed now, so that a run that is still writing cannot keep the reader here.
+    left = file.seek(0, os.SEEK_END)
+    file.seek(0)
+
+    def read_checked(size: int) -> bytes:
+        nonlocal left
+        if (left := left - size - 4) < 0:
+            raise EOFError
+        data = file.read(size)
+        if file.read(4) != _checksum(data):
+            raise ValueError("wrong checksum")
+        return data
+
+    while left:
+        (length,) = struct.unpack("<Q", read_checked(8))
+        yield Event.FromString(read_checked(length))
 
 
 def _checksum(data: bytes) -> bytes:
@@ -124,7 +137,7 @@ def _checksum(data: bytes) -> bytes:
 
 
 def next_name(earlier: Iterable[str]) -> str:
-    """Readers take files in the order of their names, so this one must sort last even on a slower clock."""
+    """Name a new file so that it sorts last, even on a slower clock. Readers take files in that order."""
     seconds, nanoseconds = divmod(time.time_ns(), 10**9)
     name = f"{PREFIX}{seconds:010d}.{nanoseconds:09d}.disttrain"
     last = max(earlier, default="")

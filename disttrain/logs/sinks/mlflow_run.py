@@ -1,4 +1,4 @@
-"""A run in MLflow, which has no histograms."""
+"""The sink for MLflow, which has no histograms."""
 
 import os
 import re
@@ -6,8 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 from urllib.parse import urlparse
 
-from disttrain.logs.sinks.backlog import Entry
-from disttrain.logs.sinks.tracker import Ending
+from disttrain.logs.sinks.trackers import Entry, RunStatus, TrackerSink
 from disttrain.logs.sinks.uploader import Refused
 from disttrain.runtime import comm
 from disttrain.wording import masked
@@ -16,27 +15,27 @@ from disttrain.wording import masked
 _TAG = "disttrain.run"
 _NOT_IN_A_KEY = re.compile(r"[^\w\-. /]")
 # The server's limits.
-_LONGEST_KEY, _MOST_METRICS, _MOST_PARAMETERS = 250, 1000, 100
-_STATUSES = {Ending.COMPLETE: "FINISHED", Ending.STOPPED: "KILLED", Ending.FAILED: "FAILED"}
+_LONGEST_KEY, _MAX_METRICS, _MAX_PARAMETERS = 250, 1000, 100
+_STATUSES = {RunStatus.COMPLETE: "FINISHED", RunStatus.STOPPED: "KILLED", RunStatus.FAILED: "FAILED"}
 _REFUSALS = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST", "RESOURCE_DOES_NOT_EXIST", "INVALID_STATE")
 # A store in files keeps each key at its path, so "a" and "a/b" collide. Its server answers with status 500.
 _COLLISION = re.compile(r"Not a directory|Is a directory|File exists|too many 500 error")
 
 
-class MLflowRun:
+class MLflowSink(TrackerSink):
     name = "MLflow"
-    takes_histograms = False
 
     def __init__(
         self, mlflow: Any, uri: str | None, experiment: str | None, run_name: str | None, run_id: str | None
     ) -> None:
+        super().__init__()
         self._mlflow, self._uri, self._experiment, self._run_name = mlflow, uri, experiment, run_name
         self._id = run_id or os.environ.get("MLFLOW_RUN_ID")
         # By key, the last step that an earlier job has logged. A resume repeats some, and MLflow would keep both.
         self._logged_until: dict[str, int] = {}
-        self._has_gone_back = self._has_refused = False
+        self._has_refused = False
 
-    def open(self, run_id: str) -> None:
+    def _open_run(self, run_id: str) -> None:
         try:
             client = self._client = self._mlflow.MlflowClient(self._uri)
             self._id = self._id or self._find_or_create(re.sub(r"\W", "", run_id))
@@ -67,35 +66,36 @@ class MLflowRun:
         found = self._client.get_experiment_by_name(name)
         return str(self._client.create_experiment(name) if found is None else found.experiment_id)
 
-    def describe(self, settings: dict[str, Any]) -> None:
-        # A parameter cannot be changed, so the first job's stand.
+    def _send_settings(self, settings: dict[str, Any]) -> None:
+        # A parameter cannot be changed, so the first job's values stay.
         new = {key: str(value) for name, value in settings.items() if (key := _key(name)) not in self._parameters}
-        self._log("params", [self._mlflow.entities.Param(*pair) for pair in new.items()], _MOST_PARAMETERS)
+        self._log("params", [self._mlflow.entities.Param(*pair) for pair in new.items()], _MAX_PARAMETERS)
         self._parameters.update(new)
 
-    def send(self, entries: list[Entry]) -> None:
+    def _send(self, entries: list[Entry]) -> None:
         try:
-            self._send(entries)
+            self._send_metrics(entries)
         except self._mlflow.MlflowException as error:
             # A server does not say that it keeps its runs in files, until two keys have collided.
             if self._keys.are_paths or not self._keys.may_collide() or not _COLLISION.search(error.message):
                 raise
             self._read_back()
             self._keys.are_paths = True
-            self._send(entries)
+            self._send_metrics(entries)
 
-    def _send(self, entries: list[Entry]) -> None:
+    def _send_metrics(self, entries: list[Entry]) -> None:
         metrics = []
         for entry in entries:
             for tag, value in entry.record.scalars.items():
                 key = self._keys.of(tag)
-                if self._has_gone_back or entry.step > self._logged_until.get(key, -1):
+                if self._has_rolled_back or entry.step > self._logged_until.get(key, -1):
                     metrics.append(self._mlflow.entities.Metric(key, value, int(entry.wall_time * 1e3), entry.step))
-        self._log("metrics", metrics, _MOST_METRICS)
+        self._log("metrics", metrics, _MAX_METRICS)
 
-    def _log(self, kind: str, items: list[Any], most: int) -> None:
-        for start in range(0, len(items), most):
-            part = items[start : start + most]
+    def _log(self, kind: str, items: list[Any], batch_size: int) -> None:
+        """Send `items` in batches. A batch that is refused is halved, until only the item at fault is left out."""
+        for start in range(0, len(items), batch_size):
+            part = items[start : start + batch_size]
             try:
                 self._client.log_batch(self._id, **{kind: part}, synchronous=True)
             except self._mlflow.MlflowException as error:
@@ -108,15 +108,15 @@ class MLflowRun:
                     self._has_refused = True
                     comm.announce(f"MLflow refuses {part[0].key} ({masked(error.message):.200}); training goes on")
 
-    def expect_earlier_steps(self) -> None:
-        self._has_gone_back = True
-
-    def finish(self, ending: Ending) -> None:
-        self._client.set_terminated(self._id, _STATUSES[ending])
+    def _finish_run(self, status: RunStatus) -> None:
+        self._client.set_terminated(self._id, _STATUSES[status])
 
 
 class _Keys:
-    """Where keys are paths, the later of two that would collide gets a dot for its slash, or ".value" at its end."""
+    """Turns tags into keys.
+
+    Where keys are paths, the later of two that would collide gets a dot for its slash, or ".value" at its end.
+    """
 
     def __init__(self, taken: Iterable[str], are_paths: bool) -> None:
         self.are_paths = are_paths
@@ -141,9 +141,9 @@ class _Keys:
 
 
 def _folders_of(key: str) -> list[str]:
-    return [key[:place] for place, sign in enumerate(key) if sign == "/"]
+    return [key[:index] for index, character in enumerate(key) if character == "/"]
 
 
 def _key(tag: str) -> str:
-    """MLflow takes few signs. The escape keeps different tags apart."""
+    """Replace each character that MLflow refuses by its code, so that different tags keep different keys."""
     return _NOT_IN_A_KEY.sub(lambda found: f"_{ord(found[0]):x}_", tag)[-_LONGEST_KEY:].strip("/")

@@ -19,7 +19,7 @@ from disttrain.stores import RemotePath
 
 UPLOAD_SECONDS = 10.0
 FILE_BYTES = 2**20
-_MOST_WAITING_BYTES = 2**26
+_MAX_WAITING_BYTES = 2**26
 
 
 @dataclass
@@ -30,24 +30,26 @@ class _File:
 
 
 class StoreEvents:
+    """Has the methods of `DiskEvents`."""
+
     def __init__(self, folder: RemotePath) -> None:
         self._folder = folder
-        self.uploader: Uploader | None = None
+        self.uploader = Uploader(str(folder), self._upload, UPLOAD_SECONDS)
         self._files: dict[str, _File] = {}
         self._current = ""
         self._earlier: list[str] = []
         self._mutex = threading.Lock()
 
     def open(self) -> None:
-        """As on a disk, the file comes with the first event."""
-        if self.uploader is None:
+        """Check that the store takes files. As on a disk, the event file is created with the first event."""
+        if not self.uploader.is_running:
             self._folder.mkdir()
             self._earlier = [path.name for path in self._folder.glob(f"{PREFIX}*")]
             (trial := self._folder / f".disttrain.{uuid.uuid4().hex[:8]}").write_bytes(b"")
             with suppress(OSError):  # Logs need no right to delete.
                 trial.unlink()
             self._current = ""
-            self.uploader = Uploader(str(self._folder), self._upload, UPLOAD_SECONDS)
+            self.uploader.start()
 
     def withdraw(self) -> None:
         with self._mutex:
@@ -66,8 +68,8 @@ class StoreEvents:
             if not self._current:
                 self._begin_file([*self._earlier, *self._files])
             elif len(self._files[self._current].data) >= FILE_BYTES:
-                if sum(len(file.data) for file in self._files.values()) >= _MOST_WAITING_BYTES:
-                    raise OSError(f"{_MOST_WAITING_BYTES >> 20} MiB of them are waiting for the store")
+                if sum(len(file.data) for file in self._files.values()) >= _MAX_WAITING_BYTES:
+                    raise OSError(f"{_MAX_WAITING_BYTES >> 20} MiB of them are waiting for the store")
                 self._begin_file([self._current])
             data = self._files[self._current].data
             start = len(data)
@@ -108,6 +110,4 @@ class StoreEvents:
                     self._files.setdefault(posixpath.basename(name), _File(bytearray(data.tobytes()), sent=None))
 
     def close(self) -> None:
-        uploader, self.uploader = self.uploader, None
-        if uploader is not None:
-            uploader.close()
+        self.uploader.close()

@@ -1,9 +1,10 @@
-"""A run folder's events, with each step once however often the run resumes.
+"""The sink for TensorBoard, which shows each step once however often the run resumes.
 
 A resumed run tells readers to forget everything from its first step on. The checkpoint notes where the events
 that this step already had lie, and they are written again; the rest of the step is about to be repeated.
 """
 
+import io
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,11 +17,9 @@ from disttrain.errors import ConfigurationError
 from disttrain.events import Events, InnerEvents, Priority
 from disttrain.logs.record import Record
 from disttrain.logs.sinks.base import Sink
-from disttrain.logs.sinks.charts import layout_event
-from disttrain.logs.sinks.encoding import settings_event, to_event
-from disttrain.logs.sinks.event_file import DiskEvents, Span, events_in
+from disttrain.logs.sinks.encoding import layout_event, settings_event, to_event
+from disttrain.logs.sinks.event_file import DiskEvents, Span, read_events
 from disttrain.logs.sinks.store_events import StoreEvents
-from disttrain.logs.sinks.uploader import deliver_after_runs
 from disttrain.runtime import comm, verifying
 from disttrain.stores import Location
 
@@ -30,7 +29,7 @@ class TensorboardSink(Sink):
         self.folder = folder
         self._files = DiskEvents(folder) if isinstance(folder, Path) else StoreEvents(folder)
         self._failing = False
-        # The trainer that is to run next or is running, and whether the log has yet to catch up with its start.
+        # The trainer that is to run next or is running, and whether its session has yet to be started.
         self._trainer: Engine | None = None
         self._starting = False
         # Whether a trainer that can resume has started.
@@ -53,24 +52,24 @@ class TensorboardSink(Sink):
         if leads:
             self._trainer = engine
         if isinstance(self._files, StoreEvents):
-            deliver_after_runs(engine, lambda: self._files.uploader, undo)
+            self._files.uploader.flush_after_runs(engine, undo)
         if engine.step.continues:
             undo.enter_context(engine.add_event_handler(InnerEvents.PREPARED, self._expect_start))
-            undo.enter_context(engine.add_event_handler(Events.STARTED, self._catch_up))
-            undo.enter_context(engine.add_event_handler(Events.ROLLED_BACK(priority=Priority.FIRST), self._go_back))
+            undo.enter_context(engine.add_event_handler(Events.STARTED, self._start_session))
+            undo.enter_context(engine.add_event_handler(Events.ROLLED_BACK(priority=Priority.FIRST), self._roll_back))
             engine.keep_in_checkpoints("log", self, undo)
 
     def _expect_start(self, trainer: Engine) -> None:
         if Engine.running[0] is trainer:
             self._trainer, self._starting = trainer, True
 
-    def _go_back(self, trainer: Engine) -> None:
+    def _roll_back(self, trainer: Engine) -> None:
         self._expect_start(trainer)
         self._restored = self._restored or {"step": trainer.state.iteration, "spans": []}
-        self._catch_up()
+        self._start_session()
 
-    def _catch_up(self) -> None:
-        """Called at STARTED, or earlier by a handler that logs there first."""
+    def _start_session(self) -> None:
+        """Void the steps that this run repeats. Called at STARTED, or before that by the first event to be logged."""
         if not self._starting or self._trainer is None:
             return
         step, restored, first = self._trainer.state.iteration, self._restored, not self._has_run
@@ -88,17 +87,18 @@ class TensorboardSink(Sink):
             # An earlier attempt may have died before its first checkpoint.
             self._restart(0, [] if self._step else self._spans)
         if step:
-            # The first attempt logged these. Again, they would make TensorBoard drop the curves that follow them.
+            # The first attempt logged these. A second copy would make TensorBoard drop the curves that follow them.
             self._held.clear()
         self.flush()
 
     def _restart(self, step: int, spans: list[Span]) -> None:
+        """Have readers forget everything from `step` on, and then write the events at `spans` again."""
         if not verifying.writes_logs():
             return
         earlier: list[Event] = []
         for name, start, stop in spans:
-            with suppress(OSError):  # The logs went to another folder, or were deleted.
-                earlier += events_in(self._files.read(Path(name).name, start, stop))
+            with suppress(OSError, EOFError, ValueError):  # The logs went to another folder, or are deleted or damaged.
+                earlier += read_events(io.BytesIO(self._files.read(Path(name).name, start, stop)))
         self._append(Event(step=step, session_log=SessionLog(status=SessionLog.START)))
         self._step, self._spans, self._written = step, [], set()
         for event in earlier:
@@ -114,7 +114,7 @@ class TensorboardSink(Sink):
         self.write_event(to_event(record, step))
 
     def write_event(self, event: Event) -> None:
-        self._catch_up()
+        self._start_session()
         event.wall_time = event.wall_time or time.time()
         trainer = self._trainer
         if not self._has_run and Engine.running and Engine.running[0].resumable and Engine.running[0] is not trainer:
@@ -146,7 +146,7 @@ class TensorboardSink(Sink):
         event.wall_time = event.wall_time or time.time()
         try:
             span = self._files.append(event)
-        except OSError as error:  # A log is not worth the run.
+        except OSError as error:  # A lost log must not end the run.
             if not self._failing:
                 comm.announce(f"cannot write logs to {self.folder} ({error}); training goes on without them")
             self._failing = True
@@ -171,7 +171,7 @@ class TensorboardSink(Sink):
         self._trainer = None
 
     def state_dict(self) -> dict[str, Any]:
-        self._catch_up()
+        self._start_session()
         unsent = self._files.unsent()
         return {"step": self._step, "spans": list(self._spans)} | ({"unsent": unsent} if unsent else {})
 

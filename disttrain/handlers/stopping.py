@@ -1,14 +1,16 @@
-"""Ending a run whose score has stopped improving."""
+"""Handlers that end a run: when its score has stopped improving, or when its time is up."""
 
 import itertools
 import math
+import time
 from collections.abc import Callable
 from typing import Any, Literal
 
 from disttrain.engine import Engine
-from disttrain.errors import ConfigurationError, require_count
+from disttrain.engine.controls import Stop
+from disttrain.errors import ConfigurationError, require_count, require_positive
 from disttrain.events import Events, EventSpec, InnerEvents, Priority
-from disttrain.runtime import comm
+from disttrain.runtime import comm, progress
 from disttrain.wording import shown
 
 
@@ -70,7 +72,7 @@ class EarlyStopping:
         names = (f"early stopping {number}" for number in itertools.count(1))
         trainer.stateful[next(name for name in names if name not in trainer.stateful)] = self
         # This must come before any resume.
-        trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.FIRST), self._forget_an_earlier_run)
+        trainer.add_event_handler(InnerEvents.PREPARED(priority=Priority.FIRST), self._reset_for_a_new_run)
 
     def attach(self, engine: Engine, event: EventSpec = Events.COMPLETED) -> "EarlyStopping":
         """Take a score at each `event` of `engine`, which is usually the evaluator."""
@@ -100,7 +102,7 @@ class EarlyStopping:
             comm.announce(f"stopping early: the last {self.counter} scores did not improve on {self.best_score}")
             self._trainer.terminate()
 
-    def _forget_an_earlier_run(self) -> None:
+    def _reset_for_a_new_run(self) -> None:
         if self._trainer.state.iteration == 0:
             self.counter, self.best_score = 0, None
 
@@ -110,3 +112,37 @@ class EarlyStopping:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.counter, self.best_score = state["counter"], state["best_score"]
         self._stop_if_due()
+
+
+class TimeLimit:
+    """Stops like a signal, `limit_sec` seconds after it was created: finish the update, save, exit with status 75.
+
+    Leave time for one more update, any evaluation that follows it, and a save.
+
+    Args:
+        limit_sec: Seconds of wall-clock time.
+
+    Example:
+        TimeLimit(3.5 * 3600).attach(trainer)
+    """
+
+    needs_all_ranks = False
+
+    def __init__(self, limit_sec: float = 28800) -> None:
+        self._deadline = time.monotonic() + require_positive("limit_sec", limit_sec)
+
+    def attach(self, trainer: Engine, event: EventSpec = Events.ITERATION_COMPLETED) -> "TimeLimit":
+        """Look at the clock at each `event` of `trainer`."""
+        trainer.add_event_handler(event, self)
+        trainer.add_event_handler(Events.STARTED, self._set_watchdog_deadline)
+        return self
+
+    def _set_watchdog_deadline(self) -> None:
+        """The watchdog needs the limit too, since a run that stalls never reaches the event."""
+        progress.now.deadline = min(progress.now.deadline, self._deadline)
+
+    def __call__(self, engine: Engine) -> None:
+        self._set_watchdog_deadline()
+        if time.monotonic() >= self._deadline:
+            # The outermost engine is the one that a checkpoint can resume.
+            Engine.running[0].request_stop(Stop.TIME_LIMIT)

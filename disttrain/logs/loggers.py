@@ -1,13 +1,17 @@
-"""The logger that writes a run folder for TensorBoard."""
+"""The loggers for TensorBoard, Weights & Biases and MLflow. All take the same handlers."""
 
+import importlib
+import inspect
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from disttrain.engine import Engine
+from disttrain.errors import ConfigurationError
 from disttrain.logs.logger import Logger
-from disttrain.logs.sinks.accelerate_trackers import AccelerateSink
+from disttrain.logs.sinks.mlflow_run import MLflowSink
 from disttrain.logs.sinks.tensorboard import TensorboardSink
+from disttrain.logs.sinks.trackers import AccelerateSink, WandBSink
 from disttrain.paths import location
 from disttrain.runtime import verifying
 from disttrain.supervised import Trainer
@@ -68,3 +72,66 @@ class _SilentWriter:
         if name.startswith("_"):
             raise AttributeError(name)
         return lambda *args, **kwargs: None
+
+
+class WandBLogger(Logger):
+    """Logs scalars and histograms to a run of its own, which a resume continues. Create it on every rank.
+
+    Args:
+        also: Further trackers, as for `TensorboardLogger`.
+        kwargs: For `wandb.init`, such as `project`, `name`, `config` and `mode`.
+
+    Example:
+        with WandBLogger(project="digits", mode="offline") as logger:
+            logger.watch(trainer)
+    """
+
+    _is_a_tracker = True
+
+    def __init__(self, *, also: Logger | Sequence[Logger] = (), **kwargs: Any) -> None:
+        wandb = _import_client("wandb", "WandBLogger")
+        try:
+            inspect.signature(wandb.init).bind(**kwargs)
+        except TypeError as error:  # Later, in the thread, it would look like an outage.
+            raise ConfigurationError(f"WandBLogger passes its arguments to wandb.init, which {error}.") from None
+        super().__init__([WandBSink(wandb, kwargs)], also)
+
+
+class MLflowLogger(Logger):
+    """Logs scalars to a run of its own, which a resume continues. Create it on every rank.
+
+    Args:
+        tracking_uri: The server or store. Default: MLflow's own, such as `MLFLOW_TRACKING_URI`.
+        experiment: Its name. It is created if need be. Default: MLflow's own, as from `mlflow.set_experiment`.
+        run_name: The name of a new run.
+        run_id: A run that exists, to log to in place of a new one. Default: `MLFLOW_RUN_ID`.
+        also: Further trackers, as for `TensorboardLogger`.
+
+    Example:
+        with MLflowLogger(experiment="digits") as logger:
+            logger.watch(trainer)
+    """
+
+    _is_a_tracker = True
+
+    def __init__(
+        self,
+        tracking_uri: str | None = None,
+        *,
+        experiment: str | None = None,
+        run_name: str | None = None,
+        run_id: str | None = None,
+        also: Logger | Sequence[Logger] = (),
+    ) -> None:
+        mlflow = _import_client("mlflow", "MLflowLogger")
+        uri = None if tracking_uri is None else str(tracking_uri)
+        super().__init__([MLflowSink(mlflow, uri, experiment, run_name, run_id)], also)
+
+
+def _import_client(package: str, logger: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ConfigurationError(
+            f"{logger} needs the package {package}: {error}. Run `pip install {package}`."
+        ) from error
