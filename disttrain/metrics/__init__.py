@@ -1,9 +1,7 @@
 """Metrics that give the one-process value on any layout."""
 
-from disttrain.metrics.accuracy import Accuracy
-from disttrain.metrics.averages import Average, RunningAverage
 from disttrain.metrics.base import Metric
-from disttrain.metrics.epoch_metric import EpochMetric
+from disttrain.metrics.basic import Accuracy, Average, EpochMetric, RunningAverage
 from disttrain.metrics.foreign import as_metric
 from disttrain.metrics.loss import Loss
 

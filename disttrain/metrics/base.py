@@ -23,6 +23,10 @@ from disttrain.runtime.devices import has_float64
 _ON_HOST = "$on_host"
 
 
+class TrainingPair(tuple[Any, Any]):
+    """`(y_pred, y)` from a trainer without an `output_transform`, whose output is otherwise the loss."""
+
+
 class Metric:
     """Subclass with `reset`, `update(output)` and `compute`. `update` gets detached tensors, under `no_grad`.
 
@@ -53,11 +57,13 @@ class Metric:
     summed: ClassVar[tuple[str, ...]] = ()
     name = ""
     is_partial = False
-    # What the metric is, noted when it is attached. A resume gives it no state of a metric that differs in this.
+    # Its class and arguments, noted when it is attached. A resume does not give it the state of another metric.
     attached_as: Mapping[str, Any] = MappingProxyType({})
     # The target count of the batch that `update` is looking at.
     batch_count: float = 1.0
     _device = torch.device("cpu")
+    # Attributes that change while the metric is used, and so are left out of `attached_as`. Subclasses add their own.
+    _not_settings: ClassVar[tuple[str, ...]] = ("name", "attached_as", "batch_count", "is_partial", "_device")
 
     def __init__(self, output_transform: Callable[[Any], Any] | None = None) -> None:
         self._output_transform = output_transform
@@ -91,6 +97,7 @@ class Metric:
         engine.stateful[f"metric {name}"] = self
 
     def state_holders(self) -> list[Any]:
+        """The objects that hold its state. Two engines must not use one of them at the same time."""
         return [self]
 
     def start_epoch(self) -> None:
@@ -141,7 +148,7 @@ class Metric:
             vars(self).update(local)
 
     def state_dict(self) -> dict[str, Any]:
-        """The sums, or else every attribute that is plain data. Call on all ranks."""
+        """Return the sums, or else every attribute that is plain data. Call on all ranks."""
         own = {name: value for name, value in vars(self).items() if name not in ("attached_as", "is_partial")}
         plain = [name for name, value in own.items() if is_serializable(value)]
         names = self.summed or plain
@@ -160,14 +167,14 @@ class Metric:
             on_host = state.get(_ON_HOST, ())
             for name in state.keys() - {_ON_HOST}:
                 # A checkpoint's tensors are on the host, and `update` will add the device's to them.
-                vars(self)[name] = state[name] if name in on_host else nested.map_tensors(self._placed, state[name])
+                vars(self)[name] = state[name] if name in on_host else nested.map_tensors(self._to_device, state[name])
 
-    def _placed(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.dtype == torch.float64 and not has_float64(self._device) else tensor.to(self._device)
 
 
 def _add_by_name(parts: list[dict[str, Any]]) -> dict[str, Any]:
-    """A sum may also be a dict of sums, of which a rank need not have all."""
+    """Add the ranks' sums. One may also be a dict of sums, of which a rank need not have all."""
     sums = {}
     for name in dict.fromkeys(name for part in parts for name in part):
         found = [part[name] for part in parts if name in part]
@@ -196,6 +203,6 @@ def predictions_and_targets(metric: Metric, output: Any) -> tuple[Any, Any]:
 
 
 def in_float64(values: Any) -> torch.Tensor:
-    """For sums that must not drift. Apple GPUs have no float64, so theirs are kept on the host."""
+    """Convert a value for a sum that must not drift. Apple GPUs have no float64, so theirs move to the host."""
     tensor = values if isinstance(values, torch.Tensor) else torch.tensor(values, dtype=torch.float64)
     return (tensor if has_float64(tensor.device) else tensor.cpu()).double()

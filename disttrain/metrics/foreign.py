@@ -1,9 +1,10 @@
-"""Metrics of torchmetrics and Ignite. Their own reduction is switched off: it knows neither fillers nor order."""
+"""Adapters for the metrics of torchmetrics and Ignite. Their own reduction is off: it ignores fillers and order."""
 
 import importlib
 import inspect
 import itertools
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,9 +15,7 @@ from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
 from disttrain.metrics.base import Metric
-from disttrain.metrics.ignite_world import ignite_as_one_process
-from disttrain.metrics.merging import MergingMetric
-from disttrain.metrics.states import MergeRule
+from disttrain.metrics.merging import MergeRule, MergingMetric
 
 # In a state: the metric keeps more than its library declares, which a resume cannot bring back.
 _IS_PARTIAL = "$is_partial"
@@ -44,7 +43,7 @@ def _never() -> bool:
     return False
 
 
-def _refuse_a_part() -> bool:
+def _refuse_partial_result() -> bool:
     raise ConfigurationError(
         "Within an epoch, a torchmetrics metric holds only this rank's batches, so compute() covers only those. Read "
         "engine.state.metrics, or call compute_over_ranks() of what as_metric returned, on all ranks."
@@ -54,6 +53,7 @@ def _refuse_a_part() -> bool:
 class _TorchMetric(MergingMetric):
     # Private, as is all of torchmetrics' bookkeeping below: it has no public list of its states' reductions.
     _ignored = ("_defaults", "_device", "_dtype", "_modules", "_parameters", "distributed_available_fn")
+    _not_settings = ("_moved_to",)
 
     def __init__(self, metric: Any) -> None:
         self._library: Any = importlib.import_module("torchmetrics")
@@ -66,13 +66,10 @@ class _TorchMetric(MergingMetric):
                 part.values(copy_state=True)
                 part._enable_compute_groups = part._groups_checked = False
                 part._init_compute_groups()
-        super().__init__(metric)
+        super().__init__(metric, (self._library.Metric, self._library.MetricCollection))
 
-    def _owners(self) -> list[Any]:
-        return [part for part in self._metric.modules() if self._is_metric(part)]
-
-    def _is_metric(self, value: Any) -> bool:
-        return isinstance(value, (self._library.Metric, self._library.MetricCollection))
+    def state_holders(self) -> list[Any]:
+        return [part for part in self._metric.modules() if isinstance(part, self._metric_types)]
 
     def _rules(self, owner: Any) -> dict[str, MergeRule]:
         if isinstance(owner, self._library.MetricCollection):
@@ -93,7 +90,7 @@ class _TorchMetric(MergingMetric):
     def _note_split(self, is_split: bool) -> None:
         for part in self._metric.modules():
             if hasattr(part, "distributed_available_fn"):
-                part.distributed_available_fn = _refuse_a_part if is_split else _never
+                part.distributed_available_fn = _refuse_partial_result if is_split else _never
 
     def _move_to(self, device: torch.device) -> None:
         # The metric is not moved for each batch, since that copies every entry of a list.
@@ -116,7 +113,7 @@ class _TorchMetric(MergingMetric):
 
     def state_dict(self) -> dict[str, Any]:
         self._merge()
-        declared = [getattr(owner, "_defaults", ()) for owner in self._owners()]
+        declared = [getattr(owner, "_defaults", ()) for owner in self.state_holders()]
         return dict(self._metric.state_dict()) | ({_IS_PARTIAL: True} if self._has_more_state(declared) else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -137,20 +134,17 @@ class _IgniteMetric(MergingMetric):
         metric.attach(self._host, "result")
         # The parts that an earlier metric of the same engine has updated already.
         self._shared: list[Any] = []
-        super().__init__(metric)
+        super().__init__(metric, (self._library.Metric,))
         event = self._ignite.Events.ITERATION_COMPLETED
-        self._driven = [p for p in self._owners() if self._host.has_event_handler(p.iteration_completed, event)]
+        self._driven = [p for p in self.state_holders() if self._host.has_event_handler(p.iteration_completed, event)]
 
-    def _owners(self) -> list[Any]:
+    def state_holders(self) -> list[Any]:
         owners = [self._metric]
         for owner in owners:
             for item in nested.leaves(vars(owner)):
-                if self._is_metric(item) and not any(item is known for known in owners):
+                if isinstance(item, self._metric_types) and not any(item is known for known in owners):
                     owners.append(item)
         return owners
-
-    def _is_metric(self, value: Any) -> bool:
-        return isinstance(value, self._library.Metric)
 
     def _rules(self, owner: Any) -> dict[str, MergeRule]:
         # Private: what Ignite's metrics learn from a batch, cache, or gather by hand in `compute`.
@@ -201,10 +195,10 @@ class _IgniteMetric(MergingMetric):
         return self._host.state.metrics["result"]
 
     def state_dict(self) -> dict[str, Any]:
-        """Ignite's own is per rank, so it could not cross layouts."""
+        """Return the merged state. Ignite's own state dict is per rank, so it would not load on another layout."""
         self._merge()
         parts = []
-        for owner in self._owners():
+        for owner in self.state_holders():
             # Private: the attributes that Ignite's own state dict holds.
             names = [*self._rules(owner), *getattr(type(owner), "_state_dict_all_req_keys", ())]
             parts.append({name: vars(owner)[name] for name in names if is_serializable(vars(owner).get(name, owner))})
@@ -213,8 +207,21 @@ class _IgniteMetric(MergingMetric):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.reset()
         self.is_partial |= state[_IS_PARTIAL]
-        for owner, part in zip(self._owners(), state["parts"], strict=True):
+        for owner, part in zip(self.state_holders(), state["parts"], strict=True):
             vars(owner).update(nested.to_device(part, getattr(owner, "_device", torch.device("cpu"))))
+
+
+@contextmanager
+def ignite_as_one_process() -> Iterator[None]:
+    """Keep Ignite's metrics from reducing across ranks."""
+    # Private: Ignite finds the process group by itself, and has no public switch against that.
+    utils: Any = importlib.import_module("ignite.distributed.utils")
+    model, needs_sync = utils._model, utils._need_to_sync
+    utils._model, utils._need_to_sync = utils._SerialModel(), False
+    try:
+        yield
+    finally:
+        utils._model, utils._need_to_sync = model, needs_sync
 
 
 def _reduced_attributes(kind: type) -> list[str]:

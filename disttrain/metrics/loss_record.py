@@ -1,4 +1,7 @@
-"""An epoch's batches under one loss, kept so that they give the loss of all the data."""
+"""Computes the loss of a whole epoch for a loss that does not say what it averages over.
+
+As in training (see losses/), it finds the loss's formula on sums and adds those up, or else joins the outputs.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -22,8 +25,9 @@ from disttrain.runtime import comm, rng
 from disttrain.runtime.devices import read_flat
 from disttrain.runtime.placement import MovingOperands
 
-# Traces wait, so that a later formula can read them too, and so that the device is read rarely.
-_MOST_TRACES = 2048
+# Up to this many traces wait before they are added up, so that a later formula can read them too, and so that
+# the device is read rarely.
+_MAX_TRACES = 2048
 # Outputs are kept up to this size in any case, since a later batch may take a branch that calls for joining them.
 _FEW_ELEMENTS = 2**22
 _HOST = torch.device("cpu")
@@ -31,6 +35,15 @@ _CHANGED = (
     "The loss computes another formula on some batches than on others, and the outputs cannot be joined. Pass a "
     "count_fn, or wrap the loss in disttrain.global_loss."
 )
+
+# Gives the list of every rank's value, or of this rank's alone.
+Gather = Callable[[Any], list[Any]]
+
+
+class Result(NamedTuple):
+    terms: dict[str, float]
+    # Why the terms cannot be known, if so.
+    failure: str | None = None
 
 
 class _Outputs(NamedTuple):
@@ -43,27 +56,27 @@ class _Summary(NamedTuple):
     """What the other ranks need to know of one."""
 
     signature: str | None
-    tally: Tally
+    # None if a batch is missing from the sums.
+    tally: Tally | None
     joins: bool
     has_all_outputs: bool
-    complaint: str | None
-    # The result if that is settled, and the one at a checkpoint.
-    known: dict[str, float] | None
+    failure: str | None
+    settled: dict[str, float] | None
     restored: dict[str, float] | None
 
 
 class LossRecord:
-    """A rank examines the loss by itself, since it may skip batches. The ranks meet in `terms`.
+    """Holds an epoch's batches. Each rank examines the loss by itself, and the ranks meet only in `result`.
 
     `call` is the loss as it is traced, and `loss_fn` the user's object, which holds any state.
     """
 
     def __init__(self, loss_fn: Any, call: Callable[[Any, Any], Any]) -> None:
-        self._holder, self._loss_fn = loss_fn, call
+        self._loss_fn, self._call = loss_fn, call
         self.model: nn.Module | None = None
         self.plan: Plan | None = None
         # Why there is no plan, once that was tried.
-        self.complaint: str | None = None
+        self._failure: str | None = None
         self._examples: list[Example] = []
         self._is_stacked = False
         self.reset()
@@ -74,8 +87,10 @@ class LossRecord:
         self._outputs: list[_Outputs] | None = []
         self._elements = 0
         self._constants: np.ndarray | None = None
-        # Whether some batch is in none of these.
-        self._has_gaps = self.is_void = self._met_nan = False
+        # Whether a batch is in neither the tally nor the traces.
+        self._has_gaps = False
+        # The result, once no further batch can change it.
+        self._settled: dict[str, float] | None = None
         # The result at a checkpoint, until another batch comes.
         self._restored: dict[str, float] | None = None
 
@@ -87,9 +102,9 @@ class LossRecord:
     def joins(self) -> bool:
         return self.plan is not None and self.plan.stage is Stage.JOINED
 
-    def is_news(self, trace: Trace | None, is_examined: bool = False) -> bool:
+    def needs_examining(self, trace: Trace | None, is_examined: bool = False) -> bool:
         """Whether this batch must be examined. Only a constant that is a tensor is read from the device."""
-        if self.complaint is not None or self.joins:
+        if self._failure is not None or self.joins:
             return False
         if trace is None or (formula := self.formula) is None or (formula.is_provisional and not is_examined):
             return True
@@ -97,10 +112,8 @@ class LossRecord:
             return False
         if (row := formula.row_of(trace)) is None:
             return True
-        if formula.unproven.any():
-            return bool(numbers_of(formula, row.values)[formula.unproven].any()) or self._has_other_constants(
-                formula, row
-            )
+        if formula.unproven.any() and numbers_of(formula, row.values)[formula.unproven].any():
+            return True
         return self._has_other_constants(formula, row)
 
     def _has_other_constants(self, formula: Formula, row: Row) -> bool:
@@ -117,19 +130,20 @@ class LossRecord:
         example.real = real
         if real is not None:
             real.release(keeps_target=True)
+        # Keep the first example and the last two.
         self._examples = [*self._examples[:1], *self._examples[1:][-1:], example]
         self._is_stacked = is_stacked
         self.adopt(*self._plan_from(self._examples, elements_in(y_pred)))
 
     def _plan_from(self, examples: Sequence[Example], elements: int) -> tuple[Plan | None, Planner]:
-        holders = holders_in_loss(self._holder, self.model)
+        holders = holders_in_loss(self._loss_fn, self.model)
         snapshot, device = Snapshot(holders), _device_of(examples[0].pair)
 
         def trace_of(pair: Any, samples: int, seed: int) -> Trace:
             rng.seed_all(seed, device)
             trace = Trace(pair[1], samples)
             with MovingOperands():
-                trace.of(self._loss_fn, *nested.map_all_tensors(Tensor.clone, pair))
+                trace.of(self._call, *nested.map_all_tensors(Tensor.clone, pair))
             return trace
 
         def call(pair: Any, samples: int, seed: int) -> Trace:
@@ -150,15 +164,16 @@ class LossRecord:
     def adopt(self, plan: Plan | None, planner: Planner) -> None:
         if plan is None and planner.met_nan and not planner.is_conclusive:
             self._examples = self._examples[:-1]
-            self._met_nan = True
+            if self._settled is None:
+                self._settled = {TOTAL: math.nan}
             return
         if plan is not None and plan.formula is not None and self.formula is not None:
             plan.formula = plan.formula.with_what_is_known(self.formula)
         self.plan, self._constants = plan, None
-        self.complaint = None if plan else planner.complaint()
+        self._failure = None if plan else planner.complaint()
 
     def keep_outputs(self, position: int, y_pred: Any, y: Any, samples: int) -> None:
-        """Call before the loss, which may write to them."""
+        """Keep a copy, in case the outputs must be joined. Call it before the loss, which may write to them."""
         if self._outputs is None:
             return
         self._elements += elements_in(y_pred)
@@ -176,64 +191,80 @@ class LossRecord:
             return
         trace.release(keeps_target=formula.finds_counts)
         self._traces.append(trace)
-        if len(self._traces) == _MOST_TRACES:
-            self._tally, self._signature, self._traces = self._tallied(), formula.signature, []
+        if len(self._traces) == _MAX_TRACES:
+            tally = self._tallied()
+            self._has_gaps |= tally is None
+            self._tally, self._signature, self._traces = tally or Tally(), formula.signature, []
 
-    def _tallied(self) -> Tally:
+    def _tallied(self) -> Tally | None:
+        """Add up this rank's batches. Returns None if any does not fit the formula."""
         formula = self.formula
-        if formula is None or self._has_gaps or (self._tally.groups and self._signature != formula.signature):
-            return Tally(strangers=[0] * bool(self._has_gaps or self._traces or self._tally.groups))
-        traces = [trace for trace in self._traces if not formula.is_empty(trace)]
-        rows = [None if formula.finds_counts and t.y is None else formula.row_of(t) for t in traces]
-        matched = [Row(row.values, (), row.answers) for row in rows if row is not None]
-        tally = Tally(dict(self._tally.groups), strangers=[0] * (len(matched) < len(rows)))
-        read = read_flat([tensor for row in matched for tensor in row.tensors()])
-        for row, numbers in zip(matched, read_rows(formula, matched, read), strict=True):
+        if self._has_gaps or (self._tally.groups and (formula is None or self._signature != formula.signature)):
+            return None
+        if formula is None:
+            return None if self._traces else Tally()
+        rows = []
+        for trace in self._traces:
+            if not formula.is_empty(trace):
+                if (formula.finds_counts and trace.y is None) or (row := formula.row_of(trace)) is None:
+                    return None
+                rows.append(Row(row.values, (), row.answers))
+        tally, read = Tally(dict(self._tally.groups)), read_flat([tensor for row in rows for tensor in row.tensors()])
+        for row, numbers in zip(rows, read_rows(formula, rows, read), strict=True):
             tally.add(formula, row, numbers, 0)
         return tally
 
-    def terms(self, gather: Callable[[Any], list[Any]], may_reexamine: bool = True) -> dict[str, float] | str:
-        """The terms of all batches, or why they cannot be known. `gather` gives each rank's value."""
-        formula, has_outputs = self.formula, self._outputs is not None
-        known = {} if self.is_void else {TOTAL: math.nan} if self._met_nan else None
-        own = formula.signature if formula else None, self._tallied(), self.joins, has_outputs, self.complaint
-        everyone: list[_Summary] = gather(_Summary(*own, known, self._restored))
-        if (known := next((summary.known for summary in everyone if summary.known is not None), None)) is not None:
-            return known
-        if all(summary.restored for summary in everyone):
-            return everyone[0].restored or {}
-        has_all_outputs = all(summary.has_all_outputs for summary in everyone)
-        complaint = next((summary.complaint for summary in everyone if summary.complaint), None)
-        if complaint and not (has_all_outputs and may_reexamine):
-            return complaint
-        tally = Tally.merge(summary.tally for summary in everyone)
-        signatures = {summary.signature for summary in everyone if summary.tally.groups}
-        terms = None
-        if (
-            len(signatures) < 2
-            and not tally.strangers
-            and not any(summary.joins for summary in everyone)
-            and not complaint
-        ):
-            if formula is not None and formula.signature in signatures:
-                terms = None if tally.suspects(formula) else tally.terms(formula)
-            if formula is not None and formula.is_provisional and may_reexamine and tally.batches > 1:
-                terms = None
-            terms = next((found for found in gather(terms) if found is not None), None if signatures else {})
-        if terms is not None:
-            return terms
+    def _summaries(self, gather: Gather) -> list[_Summary]:
+        own = _Summary(
+            signature=self.formula.signature if self.formula else None,
+            tally=self._tallied(),
+            joins=self.joins,
+            has_all_outputs=self._outputs is not None,
+            failure=self._failure,
+            settled=self._settled,
+            restored=self._restored,
+        )
+        return gather(own)
+
+    def result(self, gather: Gather, may_reexamine: bool = True) -> Result:
+        """Compute the terms of all batches: from their sums, or else from their joined outputs."""
+        ranks = self._summaries(gather)
+        if (settled := next((rank.settled for rank in ranks if rank.settled is not None), None)) is not None:
+            return Result(settled)
+        if all(rank.restored for rank in ranks):
+            return Result(ranks[0].restored or {})
+        has_all_outputs = all(rank.has_all_outputs for rank in ranks)
+        failure = next((rank.failure for rank in ranks if rank.failure), None)
+        if failure and not (has_all_outputs and may_reexamine):
+            return Result({}, failure)
+        must_join = bool(failure) or any(rank.joins for rank in ranks)
+        if not must_join and (terms := self._from_the_sums(ranks, gather, may_reexamine)) is not None:
+            return Result(terms)
         if may_reexamine and (examples := self._examples_of_all_ranks(gather)):
             # Each rank has seen only its own batches, which may all have taken one branch.
-            if complaint or any(summary.joins for summary in everyone) or (has_all_outputs and tally.strangers):
+            if must_join or (has_all_outputs and any(rank.tally is None for rank in ranks)):
                 self.plan = Plan(Stage.JOINED)
             self.adopt(*self._plan_from(examples, 0))
-            return self.terms(gather, may_reexamine=False)
+            return self.result(gather, may_reexamine=False)
         if not has_all_outputs or self.plan is None or self.plan.joining is None:
-            return complaint or _CHANGED
-        return self._joined(gather, self.plan.joining)
+            return Result({}, failure or _CHANGED)
+        return self._from_the_outputs(gather, self.plan.joining)
 
-    def _examples_of_all_ranks(self, gather: Callable[[Any], list[Any]]) -> list[Example]:
-        # One of another width shows how to pad them.
+    def _from_the_sums(self, ranks: list[_Summary], gather: Gather, may_reexamine: bool) -> dict[str, float] | None:
+        tally, signature = _merged(ranks)
+        if tally is None:
+            return None
+        if not tally.groups:
+            return {}
+        # Only a rank that has the formula can evaluate it.
+        formula, terms = self.formula, None
+        if formula is not None and formula.signature == signature and not tally.suspects(formula):
+            is_unconfirmed = formula.is_provisional and may_reexamine and tally.batches > 1
+            terms = None if is_unconfirmed else tally.terms(formula)
+        return next((found for found in gather(terms) if found is not None), None)
+
+    def _examples_of_all_ranks(self, gather: Gather) -> list[Example]:
+        # An output of another width shows how they can be padded.
         shapes = [[tensor.shape[1:] for tensor in nested.all_tensors(found.pair)] for found in self._outputs or ()]
         other = [found for found, shape in zip(self._outputs or (), shapes, strict=True) if shape != shapes[0]][:1]
         examples = [*self._examples, *(example_of(found.pair[0], found.pair[1], found.samples) for found in other)]
@@ -241,48 +272,43 @@ class LossRecord:
         self._is_stacked = any(gather(self._is_stacked))
         return [example for _, found in gather((comm.world.rank, own)) for example in found][:8]
 
-    def _joined(self, gather: Callable[[Any], list[Any]], joining: Joining) -> dict[str, float] | str:
+    def _from_the_outputs(self, gather: Gather, joining: Joining) -> Result:
         device = _device_of([example.pair for example in self._examples])
         everyone = gather((comm.world.rank, [tuple(found) for found in nested.to_device(self._outputs, _HOST)]))
         outputs = sorted((found for _, of_rank in everyone for found in of_rank), key=lambda found: found[0])
         pairs, samples, results = [found[1] for found in outputs], [found[2] for found in outputs], []
-        snapshot = Snapshot(holders_in_loss(self._holder, self.model))
+        snapshot = Snapshot(holders_in_loss(self._loss_fn, self.model))
         for varied in (True, False) if joining.is_checked else (False,):
             try:
                 pair = nested.to_device(join(pairs, samples, joining, varied=varied)[0], device)
             except CannotJoin as error:
-                return str(error)
+                return Result({}, str(error))
             snapshot.restore()
             with rng.preserved(device), MovingOperands():
                 rng.seed_all(0, device)
                 try:
-                    results.append({name: float(term) for name, term in with_total(self._loss_fn(*pair)).items()})
+                    results.append({name: float(term) for name, term in with_total(self._call(*pair)).items()})
                 except (RuntimeError, IndexError, ValueError) as error:
-                    return f"{_CHANGED} On the joined outputs, the loss raised: {error}"
-        return results[-1] if terms_are_close(results[0], results[-1], tolerance_for(pair, False, device)) else _CHANGED
+                    return Result({}, f"{_CHANGED} On the joined outputs, the loss raised: {error}")
+        if not terms_are_close(results[0], results[-1], tolerance_for(pair, False, device)):
+            return Result({}, _CHANGED)
+        return Result(results[-1])
 
-    def state_dict(self, gather: Callable[[Any], list[Any]]) -> dict[str, Any]:
-        """Outputs are not saved, so a loss that needs them starts afresh."""
-        terms = self.terms(gather)
-        everyone = gather((self.formula and self.formula.signature, self._tallied(), comm.world.rank))
-        tally = Tally.merge(found for _, found, _ in everyone)
-        signatures = {signature for signature, found, _ in everyone if found.groups}
-        is_whole = len(signatures) < 2 and not tally.strangers
+    def state_dict(self, gather: Gather) -> dict[str, Any]:
+        """Return the sums. Outputs are not saved, so a loss that needs them starts afresh."""
+        result = self.result(gather)
+        tally, signature = _merged(self._summaries(gather))
         groups = [
             [torch.tensor(np.frombuffer(key.constants)), list(key.answers), torch.tensor(group.sums), group.batches]
-            for key, group in tally.groups.items()
+            for key, group in (tally.groups.items() if tally else ())
         ]
-        return {
-            "terms": terms if isinstance(terms, dict) else None,
-            "signature": min(signatures, default="") if is_whole else None,
-            "groups": groups if is_whole else [],
-        }
+        return {"terms": None if result.failure else result.terms, "signature": signature, "groups": groups}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         """Without a state, the record gives no terms for this epoch."""
         self.reset()
         if state is None:
-            self.is_void = True
+            self._settled = {}
             return
         self._has_gaps = state["signature"] is None
         self._restored, self._signature = state["terms"], state["signature"] or ""
@@ -291,6 +317,15 @@ class LossRecord:
             for constants, answers, sums, batches in state["groups"]:
                 key = Key(constants.numpy().tobytes(), answers=tuple(answers))
                 self._tally.add_group(key, Group(sums.numpy(), batches, 0))
+
+
+def _merged(ranks: list[_Summary]) -> tuple[Tally | None, str | None]:
+    """Return the sums of all ranks and their formula's signature, or None twice if they do not add up."""
+    tallies = [rank.tally for rank in ranks if rank.tally is not None]
+    signatures = {rank.signature or "" for rank in ranks if rank.tally is not None and rank.tally.groups}
+    if len(tallies) < len(ranks) or len(signatures) > 1:
+        return None, None
+    return Tally.merge(tallies), min(signatures, default="")
 
 
 def _device_of(value: Any) -> torch.device:

@@ -1,4 +1,4 @@
-"""What tells one metric from another: its class, its arguments, and those of the metrics and losses inside it."""
+"""Describes a metric or a loss by its class and its arguments, so that a resume can tell it from another."""
 
 import functools
 import inspect
@@ -9,25 +9,11 @@ from torch import nn
 from disttrain.checkpoint.serialization import TEXT
 from disttrain.wording import is_keyword
 
-# These change while a metric is used. So do private attributes of other libraries' objects.
-_NO_SETTINGS = (
-    "name",
-    "attached_as",
-    "batch_count",
-    "is_partial",
-    "training",
-    "_merges",
-    "_moved_to",
-    "_device",
-    "_got_scores",
-    *("_record", "_follower", "_has_looked", "_reads_updates", "_exact", "_is_one_batch", "_checks", "_micro"),
-    *("_was_resumed", "_sees_updates"),
-)
 _MAX_DEPTH = 4
 
 
 def settings_of(metric: Any) -> dict[str, Any]:
-    """Plain data, with the class first. Call it before the metric has seen data."""
+    """Return plain data, with the class first. Call it before the metric has seen data."""
     settings: dict[str, Any] = _describe(metric, 0)
     return settings
 
@@ -49,11 +35,10 @@ def _describe(value: Any, depth: int) -> Any:
     is_ours = hasattr(type(value), "compute_over_ranks")
     if depth >= _MAX_DEPTH or not (is_ours or isinstance(value, nn.Module) or "ignite" in packages):
         return type(value).__name__
-    members = {
-        key: item
-        for key, item in vars(value).items()
-        if key not in (*_NO_SETTINGS, *getattr(type(value), "summed", ())) and (is_ours or not key.startswith("_"))
-    }
+    # Another library's private attributes may change while it is used.
+    left_out = {"name", "training", *getattr(type(value), "summed", ())}
+    left_out.update(name for kind in type(value).__mro__ for name in vars(kind).get("_not_settings", ()))
+    members = {key: item for key, item in vars(value).items() if key not in left_out and (is_ours or key[:1] != "_")}
     if isinstance(value, nn.Module):
         # The members count as one value, since a collection of metrics with a further member is another metric.
         members |= dict(value.named_children()) | {"members": " ".join(name for name, _ in value.named_children())}

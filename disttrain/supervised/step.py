@@ -19,7 +19,7 @@ from disttrain.data.iterator import GlobalBatch
 from disttrain.data.prefetch import prefetched
 from disttrain.engine import Loop, State, Step
 from disttrain.events import Events, InnerEvents
-from disttrain.metrics.averages import TrainingPair
+from disttrain.metrics.base import TrainingPair
 from disttrain.metrics.settings import settings_of
 from disttrain.optim.schedules import Schedules
 from disttrain.runtime import progress, rng

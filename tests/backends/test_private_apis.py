@@ -100,7 +100,7 @@ def test_fsdp1_frees_the_root_s_weights_after_an_evaluation(ranks):
 def test_ignite_reduces_again_once_we_are_done(ranks):
     import ignite.distributed
 
-    from disttrain.metrics.ignite_world import ignite_as_one_process
+    from disttrain.metrics.foreign import ignite_as_one_process
 
     with ignite_as_one_process():
         assert ignite.distributed.get_world_size() == 1

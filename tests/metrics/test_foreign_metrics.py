@@ -14,7 +14,7 @@ from benchmarks.traffic import counting_traffic
 from disttrain import DisttrainWarning, Events, create_supervised_evaluator, create_supervised_trainer
 from disttrain.handlers import Checkpoint
 from disttrain.metrics import RunningAverage, as_metric
-from disttrain.metrics.ignite_world import ignite_as_one_process
+from disttrain.metrics.foreign import ignite_as_one_process
 from tests.layouts import CPU, DDP, FSDP, THREE_RANKS, ZERO2
 from tests.ranks import on_ranks
 from tests.support import CLASSES, Net, loader_of, ragged_data, record, sgd, stops

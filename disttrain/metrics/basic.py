@@ -1,17 +1,87 @@
-"""Averages over an epoch, and over recent updates."""
+"""Accuracy, averages, and a metric on all of an epoch's outputs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from disttrain.data import MicroBatch
 from disttrain.data.sizes import STATE_THE_SIZE
 from disttrain.engine import Engine
 from disttrain.errors import ConfigurationError
-from disttrain.metrics.base import Metric, in_float64
+from disttrain.metrics.base import Metric, TrainingPair, in_float64, predictions_and_targets
 from disttrain.metrics.foreign import as_metric
 from disttrain.runtime import comm
 from disttrain.wording import shown
+
+
+class Accuracy(Metric):
+    """The share of right predictions, from scores with the classes on dimension 1 or labels shaped like the targets.
+
+    Of an output such as Transformers', it takes the `logits` if they have one row per sample.
+
+    Args:
+        output_transform: `engine.state.output ->` what the metric sees. Default: `(y_pred, y)` as it comes.
+        ignore_index: Targets of this value are not counted.
+
+    Example:
+        Accuracy().attach(evaluator, "accuracy")
+    """
+
+    summed = ("correct", "counted")
+    _not_settings = ("_got_scores",)
+
+    def __init__(self, output_transform: Callable[[Any], Any] | None = None, ignore_index: int | None = -100) -> None:
+        self._ignore_index = ignore_index
+        super().__init__(output_transform)
+
+    def reset(self) -> None:
+        self.correct: Any = 0
+        self.counted: Any = 0
+        self._got_scores: Any = False
+
+    def update(self, output: Any) -> None:
+        y_pred, y = predictions_and_targets(self, output)
+        if isinstance(y_pred, Mapping):
+            y_pred = _scores_of_a_classifier(y_pred, y)
+        if y_pred.ndim == y.ndim + 1 and y_pred.shape[:1] + y_pred.shape[2:] == y.shape:
+            y_pred = y_pred.argmax(1) if y_pred.shape[1] > 1 else y_pred.squeeze(1)
+        if y_pred.shape != y.shape:
+            raise ConfigurationError(
+                f"Accuracy got predictions of shape {list(y_pred.shape)} for targets of shape {list(y.shape)}. "
+                "Move the classes to dimension 1 with an output_transform."
+            )
+        if y_pred.is_floating_point():
+            self._got_scores = self._got_scores | (y_pred != y_pred.round()).any()
+            if y_pred.is_cpu:  # On a device, looking now would wait for it in every batch.
+                self._refuse_scores()
+        counted = y == y if self._ignore_index is None else y.long() != self._ignore_index
+        self.correct = self.correct + ((y_pred == y) & counted).sum()
+        self.counted = self.counted + counted.sum()
+
+    def _refuse_scores(self) -> None:
+        if self._got_scores:
+            self._got_scores = False
+            raise ConfigurationError(
+                "Accuracy got one score per target, not labels. Apply your threshold in an output_transform."
+            )
+
+    def compute(self) -> float:
+        self._refuse_scores()
+        return int(self.correct) / int(self.counted) if self.counted else math.nan
+
+
+def _scores_of_a_classifier(output: Mapping[str, Any], y: Any) -> Tensor:
+    """Logits per token are left to the user, since only some models shift them against their labels."""
+    logits = output.get("logits")
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or not isinstance(y, Tensor):
+        raise ConfigurationError(
+            f"Accuracy got an output with the keys {list(output)}, and no logits with one row and one label per "
+            "sample. For a tagger, pass output_transform=lambda output: (output[0].logits.argmax(-1), output[1])."
+        )
+    return logits
 
 
 class Average(Metric):
@@ -27,6 +97,8 @@ class Average(Metric):
     """
 
     summed = ("total", "count")
+    _not_settings = ("_sees_updates", "_weighed_by_a_guess", "_size_is_a_guess")
+    # Whether it averages the trainer's loss of each update, and not that of each batch.
     _sees_updates = False
 
     def reset(self) -> None:
@@ -78,10 +150,6 @@ class Average(Metric):
             return math.nan
         mean = self.total / self.count
         return mean if mean.ndim else float(mean)
-
-
-class TrainingPair(tuple[Any, Any]):
-    """`(y_pred, y)` from a trainer without an `output_transform`, whose output is otherwise the loss."""
 
 
 class RunningAverage(Metric):
@@ -151,3 +219,36 @@ class RunningAverage(Metric):
 
     def state_dict(self) -> dict[str, Any]:
         return {"value": self.value}
+
+
+class EpochMetric(Metric):
+    """Keeps an epoch's outputs on the host, for a value that needs all of them at once.
+
+    Args:
+        compute_fn: `(y_pred, y) ->` the value. It gets all samples, in the data's order.
+        output_transform: `engine.state.output ->` what the metric sees.
+
+    Example:
+        EpochMetric(lambda y_pred, y: y_pred.max(1).values.median()).attach(evaluator, "median score")
+    """
+
+    def __init__(
+        self, compute_fn: Callable[[Tensor, Tensor], Any], output_transform: Callable[[Any], Any] | None = None
+    ) -> None:
+        self._compute_fn = compute_fn
+        super().__init__(output_transform)
+
+    def reset(self) -> None:
+        self.predictions: list[Tensor] = []
+        self.targets: list[Tensor] = []
+
+    def update(self, output: Any) -> None:
+        y_pred, y = predictions_and_targets(self, output)
+        self.predictions.append(y_pred.to("cpu", copy=True))
+        self.targets.append(y.to("cpu", copy=True))
+
+    def _to_device(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def compute(self) -> Any:
+        return self._compute_fn(torch.cat(self.predictions), torch.cat(self.targets))
