@@ -185,3 +185,24 @@ def test_ranks_with_different_metrics_are_told_which(ranks):
     evaluator = create_supervised_evaluator(Net(), {f"accuracy_{ranks.rank}": Accuracy()})
     with pytest.raises(RankMismatchError, match="accuracy_0"):
         evaluator.run(loader_of(*ragged_data()))
+
+
+def test_a_long_epoch_whose_traces_are_added_up_on_the_way_is_exact_or_stops(monkeypatch):
+    def evaluate(loss_fn):
+        evaluator = create_supervised_evaluator(nn.Identity(), {"loss": Loss(loss_fn)})
+        return evaluator.run(loader_of(y_pred, y, 4)).metrics["loss"]
+
+    def ratio(y_pred, y):
+        return (y_pred - y).abs().sum() / y.sum()
+
+    def changing(y_pred, y):
+        return (y_pred - y).abs().mean() if y.tolist()[0] > 5 else (y_pred - y).square().mean()
+
+    # The outputs are not kept, so only the sums can give a result.
+    for name, value in {"_MAX_TRACES": 2, "_FEW_ELEMENTS": 0, "MOST_JOINED": 0}.items():
+        monkeypatch.setattr(f"disttrain.metrics.loss_record.{name}", value)
+    y_pred, y = torch.rand(2, 40, generator=torch.Generator().manual_seed(0))
+    y[8:] += 9
+    assert evaluate(ratio) == pytest.approx(ratio(y_pred, y).item(), rel=1e-5)
+    with pytest.raises(ConfigurationError, match="would depend on how the data is batched"):
+        evaluate(changing)
