@@ -189,8 +189,8 @@ class _ComputeTimer:
     """Times what this rank computes by itself in one update. It stops, and closes `hooks`, at GRADIENTS_COMPUTED.
 
     Where each rank has the whole weights, it times each micro-batch up to its last gradient. A sharded model makes the
-    ranks meet between its layers, so there it times only the innermost modules and the loss. The differences between
-    the ranks are therefore a lower bound on their waits.
+    ranks meet between its layers, so there it times only the innermost modules, and a loss that is such a module.
+    The differences between the ranks are therefore a lower bound on their waits.
     """
 
     def __init__(self, trainer: Trainer, timing: BestEffort, hooks: ExitStack) -> None:
@@ -202,10 +202,6 @@ class _ComputeTimer:
         def on(event: EventSpec, handler: Callable[[], object]) -> None:
             hooks.enter_context(trainer.add_event_handler(event, handler))
 
-        def time_the_loss() -> None:
-            self._start_span()
-            step.phase.callback(self._extend_span)
-
         def stop() -> None:
             hooks.close()
 
@@ -216,9 +212,8 @@ class _ComputeTimer:
             hooks.enter_context(backend.observing_gradients(self._extend_span))
         else:
             on(InnerEvents.FORWARD_STARTED, self._extend_span)
-            on(InnerEvents.LOSS_STARTED, time_the_loss)
             # These hooks come after the backend's own, which gather the weights.
-            for module in filter(_is_innermost, backend.info.modules.values()):
+            for module in filter(_is_innermost, [*backend.info.modules.values(), trainer.loss_fn]):
                 hooks.enter_context(module.register_forward_pre_hook(self._start_span))
                 hooks.enter_context(module.register_forward_hook(self._extend_span))
 
@@ -241,9 +236,9 @@ class _ComputeTimer:
         return sum(self._timing.call(math.nan, _seconds_between, *span) for span in self._spans)
 
 
-def _is_innermost(module: nn.Module) -> bool:
-    """A scripted module takes no hooks."""
-    return next(module.children(), None) is None and not isinstance(module, torch.jit.ScriptModule)
+def _is_innermost(module: Any) -> bool:
+    takes_hooks = isinstance(module, nn.Module) and not isinstance(module, torch.jit.ScriptModule)
+    return takes_hooks and next(module.children(), None) is None
 
 
 def _recorded_event(device: torch.device) -> Any:
