@@ -182,8 +182,8 @@ class JoinedLoss(MeanLoss):
         if varied is not None:
             for name in sorted(terms.keys() & varied.keys()):
                 # A logged term, such as a mean margin, may be near zero by cancellation.
-                error = _distance([varied[name]], [terms[name]], least_norm=1e-30 if name == TOTAL else 0.1)
-                self._errors.append((error, _SEES_PADDING))
+                distance = _distance([varied[name]], [terms[name]], least_norm=1e-30 if name == TOTAL else 0.1)
+                self._errors.append((distance, _SEES_PADDING))
         return terms
 
     def _call(self, micro: MicroBatch, y_pred: Any, y: Any) -> dict[str, Tensor]:
