@@ -125,7 +125,7 @@ class _Trial(TorchFunctionMode):
         self._tensors = [
             (index, parameter, (*shape, *[1] * ndim)[:ndim])
             for index, group in enumerate(optimizer.param_groups)
-            for ndim, parameter in dict(zip(dimensions[index], group["params"], strict=False)).items()
+            for ndim, parameter in dict(zip(dimensions[index], group["params"], strict=True)).items()
             for shape in _SHAPES
         ]
         self._stepped: set[int] = set()

@@ -76,6 +76,7 @@ class CallOrder:
         # By kind of pass, the calls that all ranks have made. None once these were seen to vary.
         self._agreed: dict[Hashable, list[str] | None] = {}
         self._calls: list[str] | None = None
+        self._expected: list[str] | None = None
 
     @contextmanager
     def recording(self, kind: Hashable) -> Iterator[None]:

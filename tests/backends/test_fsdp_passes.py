@@ -457,7 +457,7 @@ def test_a_gradient_penalty(ranks, kind):
 
 
 @on_ranks([FSDP, FSDP1])
-def test_blame_replays_a_model_that_hides_its_output(ranks):
+def test_the_nan_trace_replays_a_model_that_hides_its_output(ranks):
     x, y = regression_data()
     y[WINDOW] = 1e30
     trainer = trainer_of(UnitReturnsNormal())

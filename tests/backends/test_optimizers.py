@@ -456,17 +456,17 @@ def test_the_losss_parameters_are_viewed_and_logged_but_not_exported(ranks):
 
 @on_ranks([*MAIN, ZERO3])
 def test_an_optimizer_for_the_loss_alone_and_a_parameter_that_none_holds(ranks):
-    class Apart(features.Centres):
+    class LossAlone(features.Centres):
         def optimizers(self, model, loss):
             return [sgd(model), torch.optim.Adafactor([loss.centres], lr=0.1)]
 
-    class Frozen(Apart):
+    class Frozen(LossAlone):
         def loss(self, model):
             loss = ArcFace()
             loss.scale.requires_grad_(False)
             return loss
 
-    expected, feature = in_plain_torch(Frozen), Apart()
+    expected, feature = in_plain_torch(Frozen), LossAlone()
     trainer = feature.trainer()
     trainer.run(feature.loader(), max_epochs=EPOCHS)
     assert "loss_fn.scale" not in trainer.weights.names() and trainer.loss_fn.scale.grad != 0

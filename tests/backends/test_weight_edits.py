@@ -1,4 +1,4 @@
-"""A script's own edits to the weights are trained on, saved and averaged, or it is told that they are lost."""
+"""A script's own edits to the weights are trained on, saved and averaged, or the run stops."""
 
 import copy
 from types import MethodType

@@ -1,4 +1,4 @@
-"""Layers, outputs and losses that the backends were not made for: exact against plain PyTorch, or told."""
+"""Layers, outputs and losses that the backends were not made for: exact against plain PyTorch, or stopped."""
 
 import copy
 from dataclasses import dataclass, replace

@@ -43,22 +43,22 @@ class Distillation(nn.Module):
         return F.mse_loss(y_pred, self.teacher(x))
 
 
-def distil(teacher, spec, **options):
+def distil(teacher, where, **options):
     """25 samples leave some ranks with a filler in the last update."""
     x, _ = ragged_data(25)
     model, plain = Net(), Net(width=16, seed=1)
     start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     expected = reference_run(model, sgd, Distillation(plain), [(part, part) for part in x.split(12)])
     loss_fn = F.mse_loss
-    if spec == "loss":
+    if where == "loss":
         loss_fn = Distillation(teacher)
-    elif spec == "model_fn":
+    elif where == "model_fn":
         options |= {"model_fn": lambda model, x: (model(x), teacher(x))}
         loss_fn = lambda outputs, _: F.mse_loss(*outputs)  # noqa: E731
-    elif spec == "prepare_batch":
+    elif where == "prepare_batch":
         options |= {"prepare_batch": lambda batch: (batch[0], teacher(batch[0]))}
     trainer = create_supervised_trainer(model, sgd(model), loss_fn, global_batch_size=12, **options)
-    if spec == "handler":
+    if where == "handler":
 
         @trainer.on(Events.FORWARD_COMPLETED)
         def ask_the_teacher(engine):
@@ -66,7 +66,7 @@ def distil(teacher, spec, **options):
 
     losses = record(trainer, "loss")
     batch_size = 3 if trainer.accelerator.num_processes == 4 else 2
-    trainer.run(loader_of(x, torch.zeros(25, 5, 4) if spec == "handler" else x, batch_size=batch_size))
+    trainer.run(loader_of(x, torch.zeros(25, 5, 4) if where == "handler" else x, batch_size=batch_size))
     return trainer, losses, expected, update_error(start, weights_of(trainer), expected[-1].weights)
 
 
@@ -81,13 +81,13 @@ def test_distilling_from_the_first_ranks_teacher(ranks):
     assert losses == pytest.approx([update.loss for update in expected], rel=bound) and error < bound
 
 
-@on_ranks(MATRIX, spec=["loss", "prepare_batch", "handler"])
-def test_ranks_with_a_filler_serve_those_that_call_the_teacher(ranks, spec):
+@on_ranks(MATRIX, where=["loss", "prepare_batch", "handler"])
+def test_ranks_with_a_filler_serve_those_that_call_the_teacher(ranks, where):
     teacher = disttrain.frozen(Net(width=16, seed=1))
     with told():
-        trainer, losses, expected, error = distil(teacher, spec)
+        trainer, losses, expected, error = distil(teacher, where)
     assert losses == pytest.approx([update.loss for update in expected], rel=1e-5) and error < 1e-5
-    if spec == "loss":
+    if where == "loss":
         assert not trainer.loss_fn.train().teacher.blocks[0].training
         x, _ = ragged_data(5)
         reference = Net()

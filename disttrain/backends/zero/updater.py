@@ -182,6 +182,8 @@ class ZeroUpdater(Updater):
 
 
 class Zero3Updater(ZeroUpdater):
+    """Also keeps the master weights in the optimizer's groups between steps."""
+
     backend: Zero3
 
     def _adopt(self, before: WholeState | None) -> None:
