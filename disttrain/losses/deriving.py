@@ -31,7 +31,7 @@ class Split(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Leeway:
+class DeriveOptions:
     tolerance: float
     # Whether a sum that is zero in all traces needs no further proof than the number of its items.
     trusts_zeros: bool = False
@@ -50,8 +50,8 @@ class NonFiniteTrace(Exception):
     """The traces hold NaN or infinities, and so show nothing."""
 
 
-def derive(splits: Sequence[Split], leeway: Leeway) -> Formula | None:
-    return _Derivation(splits, leeway).formula()
+def derive(splits: Sequence[Split], options: DeriveOptions) -> Formula | None:
+    return _Derivation(splits, options).formula()
 
 
 def on_host(value: Any) -> np.ndarray:
@@ -130,8 +130,8 @@ def mean_by(counters: Sequence[Counter], traces: Sequence[Trace], dtype: Any) ->
 class _Derivation:
     """A column holds the same node of every trace. The formula follows the traces down as far as they agree."""
 
-    def __init__(self, splits: Sequence[Split], leeway: Leeway) -> None:
-        self._splits, self._leeway = splits, leeway
+    def __init__(self, splits: Sequence[Split], options: DeriveOptions) -> None:
+        self._splits, self._options = splits, options
         self._traces = [trace for split in splits for trace in split[:4]]
         self._entries: list[Input | Operation] = []
         self._explained: dict[Column, int] = {}
@@ -141,13 +141,13 @@ class _Derivation:
     def formula(self) -> Formula | None:
         traces, terms, tests = self._traces, {}, {}
         names = dict.fromkeys([TOTAL, *(name for trace in traces for name in trace.terms)])
-        total = self._leeway.only or TOTAL
-        for name in [total] if self._leeway.only else names:
+        total = self._options.only or TOTAL
+        for name in [total] if self._options.only else names:
             self._is_logged = name != total
             is_everywhere = all(name in trace.terms for trace in traces)
             if is_everywhere and (found := self._explain(tuple(trace.terms[name] for trace in traces))) is not None:
                 terms[name] = found
-            elif name == total or (is_everywhere and not self._leeway.drops_terms):
+            elif name == total or (is_everywhere and not self._options.drops_terms):
                 return None
         self._is_logged = False
         if len({len(trace.tests) for trace in traces}) == 1:
@@ -174,7 +174,7 @@ class _Derivation:
             {name: places[index] for name, index in terms.items()},
             {number: places[index] for number, index in tests.items()},
             self._has_loop,
-            self._leeway.drops_terms or any(trace.terms.keys() != terms.keys() for trace in self._traces),
+            self._options.drops_terms or any(trace.terms.keys() != terms.keys() for trace in self._traces),
             self._finds_counts,
             {trace.path(self._has_loop) for trace in self._traces},
         )
@@ -221,7 +221,7 @@ class _Derivation:
         if not _have_one_shape(column):
             return None
         has_operands = any(node.operands for node in column)
-        if has_operands and self._leeway.only is None and self._hides_a_statistic(column):
+        if has_operands and self._options.only is None and self._hides_a_statistic(column):
             return None
         if all(node.count is not None for node in column):
             total, count = self._input(column, sum_of), self._input(column, count_of)
@@ -236,17 +236,17 @@ class _Derivation:
                 if (total := self._input(column, functools.partial(_unclamped, read))) and total.kind is Kind.SUM:
                     floor = Input(functools.partial(_floor, read), Kind.CONSTANT, None, float, may_vary=True)
                     return self._add_all(_or_floor, [total, floor])
-        if (self._leeway.finds_counts or self._is_logged) and (inputs := self._as_a_mean(column)):
+        if (self._options.finds_counts or self._is_logged) and (inputs := self._as_a_mean(column)):
             return self._add_all(divided, inputs)
         return None
 
     def _as_a_mean(self, column: Column) -> list[Input] | None:
         is_statistic = any(node.items is not None and not node.is_sum for node in column)
-        if getattr(column[0].value, "ndim", 0) or (is_statistic and self._leeway.only is None):
+        if getattr(column[0].value, "ndim", 0) or (is_statistic and self._options.only is None):
             return None
         fitting = [
             counter
-            for counter in ([self._leeway.counter] if self._leeway.counter else self._rules)
+            for counter in ([self._options.counter] if self._options.counter else self._rules)
             if all(np.isfinite(on_host(counter(trace.y, trace.samples))) for trace in self._traces)
             and self._kind(column, functools.partial(_count_by, counter)) is Kind.SUM
             and self._kind(column, functools.partial(_sum_by, counter)) is Kind.SUM
@@ -267,7 +267,7 @@ class _Derivation:
         found = Input(read, kind, tuple(first.shape) if is_tensor else None, first.dtype if is_tensor else type(first))
         if kind is not Kind.CONSTANT:
             is_zero = not any(on_host(value).any() for value in values)
-            found.is_unproven = kind is Kind.SUM and is_zero and not self._leeway.trusts_zeros
+            found.is_unproven = kind is Kind.SUM and is_zero and not self._options.trusts_zeros
             return found
         found.is_given = column[0].is_given
         found.is_foreign = is_tensor and not (column[0].is_given or column[0].is_literal)
@@ -285,9 +285,9 @@ class _Derivation:
         if is_sum and not all(is_close(whole, redrawn, 1e-6) for _, (whole, _, _, redrawn) in groups):
             # Its values are random, so only the number of its items can tell.
             return Kind.SUM if items_add or any(nodes[0].items != nodes[3].items for nodes, _ in groups) else None
-        is_counted = all(np.array_equal(value, value.round()) for value in values) and self._leeway.tolerance < 1e-2
+        is_counted = all(np.array_equal(value, value.round()) for value in values) and self._options.tolerance < 1e-2
         is_python = not any(isinstance(node.value, Tensor) for node in column) and read is value_of
-        tolerance = 1e-6 if is_counted or is_python else self._leeway.tolerance
+        tolerance = 1e-6 if is_counted or is_python else self._options.tolerance
         stays = (is_close(part, whole, tolerance) for _, (whole, *parts, _) in groups for part in parts)
         if all(stays) and not (items_add and column[0].items):
             return Kind.CONSTANT
@@ -297,7 +297,7 @@ class _Derivation:
         scale = max(float(np.linalg.norm(first) + np.linalg.norm(second)) for _, first, second in finite)
         if not all(is_close(first + second, whole, tolerance, scale) for whole, first, second in finite):
             return None
-        if is_sum and not items_add and self._leeway.are_cut and any(_grows_faster(nodes) for nodes, _ in groups):
+        if is_sum and not items_add and self._options.are_cut and any(_grows_faster(nodes) for nodes, _ in groups):
             return None
         # A maximum adds up too, while one part has none.
         return Kind.SUM if is_sum or any(first.any() and second.any() for _, first, second in finite) else None

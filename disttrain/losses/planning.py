@@ -95,7 +95,7 @@ class Planner:
     """All ranks that run the loss on the same evidence make the same calls."""
 
     def __init__(self, evidence: Evidence, trusts_zeros: bool = False) -> None:
-        self.evidence, self._leeway = evidence, {"trusts_zeros": trusts_zeros}
+        self.evidence, self._options = evidence, {"trusts_zeros": trusts_zeros}
         # Set once the batches turn out to hold numbers of their own, such as a count, which no cut can follow.
         self._cuts_mislead = False
         # The trials behind the latest formula.
@@ -130,24 +130,24 @@ class Planner:
             return None
         return self.by_any_trials() or self.by_any_trials(finds_counts=True)
 
-    def by_any_trials(self, **leeway: Any) -> Plan | None:
+    def by_any_trials(self, **options: Any) -> Plan | None:
         evidence = self.evidence
         for make in (lambda: evidence.outputs, evidence.inputs, evidence.collated):
             if (trials := make()) is not None:
-                plan = self._find(Stage.LAST, trials, drops_terms=True, **leeway)
+                plan = self._find(Stage.LAST, trials, drops_terms=True, **options)
                 if plan is None and trials.draws():
-                    plan = self._find(Stage.LAST, trials, drops_terms=True, redraws=True, **leeway)
+                    plan = self._find(Stage.LAST, trials, drops_terms=True, redraws=True, **options)
                 if plan is not None:
                     return plan
         return None
 
-    def _find(self, stage: Stage, trials: Trials, **leeway: Any) -> Plan | None:
-        evidence, leeway = self.evidence, self._leeway | leeway
-        if (formula := trials.formula(**leeway)) is None:
+    def _find(self, stage: Stage, trials: Trials, **options: Any) -> Plan | None:
+        evidence, options = self.evidence, self._options | options
+        if (formula := trials.formula(**options)) is None:
             return None
         # A tensor that stays the same when the outputs are cut may be a term that the model has reduced.
         is_doubtful = trials is evidence.outputs and any(found.is_foreign for found in formula.inputs)
-        if is_doubtful and (inputs := evidence.inputs()) is not None and (deeper := inputs.formula(**leeway)):
+        if is_doubtful and (inputs := evidence.inputs()) is not None and (deeper := inputs.formula(**options)):
             trials, formula = inputs, deeper
         divides_by_its_own = any(formula.inputs[n].is_given or formula.inputs[n].may_vary for n in formula.divisors)
         if trials.cuts and not evidence.is_stacked and (divides_by_its_own or _is_a_sum(formula, trials)):
@@ -157,7 +157,7 @@ class Planner:
             if by_sample is False or (by_sample is None and is_given):
                 self._cuts_mislead = True
                 collated = evidence.collated()
-                return None if collated is None else self._find(stage, collated, **leeway)
+                return None if collated is None else self._find(stage, collated, **options)
         self.trials = trials
         return Plan(stage, formula, traces_model=trials is not evidence.outputs)
 
@@ -173,7 +173,7 @@ class Planner:
         error = next((trials.error for trials in self.evidence.tried() if trials.error), None)
         return "" if error is None else masked(f"{type(error).__name__}: {str(error).partition(chr(10))[0]:.300}")
 
-    def complaint(self, reason: str | None = None) -> str:
+    def problem(self, reason: str | None = None) -> str:
         evidence = self.evidence
         if self.ranks_differ:
             return "The ranks compute different losses on the same batch. Give every rank the same loss."

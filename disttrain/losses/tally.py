@@ -40,13 +40,13 @@ class Tally:
 
     groups: dict[Key, Group] = field(default_factory=dict)
     # The positions of batches that did not compute the formula.
-    strangers: list[int] = field(default_factory=list)
+    unmatched: list[int] = field(default_factory=list)
     # Whether some rank has a handler of the user's that sees each batch, and any that sees the gradient.
     is_watched: bool = False
     may_be_edited: bool = False
     # Whether some rank's first pass gave the loss zeros in place of outputs.
     used_zeros: bool = False
-    # Whether a stranger's loss is infinite.
+    # Whether such a batch's loss is infinite.
     has_infinity: bool = False
     # What handlers have added to the loss.
     added: float = 0.0
@@ -65,7 +65,7 @@ class Tally:
         for part in parts:
             for key, group in part.groups.items():
                 merged.add_group(key, group)
-            merged.strangers = sorted(merged.strangers + part.strangers)[:2]
+            merged.unmatched = sorted(merged.unmatched + part.unmatched)[:2]
             merged.is_watched |= part.is_watched
             merged.may_be_edited |= part.may_be_edited
             merged.used_zeros |= part.used_zeros
@@ -86,8 +86,8 @@ class Tally:
 
     def suspects(self, formula: Formula, is_whole: bool = True) -> list[int]:
         """The positions of batches that do not fit what the examination has found."""
-        if self.strangers or not self.groups or not self.is_finite():
-            return self.strangers[:2]
+        if self.unmatched or not self.groups or not self.is_finite():
+            return self.unmatched[:2]
         (first, group), *others = self.groups.items()
         for key, other in self.groups.items():
             if _constants(key)[formula.zeros].any() or key.proves:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from disttrain import nested
-from disttrain.losses.deriving import Leeway, NonFiniteTrace, Split, derive, on_host
+from disttrain.losses.deriving import DeriveOptions, NonFiniteTrace, Split, derive, on_host
 from disttrain.losses.formula import Formula, is_close, terms_are_close
 from disttrain.losses.joining import (
     LAYOUTS,
@@ -141,10 +141,10 @@ class Trials:
         traces = [self.trace(first.pair, first.samples, seed) for seed in (0, 1)]
         return traces[0] is not None and traces[1] is not None and not terms_are_close(*map(terms_of, traces), 1e-6)  # type: ignore[arg-type,call-arg]
 
-    def formula(self, redraws: bool = False, **leeway: Any) -> Formula | None:
+    def formula(self, redraws: bool = False, **options: Any) -> Formula | None:
         """Any layout will do under which the sums add up."""
         for splits in self.all_splits(redraws):
-            if formula := self._derive(splits, Leeway(self.tolerance, are_cut=self.cuts, **leeway)):
+            if formula := self._derive(splits, DeriveOptions(self.tolerance, are_cut=self.cuts, **options)):
                 return formula
         return None
 
@@ -217,14 +217,14 @@ class Trials:
                 both = FoldedBatch(stacked(batches[0].pair, batches[1].pair, sizes), sum(sizes))
                 yield from together(both, both)
 
-    def _derive(self, splits: list[Split], leeway: Leeway) -> Formula | None:
+    def _derive(self, splits: list[Split], options: DeriveOptions) -> Formula | None:
         """A part may take a branch that no real batch takes, or one on which a batch adds nothing."""
-        splits = [split for split in splits if all((leeway.only or TOTAL) in trace.terms for trace in split[:4])]
+        splits = [split for split in splits if all((options.only or TOTAL) in trace.terms for trace in split[:4])]
         empty = [part for split in splits for part in _empty_parts(split, self.tolerance)]
         paths = {part.path() for part in empty}
         others = [split for split in splits if paths.isdisjoint(trace.path() for trace in split[:3])]
         choices = [(splits, []), *[(others or _without_empty_parts(splits, empty), empty)] * bool(empty)]
-        if leeway.only or len({example.real.path() for example in self.examples if example.real} - paths) < 2:
+        if options.only or len({example.real.path() for example in self.examples if example.real} - paths) < 2:
             alike = [split for split in others if len({trace.path() for trace in split[:3]}) == 1]
             # What only a larger batch does, such as finding a triplet, the window would do too.
             if len(alike) < len(others) and _wholes_in(others) == _wholes_in(alike):
@@ -234,7 +234,7 @@ class Trials:
             if not chosen or (all(split.is_doubled for split in chosen) and not (is_single or adding_nothing)):
                 continue
             try:
-                formula = derive(chosen, leeway)
+                formula = derive(chosen, options)
             except NonFiniteTrace:
                 self.met_nan = True
                 continue

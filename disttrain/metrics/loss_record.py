@@ -170,7 +170,7 @@ class LossRecord:
         if plan is not None and plan.formula is not None and self.formula is not None:
             plan.formula = plan.formula.with_what_is_known(self.formula)
         self.plan, self._constants = plan, None
-        self._failure = None if plan else planner.complaint()
+        self._failure = None if plan else planner.problem()
 
     def keep_outputs(self, position: int, y_pred: Any, y: Any, samples: int) -> None:
         """Keep a copy, in case the outputs must be joined. Call it before the loss, which may write to them."""

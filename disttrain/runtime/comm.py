@@ -16,7 +16,6 @@ import itertools
 import math
 import pickle
 import threading
-import time
 import warnings
 import weakref
 import zlib
@@ -120,8 +119,6 @@ class Service:
     _numbers = itertools.count()
     # Equal on all ranks, unlike the moment at which each frees its services.
     may_exist = False
-    # In all, how long this rank has waited for the others to request or to serve.
-    waited_seconds = 0.0
 
     def __init__(self, run: Callable[[], Any]) -> None:
         # The owner holds the service, so a strong reference would keep its memory until the next collection.
@@ -137,12 +134,10 @@ class Service:
 
     def request(self) -> Any:
         message = [zlib.crc32(self._purpose.encode()), *[0.0] * (MESSAGE_WIDTH - 1)]
-        began = time.perf_counter()
         while math.isnan(_merge_numbers(message, [common], world)[0]):
             if (first := _first_request(self._purpose, world)) is self:
                 break
             first.run()
-        Service.waited_seconds += time.perf_counter() - began
         return self.run()
 
 
@@ -163,9 +158,7 @@ def _first_request(purpose: str, on: World) -> Service:
 def serve_the_others() -> None:
     """Answer pending requests. Call before a backend's own collectives, in which a rank could not do so."""
     if Service.may_exist:
-        began = time.perf_counter()
         meet("go on with the model")
-        Service.waited_seconds += time.perf_counter() - began
 
 
 def look_for_services() -> None:

@@ -78,7 +78,9 @@ class Examiner:
         return trace
 
     @contextmanager
-    def evidence(self, batches: Sequence[MicroBatch], count: int, is_routine: bool = False) -> Iterator["Findings"]:
+    def evidence(
+        self, batches: Sequence[MicroBatch], count: int, is_routine: bool = False
+    ) -> Iterator["ModelEvidence"]:
         """All ranks give the same batches. `count` is the number of batches whose outputs would be joined.
 
         A routine examination takes the modules that compute the loss to be those that the last one found.
@@ -88,14 +90,14 @@ class Examiner:
             snapshot = stack.enter_context(self.dry_run([*of_model, *of_loss]))
             stack.enter_context(eager.forced())
             try:
-                findings = Findings(self, batches, count, snapshot, of_loss, is_routine)
+                findings = ModelEvidence(self, batches, count, snapshot, of_loss, is_routine)
             except RuntimeError as error:
                 if self._needs_a_graph or "grad" not in str(error):
                     raise
                 self._needs_a_graph = True
                 self.backend.reshard()
                 stack.enter_context(torch.enable_grad())
-                findings = Findings(self, batches, count, snapshot, of_loss, is_routine)
+                findings = ModelEvidence(self, batches, count, snapshot, of_loss, is_routine)
             self.note_changes(findings.changed)
             yield findings
 
@@ -136,7 +138,7 @@ def shared(batches: Sequence[MicroBatch], chosen: Callable[[MicroBatch], bool]) 
     return sorted(found, key=lambda micro: micro.position)
 
 
-class Findings(Evidence):
+class ModelEvidence(Evidence):
     def __init__(
         self,
         examiner: Examiner,

@@ -74,7 +74,7 @@ class JoinedLoss(MeanLoss):
         self._errors: list[tuple[Tensor, str]] = []
         self._is_used: list[bool] = []
         self._looks &= window.global_batches > 1
-        self._complaint: str | None = None
+        self._problem: str | None = None
         self._has_failed = False
         # The positions of two batches, of different shapes if there are any.
         self._unlike: list[int] = []
@@ -107,7 +107,7 @@ class JoinedLoss(MeanLoss):
                 if self._joining is None:
                     raise
                 # All ranks have the same shapes before them, and finish the window so that it can run another way.
-                self._complaint, self._has_failed = str(error), True
+                self._problem, self._has_failed = str(error), True
         if self._has_failed:
             return {TOTAL: torch.zeros(())}
         gradients: list[Tensor | None]
@@ -141,9 +141,9 @@ class JoinedLoss(MeanLoss):
         first_of_loss = graphs.next_operation_number()
         terms = self._loss_of(sorted(own + others, key=lambda batch: batch.position), micro)
         loss = terms[TOTAL]
-        if self._looks and own and not self._complaint:
+        if self._looks and own and not self._problem:
             outputs = nested.all_tensors(own[0].y_pred)
-            self._complaint = global_checks.stray_activation(loss, outputs, micro.samples, first_of_loss)
+            self._problem = global_checks.stray_activation(loss, outputs, micro.samples, first_of_loss)
         self._values = {name: term.detach() for name, term in terms.items()}
         if len(own) < self._length:
             self._is_used = _are_behind(loss, nested.all_tensors((own or others)[0].y_pred))
@@ -162,7 +162,7 @@ class JoinedLoss(MeanLoss):
             self._unlike = [batch.position for batch in batches[-2:]]
         (y_pred, y), joiner = join(pairs, samples, self._joining, _places_in(batches))
         if self._looks and self._joining is None:
-            self._complaint = global_checks.shared_rows([row for row in joiner.rows if row[0].startswith("y_pred")])
+            self._problem = global_checks.shared_rows([row for row in joiner.rows if row[0].startswith("y_pred")])
         for path, values in joiner.single_values:
             if self._joining is None or path not in self._joining.unused:
                 stacked = torch.stack([value.to(self.backend.device) for value in values])
@@ -203,10 +203,10 @@ class JoinedLoss(MeanLoss):
         errors, self._errors, self._batches = self._errors, [], {}
         found = zip(read_together([error for error, _ in errors]), (message for _, message in errors), strict=True)
         # NaN is no difference. It is left to the guard, which names its cause.
-        complaint = next((message for error, message in found if error > self._tolerance), self._complaint)
-        if complaint := next(filter(None, comm.gather_objects("compare the two passes", complaint)), None):
+        problem = next((message for error, message in found if error > self._tolerance), self._problem)
+        if problem := next(filter(None, comm.gather_objects("compare the two passes", problem)), None):
             # Other batches may show how to pad them.
-            return Outcome(None, suspects=self._unlike, complaint=complaint)
+            return Outcome(None, suspects=self._unlike, problem=problem)
         return Outcome()
 
 

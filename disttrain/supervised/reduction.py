@@ -28,7 +28,7 @@ class Outcome:
     terms: dict[str, float] = field(default_factory=dict)
     # The positions of the batches that did not fit the plan, or else the reason.
     suspects: Sequence[int] = ()
-    complaint: str | None = None
+    problem: str | None = None
     # Whether some rank has a handler that may edit the gradient, after it was measured for `settle`.
     may_be_edited: bool = False
 

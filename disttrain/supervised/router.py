@@ -27,7 +27,7 @@ from disttrain.supervised.stand_ins import StandIns
 from disttrain.supervised.summed_loss import SummedLoss
 
 # After a guess has failed, this many windows in a row must have borne it out before it is used again.
-_SURVEYS = 16
+_FIRST_PASSES = 16
 # How often one window may call for a new formula, before the next stage is tried.
 _EXAMINATIONS = 3
 # Without a graph, torch takes other kernels for some layers, which round differently.
@@ -51,14 +51,14 @@ class Router(Part):
     def __init__(self, context: LossContext, checks: Checks) -> None:
         self._context, self._checks, self._counter = context, checks, context.objective.counter
         self._examiner, self.reduction = context.examiner, MeanLoss(context)
-        self._stage, self._surveys = Stage.SUMS, 1
-        self._said: set[str] = set()
+        self._stage, self._first_passes_left = Stage.SUMS, 1
+        self._announced: set[str] = set()
         self.forget()
 
     def forget(self) -> None:
         """For new data, or a new run."""
         self.plan: Plan | None = None
-        self._gave_up, self._stand_ins = False, StandIns(self._examiner)
+        self._is_unchecked, self._stand_ins = False, StandIns(self._examiner)
         self._windows = 0
         # On rank 0, an earlier batch that computed the formula.
         self._ordinary: MicroBatch | None = None
@@ -66,7 +66,7 @@ class Router(Part):
     @property
     def traces(self) -> bool:
         """Whether nothing declares how the loss's batches combine."""
-        return not (self._counter.knows_the_loss or self._counter.has_count_fn or self._gave_up)
+        return not (self._counter.knows_the_loss or self._counter.has_count_fn or self._is_unchecked)
 
     def choose(self, loop: Loop, window: Window) -> None:
         """Set the window's reduction, and make its first pass."""
@@ -103,7 +103,7 @@ class Router(Part):
             return JoinedLoss(context, plan.joining, self._checks, bool(self._examples), self._tolerance)
         if plan is None or window.global_batches == 1:
             return MeanLoss(context)
-        return SummedLoss(context, plan, self._tolerance, self._surveys > 0, self._stand_ins, known)
+        return SummedLoss(context, plan, self._tolerance, self._first_passes_left > 0, self._stand_ins, known)
 
     @property
     def _tolerance(self) -> float:
@@ -114,14 +114,14 @@ class Router(Part):
         """After an outcome without a factor: find a better reduction for the same window, or stop."""
         reduction, known = self.reduction, None
         if isinstance(self._counter, WholeBatchCounter):
-            assert outcome.complaint is not None
-            self._checks.stop("second_pass" if outcome.complaint == NOT_REPEATED else "loss", outcome.complaint)
-            raise ConfigurationError(outcome.complaint)
+            assert outcome.problem is not None
+            self._checks.stop("second_pass" if outcome.problem == NOT_REPEATED else "loss", outcome.problem)
+            raise ConfigurationError(outcome.problem)
         elif isinstance(reduction, SummedLoss) and not outcome.suspects:
             if self._is_second_try:
                 self._checks.stop("second_pass", NOT_REPEATED)
-                self.plan, self._gave_up = None, True
-            known, self._surveys = reduction.tally, _SURVEYS
+                self.plan, self._is_unchecked = None, True
+            known, self._first_passes_left = reduction.tally, _FIRST_PASSES
         else:
             self._examinations += 1
             if not outcome.suspects or self._examinations > _EXAMINATIONS:
@@ -132,7 +132,7 @@ class Router(Part):
                 self._examples = self._first_batches(window, 1) + comm.broadcast_object(
                     "share a batch", self._earlier()
                 )
-            self._examine(window, found, reason=outcome.complaint)
+            self._examine(window, found, reason=outcome.problem)
         self._start(loop, window, known)
 
     def _earlier(self) -> list[MicroBatch]:
@@ -148,11 +148,13 @@ class Router(Part):
         if isinstance(reduction, SummedLoss) and reduction.tally.groups and reduction.tally.is_finite():
             if not any(any(key.flow) for key in reduction.tally.groups) and window.global_count:
                 raise ConfigurationError(NO_GRADIENT)
-            if reduction.surveys and not self._is_second_try:
-                self._surveys = _SURVEYS if reduction.factor_of_the_guess() is None else self._surveys - 1
+            if reduction.has_first_pass and not self._is_second_try:
+                self._first_passes_left = (
+                    _FIRST_PASSES if reduction.factor_of_the_guess() is None else self._first_passes_left - 1
+                )
             if self._examples and (first := window.local_batches[0]).weight and not comm.world.rank:
                 self._ordinary = dataclasses.replace(first, batch=None)
-            if self._surveys > 1 and not self._stand_ins.save_the_pass:
+            if self._first_passes_left > 1 and not self._stand_ins.save_the_pass:
                 cause = (
                     "a handler sees each batch" if reduction.tally.is_watched else "the loss has several denominators"
                 )
@@ -168,11 +170,11 @@ class Router(Part):
 
     def _announce_the_cost(self, window: Window, reason: str) -> None:
         if len(window.local_batches) > 1:
-            self._say("cost", f"batches run forward a second time, since {reason}")
+            self._announce_once("cost", f"batches run forward a second time, since {reason}")
 
-    def _say(self, topic: str, message: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
+    def _announce_once(self, topic: str, message: str) -> None:
+        if topic not in self._announced:
+            self._announced.add(topic)
             comm.announce(message)
 
     def _first_batches(self, window: Window, count: int = 2) -> list[MicroBatch]:
@@ -190,7 +192,7 @@ class Router(Part):
         if not batches and not is_news:
             if not is_routine:
                 self._checks.stop("loss", _CANNOT_SHARE)
-                self._gave_up = True
+                self._is_unchecked = True
             return
         self._examples = [*self._examples, *batches]
         stages = [
@@ -209,21 +211,21 @@ class Router(Part):
         elif planner.met_nan and not planner.is_conclusive:
             self._met_nan = not is_routine
         elif not is_routine or planner.is_conclusive:
-            self._checks.stop("loss", reason if reason and not stages else planner.complaint(reason))
-            self.plan, self._gave_up = None, True
+            self._checks.stop("loss", reason if reason and not stages else planner.problem(reason))
+            self.plan, self._is_unchecked = None, True
 
     def _adopt(self, plan: Plan) -> None:
         if plan.formula is not None and self.plan is not None and self.plan.formula is not None:
             plan.formula = plan.formula.with_what_is_known(self.plan.formula)
         self.plan, self._stage = plan, plan.stage
         if plan.traces_model and self._examiner.modules.is_compiled:
-            self._say(
+            self._announce_once(
                 "compiled", "the model runs uncompiled, since its loss is no single mean; count_fn keeps it compiled"
             )
 
     def _check_the_count(self, window: Window) -> None:
         if not (batches := self._first_batches(window)):
-            self._say("count", "count_fn is taken on trust, since the batches cannot be pickled")
+            self._announce_once("count", "count_fn is taken on trust, since the batches cannot be pickled")
             return
         with self._examiner.evidence(batches, window.global_batches) as evidence:
             planner = Planner(evidence)
@@ -231,16 +233,16 @@ class Router(Part):
         self._faults = comm.broadcast_object("judge count_fn", faults)
         if not (faults or planner.is_conclusive or planner.met_nan or evidence.communicator):
             error = f" ({planner.last_error()})" if planner.last_error() else ""
-            self._say(
+            self._announce_once(
                 "count", f"count_fn is taken on trust, since the loss could not be tried on parts of a batch{error}"
             )
 
     def capture(self, contents: Contents) -> None:
-        contents.state["loss_route"] = {"stage": int(self._stage), "surveys": self._surveys}
+        contents.state["loss_route"] = {"stage": int(self._stage), "surveys": self._first_passes_left}
 
     def restore(self, stored: Stored) -> None:
         state = stored.state.get("loss_route", {"stage": 0, "surveys": 1})
-        self._stage, self._surveys = Stage(state["stage"]), state["surveys"]
+        self._stage, self._first_passes_left = Stage(state["stage"]), state["surveys"]
         self.forget()
 
 

@@ -36,8 +36,8 @@ class _Entry(NamedTuple):
 class SummedLoss(MeanLoss):
     """The loss is a formula on sums. Each backward pass takes the formula's slopes at the window's totals.
 
-    Those are `known` from an earlier try, found by a survey without gradients, or guessed. With one denominator, any
-    guess is right up to a factor.
+    Those are `known` from an earlier try, found by a first pass without gradients, or guessed. With one denominator,
+    any guess is right up to a factor.
     """
 
     settles = True
@@ -47,41 +47,41 @@ class SummedLoss(MeanLoss):
         context: LossContext,
         plan: Plan,
         tolerance: float,
-        surveys: bool,
+        has_first_pass: bool,
         stand_ins: StandIns,
         known: Tally | None = None,
     ) -> None:
         super().__init__(context)
         assert plan.formula is not None
         self._plan, self._formula, self._tolerance = plan, plan.formula, tolerance
-        self.surveys, self._stand_ins, self._known = surveys, stand_ins, known
+        self.has_first_pass, self._stand_ins, self._known = has_first_pass, stand_ins, known
         self.tally = Tally()
 
     def first_pass(self, loop: Loop, window: Window) -> Outcome:
         self._loop = loop
         self._window, self._is_watched = window, loop.has_user_handlers(PER_MICRO_BATCH)
         self._entries: list[_Entry] = []
-        self._strangers: list[int] = []
-        # What handlers have added to each batch's loss, and the losses of the strangers.
+        self._unmatched: list[int] = []
+        # What handlers have added to each batch's loss, and the losses of batches that did not compute the formula.
         self._changes: list[Tensor] = []
-        self._strange_losses: list[Tensor] = []
-        self._surveyed: Tally | None = None
+        self._unmatched_losses: list[Tensor] = []
+        self._first_tally: Tally | None = None
         self._counts: dict[int, np.ndarray] = {}
         self._shows_the_window = self._used_zeros = False
         if self._known is not None:
             self._assume(self._known)
-        elif self.surveys:
-            self._surveyed = Tally()
-            # The first batch needs no survey: the ranks meet between its loss and its backward pass.
+        elif self.has_first_pass:
+            self._first_tally = Tally()
+            # The first batch needs no first pass: the ranks meet between its loss and its backward pass.
             if len(window.local_batches) > 1:
-                self._run_dry(loop, window, window.local_batches[1:], self._survey)
-                self._surveyed = self._tally_of(read_flat(self.to_read()))
-                everyone = self._merged(self._surveyed)
+                self._run_dry(loop, window, window.local_batches[1:], self._trace_dry)
+                self._first_tally = self._tally_of(read_flat(self.to_read()))
+                everyone = self._merged(self._first_tally)
                 if not everyone.has_infinity and (suspects := everyone.suspects(self._formula, is_whole=False)):
                     return Outcome(None, suspects=suspects)
         return Outcome()
 
-    def _survey(self, micro: MicroBatch) -> None:
+    def _trace_dry(self, micro: MicroBatch) -> None:
         # A handler is shown the window's loss, and synchronised BatchNorm needs all ranks in each pass.
         if self._plan.traces_model or self._is_watched or self.side_effects.norms.modules:
             self._note(micro, self.examiner.trace(micro, self._plan.traces_model))
@@ -94,8 +94,8 @@ class SummedLoss(MeanLoss):
         if micro.is_filler or self._formula.is_empty(trace):
             return None
         if (row := self._formula.row_of(trace)) is None:
-            self._strangers.append(micro.position)
-            self._strange_losses.append(torch.as_tensor(trace.terms[TOTAL].value).detach())
+            self._unmatched.append(micro.position)
+            self._unmatched_losses.append(torch.as_tensor(trace.terms[TOTAL].value).detach())
             return None
         window = self._window
         guess = self._formula.guess(row, window.global_count or 1.0, micro.samples / (window.global_samples or 1))
@@ -106,7 +106,7 @@ class SummedLoss(MeanLoss):
         self._known = tally
         if tally.groups:
             self._totals = self._formula.unflatten(tally.sums)
-        if tally.groups and not tally.strangers:
+        if tally.groups and not tally.unmatched:
             self._weigh(tally)
             self._shows_the_window = self._is_watched and tally.factor(self._formula, None, tally.batches, 1e-6) is None
 
@@ -130,10 +130,10 @@ class SummedLoss(MeanLoss):
         terms: dict[str, Tensor] = self.examiner.compute(micro, self._trace)
         entry = self._note(micro, self._trace)
         del self._trace
-        if self._known is None and self._surveyed is not None:
-            self._assume(self._merged(Tally.merge([self._surveyed, self._tally_of(read_flat(self.to_read()))])))
+        if self._known is None and self._first_tally is not None:
+            self._assume(self._merged(Tally.merge([self._first_tally, self._tally_of(read_flat(self.to_read()))])))
             self._entries = [] if entry is None else [entry._replace(row=entry.row.detached())]
-            self._strangers = self._known.strangers  # type: ignore[attr-defined]
+            self._unmatched = self._known.unmatched  # type: ignore[attr-defined]
         micro.weight = self._window.local_batches[index].weight
         self._loss: Tensor | None = None
         if entry is None or not any(entry.row.flow) or (self._known is not None and not self._known.groups):
@@ -175,12 +175,12 @@ class SummedLoss(MeanLoss):
 
     def to_read(self) -> list[Tensor]:
         return (
-            [value for entry in self._entries for value in entry.row.tensors()] + self._strange_losses + self._changes
+            [value for entry in self._entries for value in entry.row.tensors()] + self._unmatched_losses + self._changes
         )
 
     def _tally_of(self, read: Sequence[np.ndarray]) -> Tally:
         formula, entries = self._formula, self._entries
-        tally = Tally(strangers=sorted(self._strangers)[:2], is_watched=self._is_watched, used_zeros=self._used_zeros)
+        tally = Tally(unmatched=sorted(self._unmatched)[:2], is_watched=self._is_watched, used_zeros=self._used_zeros)
         for entry, numbers in zip(entries, read_rows(formula, [entry.row for entry in entries], read), strict=True):
             guess = np.where(formula.adds, formula.flatten(entry.guess), 0.0)
             tally.add(formula, entry.row, numbers, entry.position, guess.tobytes())
@@ -188,8 +188,8 @@ class SummedLoss(MeanLoss):
         tally.may_be_edited = self._loop.has_user_handlers([Events.GRADIENTS_COMPUTED])
         tally.added = math.fsum(float(change[0]) for change in read[len(read) - len(self._changes) :])
         last = len(read) - len(self._changes)
-        tally.has_infinity = any(np.isinf(loss).any() for loss in read[last - len(self._strange_losses) : last])
-        self._entries, self._strangers, self._strange_losses = [], [], []
+        tally.has_infinity = any(np.isinf(loss).any() for loss in read[last - len(self._unmatched_losses) : last])
+        self._entries, self._unmatched, self._unmatched_losses = [], [], []
         return tally
 
     @staticmethod

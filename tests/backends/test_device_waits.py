@@ -165,7 +165,7 @@ def test_other_losses_and_optimizers_add_no_wait_but_a_global_loss_one(ranks, ki
     with counting:
         trainer.run(feature.loader(), max_epochs=features.EPOCHS)
     # torch's own BatchNorm reads its count of batches when it has no momentum, as one of these has not.
-    waits = [wait for wait in ours(found[0]) if not wait.function.startswith("SpanningNorms._make_subclass")]
+    waits = [wait for wait in ours(found[0]) if not wait.function.startswith("SyncBatchNorms._make_subclass")]
     if ranks.layout.offloads and kind in (features.MuonAndAdamW, features.Adafactor, features.MeanTeacher):
         # Whole tensors travel over the device, and the weights lie on the host.
         copies = ("Routes.", "_flat_values", "OwnerUpdater._fill", "gather_flat")
