@@ -115,6 +115,11 @@ def _in_flat_pieces(tensor: Tensor) -> list[Tensor]:
     return [piece for piece in tensor.flatten().tensor_split([tensor.numel() // 3]) if piece.numel()]
 
 
+def _is_view_of(tensor: Tensor, args: Any) -> bool:
+    # Private: the tensor that owns a view's memory.
+    return any(tensor._base is (given if given._base is None else given._base) for given in nested.tensors(args))
+
+
 class _Trial(TorchFunctionMode):
     """Steps copies of an optimizer on small tensors, and watches the operations of those steps."""
 
@@ -137,7 +142,9 @@ class _Trial(TorchFunctionMode):
         name, is_attribute = operations.name_of(function)
         if args and id(args[0]) in self._stepped and (name == "data=" or operations.asks_for_size(name)):
             self.reads_whole_tensors = True
-        given, made = (max(map(Tensor.numel, nested.tensors(found)), default=0) for found in (args, result))
+        given = max(map(Tensor.numel, nested.tensors(args)), default=0)
+        # A view selects elements, and does not combine them.
+        made = max((tensor.numel() for tensor in nested.tensors(result) if not _is_view_of(tensor, args)), default=0)
         if 0 < made < given and name not in ("to", "type_as") and not operations.needs_no_values(name, is_attribute):
             self.reads_whole_tensors = True
         return result

@@ -117,14 +117,14 @@ class Decaying(torch.optim.Optimizer):
 
     def __init__(self, groups):
         super().__init__(groups, {"lr": 0.3})
-        self.calls = 0
+        self.calls, self.rates = 0, torch.tensor([0.3, 0.1])
 
     @torch.no_grad()
     def step(self):
         self.calls += 1
         self.state["k"] = self.state.get("k", 0) + 1
         for p in (p for group in self.param_groups for p in group["params"] if p.grad is not None):
-            p.sub_(p.grad, alpha=self.defaults["lr"] * (1 / self.state["k"] + 1 / self.calls))
+            p.sub_(p.grad, alpha=float(self.rates[0]) * (1 / self.state["k"] + 1 / self.calls))
 
 
 class Noisy(torch.optim.Optimizer):
