@@ -23,7 +23,8 @@ from benchmarks.traffic import counting_traffic
 from disttrain import create_accelerator
 from disttrain.checkpoint import dcp_format
 from disttrain.checkpoint.saving import PendingSave, Saver
-from disttrain.runtime import comm, torch_compat
+from disttrain.compat import torch_versions
+from disttrain.runtime import comm
 
 _FSDP = {"ACCELERATE_USE_FSDP": "true", "FSDP_VERSION": "2", "FSDP_RESHARD_AFTER_FORWARD": "true"}
 _seconds_of_simulation = 0.0
@@ -49,7 +50,7 @@ def become_a_rank(rank: int, size: int, fsdp: bool) -> None:
     dist.init_process_group("fake", rank=rank, world_size=size, store=dist.HashStore())
     comm.new_host_group = lambda: dist.new_group(backend="fake")
     nn.parallel.DistributedDataParallel = _WithoutReduction
-    if torch_compat.release() < (2, 13):
+    if torch_versions.release() < (2, 13):
         dist.reduce_scatter_tensor = _keep_own_part
     commit = Saver._commit
 

@@ -39,16 +39,6 @@ def readers(output: Tensor) -> dict[Any, list[Any]]:
     return found
 
 
-def next_operation_number() -> int:
-    """Autograd numbers its operations in the order in which this thread records them."""
-    # Private, as is the next: there is no public way to tell when an operation was recorded.
-    return torch.autograd._get_sequence_nr()
-
-
-def number_of(operation: Any) -> int:
-    return operation._sequence_nr()
-
-
 class _GivenGradients(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, value: Tensor, gradients: list[Any], *outputs: Tensor) -> Tensor:

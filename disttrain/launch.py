@@ -2,8 +2,8 @@
 
 from accelerate.commands.launch import main
 
-from disttrain.runtime import torch_compat
+from disttrain.compat import torch_versions
 
 if __name__ == "__main__":
-    torch_compat.make_launcher_wait()
+    torch_versions.make_launcher_wait()
     main()

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from disttrain import create_supervised_evaluator, create_supervised_trainer
 from disttrain.metrics import Loss
-from tests.support import record, sgd, told, update_error, weights_of
+from tests.support import record, sgd, update_error, warns, weights_of
 
 VOCABULARY, LONGEST = 31, 9
 # The last window is short, and on two ranks it has a filler.
@@ -222,7 +222,7 @@ def check_exact(model, samples, collate, batch_size=BATCH, rate=RATE, bound=1e-5
         loss.backward()
         optimizer.step()
         expected.append(loss.item())
-    with told():
+    with warns():
         loader = DataLoader(samples, batch_size, collate_fn=collate)
         trainer = create_supervised_trainer(model, sgd(model, rate), global_batch_size=WINDOW, **options)
         losses = record(trainer, "loss")

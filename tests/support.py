@@ -152,7 +152,7 @@ def record(trainer, *fields, event=Events.ITERATION_COMPLETED):
 
 
 @contextmanager
-def told(*patterns):
+def warns(*patterns):
     """Expect one warning of ours for each pattern, and no other. Without any, the script must be silent."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         yield

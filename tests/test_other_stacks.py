@@ -11,9 +11,9 @@ from torch.optim import lr_scheduler
 
 from disttrain import ConfigurationError, DisttrainError, Events, create_supervised_trainer
 from disttrain.backends import startup
+from disttrain.compat import torch_versions
 from disttrain.doctor import machine
 from disttrain.handlers import Checkpoint, Profiler
-from disttrain.runtime import torch_compat
 from tests.forking import wait_for
 from tests.launching import ROOT, Job, environment, free_port, run
 from tests.layouts import FSDP
@@ -31,8 +31,8 @@ def pretend(monkeypatch):
 
 
 def test_the_declared_range_is_the_tested_one():
-    assert '"torch>={}.{}"'.format(*torch_compat.OLDEST) in (ROOT / "pyproject.toml").read_text()
-    assert torch_compat.tested_releases() in (ROOT / "README.md").read_text()
+    assert '"torch>={}.{}"'.format(*torch_versions.OLDEST) in (ROOT / "pyproject.toml").read_text()
+    assert torch_versions.tested_releases() in (ROOT / "README.md").read_text()
 
 
 def test_an_older_torch_is_refused(pretend):
@@ -128,7 +128,7 @@ def test_a_tensor_rate_follows_a_floats_schedule_through_a_resume_or_is_refused(
         trainer.run(toy_batches(*[[1]] * 8))
         return [float(rate) for (rate,) in seen]
 
-    if name.startswith("sequential") and torch_compat.release() == (2, 9):
+    if name.startswith("sequential") and torch_versions.release() == (2, 9):
         with pytest.raises(ConfigurationError, match=r"lr and initial_lr are one tensor.*a float"):
             rates(torch.tensor(0.1))
         return
@@ -141,7 +141,7 @@ def test_a_scheduler_that_a_handler_builds_never_runs_on_a_shared_rate():
     build, seen = SCHEDULES["sequential cosine"], record(trainer, "learning_rates")
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: built.append(build(trainer.optimizer, 8)))
     trainer.add_event_handler(Events.STEP_COMPLETED, lambda: [scheduler.step() for scheduler in built])
-    if torch_compat.release() == (2, 9):
+    if torch_versions.release() == (2, 9):
         with pytest.raises(ConfigurationError, match="one tensor"):
             trainer.run(toy_batches(*[[1]] * 5))
         assert len(seen) == 1
@@ -175,7 +175,7 @@ def test_saving_and_profiling_give_no_warning_of_torch(tmp_path, background):
 def test_a_silenced_warning_is_shown_again_afterwards(pretend):
     pretend("2.9.1")
     with warnings.catch_warnings(record=True, action="always") as caught:
-        with torch_compat.silencing_profiler():
+        with torch_versions.silencing_profiler():
             warnings.warn("Warning: Profiler clears events, inside", stacklevel=1)
         warnings.warn("Warning: Profiler clears events, after", stacklevel=1)
     assert [str(warning.message).split()[-1] for warning in caught] == ["after"]
@@ -185,18 +185,18 @@ def test_a_shutdown_time_that_the_launcher_would_ignore_is_refused(monkeypatch):
     from torch.distributed.launcher import LaunchConfig
 
     monkeypatch.delattr(LaunchConfig, "shutdown_timeout", raising=False)
-    monkeypatch.setenv(torch_compat.SHUTDOWN_VARIABLE, "280")
-    torch_compat.require_supported()  # Without a launcher, nobody kills the process.
+    monkeypatch.setenv(torch_versions.SHUTDOWN_VARIABLE, "280")
+    torch_versions.require_supported()  # Without a launcher, nobody kills the process.
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     with pytest.raises(ConfigurationError, match=r"ignores TORCH_ELASTIC_SHUTDOWN_TIMEOUT.*-m disttrain\.launch"):
-        torch_compat.require_supported()
+        torch_versions.require_supported()
 
 
 @pytest.mark.parametrize("text", ["60.5", "2m", "-1"])
 def test_a_shutdown_time_that_is_no_whole_number_is_refused(monkeypatch, text):
-    monkeypatch.setenv(torch_compat.SHUTDOWN_VARIABLE, text)
+    monkeypatch.setenv(torch_versions.SHUTDOWN_VARIABLE, text)
     with pytest.raises(ConfigurationError, match=f"whole number of seconds, but is '{text}'"):
-        torch_compat.make_launcher_wait()
+        torch_versions.make_launcher_wait()
 
 
 SLOW_TO_SAVE = """

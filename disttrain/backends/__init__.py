@@ -12,12 +12,13 @@ from disttrain.backends import masters, plain_model, read_only, state_dicts, sub
 from disttrain.backends.config import FileSettings
 from disttrain.backends.ddp import DataParallel, Replicated
 from disttrain.backends.model import ON_META_DEVICE, DistributedModel
-from disttrain.backends.model_info import ModelInfo, refuse_wrapped, uncompiled
+from disttrain.backends.model_info import ModelInfo, refuse_wrapped
 from disttrain.backends.optimizer_plan import OptimizerPlan, fill_empty_state
 from disttrain.backends.optimizers import Optimizers, Updater
 from disttrain.backends.parameters import Parameters
 from disttrain.backends.precision import AutocastForward
 from disttrain.backends.startup import create_accelerator, join, settings_of
+from disttrain.compat.torch_internals import uncompiled
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.runtime.checks import Checks

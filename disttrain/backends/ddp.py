@@ -11,9 +11,10 @@ from torch import Tensor, nn
 
 from disttrain.backends import masters, torch_compat
 from disttrain.backends.model import DistributedModel, ModelFn
-from disttrain.backends.model_info import ModelInfo, uncompiled
+from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.optimizers import trainers_optimizers
 from disttrain.backends.precision import AutocastForward
+from disttrain.compat.torch_internals import uncompiled
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 

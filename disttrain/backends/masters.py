@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from disttrain.backends.model_info import STORED_TYPES, ModelInfo, plain_name, uncompiled
+from disttrain.backends.model_info import STORED_TYPES, ModelInfo, plain_name
 from disttrain.backends.precision import LOW_PRECISION
+from disttrain.compat.torch_internals import power_iteration_vectors, uncompiled
 from disttrain.errors import ConfigurationError
-from disttrain.models.stateful_layers import power_iteration_vectors
 from disttrain.runtime import comm, devices
 
 TO_DECLINE = "pass master_weights=False, which trains in 16 bits and loses small steps"

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from disttrain.backends.torch_compat import FSDP1_WRAPPED_MODULE
 from disttrain.backends.zero.compat import whole_shape
+from disttrain.compat import accelerate_internals, torch_internals
+from disttrain.compat.torch_internals import power_iteration_vectors, uncompiled
 from disttrain.errors import ConfigurationError, RankMismatchError
 from disttrain.models.buffers import Buffers
-from disttrain.models.stateful_layers import power_iteration_vectors
 from disttrain.runtime import comm
 
-# Private: the attributes under which torch.compile, activation checkpointing and FSDP1 keep a module.
 _WRAPPER = re.compile(rf"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module|{FSDP1_WRAPPED_MODULE})(?:\.|$)")
 _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine")
 # The attribute under which a model with master weights keeps the 16-bit types that its tensors had, by name.
@@ -26,16 +26,11 @@ def plain_name(name: str) -> str:
     return _WRAPPER.sub("", name).rstrip(".")
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    return dict(model.named_children()).get("_orig_mod", model)
-
-
 def compile_in_place(module: Any) -> nn.Module:
     """Remove torch.compile's wrappers, and keep their settings as `Module.compile` would."""
     inner: Any = uncompiled(module)
     if inner is not module:
-        # Private: Module.compile takes only arguments, which the wrapper does not give back.
-        inner._compiled_call_impl = module.dynamo_ctx(inner._call_impl)
+        torch_internals.compile_like(inner, module)
     for name, child in inner.named_children():
         if (bare := compile_in_place(child)) is not child:
             inner.add_module(name, bare)
@@ -50,9 +45,11 @@ class ModelInfo:
         # Where a buffer goes that was None. A backend sets its own.
         self.device = next((p.device for p in model.parameters()), torch.device("cpu"))
         self.modules = {plain_name(name): module for name, module in model.named_modules()}
-        # A backend may change a module's class, and add to its parameters. Private: that table also names a None.
+        # A backend may change a module's class, and add to its parameters.
         self.classes = {path: type(module) for path, module in self.modules.items()}
-        self.slots = {path: list(module._parameters.keys()) for path, module in self.modules.items()}
+        self.slots = {
+            path: list(torch_internals.parameter_table(module).keys()) for path, module in self.modules.items()
+        }
         # ZeRO-3 may have partitioned the model as it was built.
         self.shapes = {name: whole_shape(p) for name, p in self.parameters().items()}
         first_name = {id(p): name for name, p in self.parameters().items()}
@@ -141,8 +138,11 @@ class ModelInfo:
 
 
 def _keys_of(path: str, module: nn.Module) -> list[str]:
-    # Private: these tables also name what is None now, and what two attributes share.
-    names = [*module._parameters.keys(), *module._buffers.keys(), "_extra_state"]
+    names = [
+        *torch_internals.parameter_table(module).keys(),
+        *torch_internals.buffer_table(module).keys(),
+        torch_internals.EXTRA_STATE,
+    ]
     return [f"{path}.{name}".lstrip(".") for name in names]
 
 
@@ -151,8 +151,7 @@ def refuse_wrapped(model: nn.Module) -> None:
         raise ConfigurationError(f"model must be a torch.nn.Module, but is a {type(model).__name__}.")
     for module in model.modules():
         wrapper = next((kind.__name__ for kind in type(module).__mro__ if kind.__name__ in _WRAPPERS), None)
-        # Private: the mark that Accelerator.prepare leaves on a model that it did not wrap.
-        if wrapper or vars(module).get("_is_accelerate_prepared"):
+        if wrapper or accelerate_internals.is_prepared(module):
             raise ConfigurationError(
                 f"The model is already wrapped by {wrapper or 'Accelerator.prepare'}. Pass the plain model: "
                 "disttrain distributes it as the config file says."

@@ -20,6 +20,7 @@ from disttrain import nested
 from disttrain.backends import operations
 from disttrain.backends.sharded_optimizers import attributes_of, settings_of, tells_parameters_apart
 from disttrain.backends.step_counts import one_step_in_pieces
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm, rng
 from disttrain.runtime.checks import Checks
@@ -116,8 +117,8 @@ def _in_flat_pieces(tensor: Tensor) -> list[Tensor]:
 
 
 def _is_view_of(tensor: Tensor, args: Any) -> bool:
-    # Private: the tensor that owns a view's memory.
-    return any(tensor._base is (given if given._base is None else given._base) for given in nested.tensors(args))
+    bases = (given if (base := torch_internals.base_of(given)) is None else base for given in nested.tensors(args))
+    return any(torch_internals.base_of(tensor) is base for base in bases)
 
 
 class _Trial(TorchFunctionMode):
@@ -209,8 +210,7 @@ def _clone_onto(optimizer: Optimizer, groups: list[list[nn.Parameter]], settings
     for group, tensors in zip(optimizer.param_groups, groups, strict=True):
         memo |= {id(group["params"]): tensors} | dict.fromkeys(map(id, group["params"]), torch.empty(0))
     for name, value in vars(optimizer).items():
-        # Private: torch's tables of an optimizer's hooks.
-        if name.startswith("_optimizer_") and name.endswith("_hooks"):
+        if torch_internals.is_hook_table(name):
             vars(clone)[name] = OrderedDict()
         elif name not in ("step", "train", "eval"):
             vars(clone)[name] = copy.deepcopy(value, memo)

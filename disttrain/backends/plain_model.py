@@ -1,8 +1,6 @@
 """A distributed model's modules without their backend, and with other tensors for their weights.
 
 `holding` turns the modules themselves into that for a while, and `clone` makes a copy.
-
-Private: a module's tables of hooks, parameters, buffers and children. Nothing public reads or swaps them.
 """
 
 import copy
@@ -18,11 +16,9 @@ from torch import Tensor, nn
 from disttrain.backends.model_info import ModelInfo, plain_name
 from disttrain.backends.precision import AutocastForward
 from disttrain.backends.torch_compat import FSDP_MANAGED_MODULE
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 
-_FORWARD_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
-SAVE_HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks")
-LOAD_HOOKS = ("_load_state_dict_pre_hooks",)
 _SWITCHED_OFF = {FSDP_MANAGED_MODULE: False, "_compiled_call_impl": None}
 
 
@@ -32,7 +28,7 @@ def noting_additions(info: ModelInfo) -> Iterator[None]:
 
     def hooks() -> set[int]:
         modules = (module for module in info.modules.values() if not isinstance(module, torch.jit.ScriptModule))
-        return {key for module in modules for table in _FORWARD_HOOKS for key in getattr(module, table)}
+        return {key for module in modules for table in torch_internals.FORWARD_HOOKS for key in getattr(module, table)}
 
     before, attributes = hooks(), {path: set(vars(module)) for path, module in info.modules.items()}
     yield
@@ -60,11 +56,15 @@ def _plain_attributes(info: ModelInfo, path: str, tensors: Mapping[str, Tensor])
     attributes = vars(module)
     plain: dict[str, Any] = {key: value for key, value in _SWITCHED_OFF.items() if key in attributes}
     plain["_parameters"] = {key: tensors.get(info.aliases.get(prefix + key, prefix + key)) for key in info.slots[path]}
-    plain["_buffers"] = {key: tensors.get(prefix + key, buffer) for key, buffer in module._buffers.items()}
-    plain["_modules"] = {key: None if child is None else _unwrapped(child) for key, child in module._modules.items()}
-    for table in _FORWARD_HOOKS:
+    plain["_buffers"] = {
+        key: tensors.get(prefix + key, buffer) for key, buffer in torch_internals.buffer_table(module).items()
+    }
+    plain["_modules"] = {
+        key: None if child is None else _unwrapped(child) for key, child in torch_internals.child_table(module).items()
+    }
+    for table in torch_internals.FORWARD_HOOKS:
         plain[table] = OrderedDict(item for item in attributes[table].items() if item[0] not in info.backend_hooks)
-    for table in SAVE_HOOKS + LOAD_HOOKS:
+    for table in torch_internals.SAVE_HOOKS + torch_internals.LOAD_HOOKS:
         # FSDP adds these only as it first runs, so they are told by their package.
         hooks = attributes[table].items()
         plain[table] = OrderedDict(
@@ -106,13 +106,16 @@ def clone(info: ModelInfo, tensors: Mapping[str, Tensor]) -> nn.Module:
                 f"{path or 'The model'} is TorchScript, which cannot be copied. Pass the plain module."
             )
         attributes = _attributes_to_copy(info, path, tensors)
-        for function in [*attributes.values(), *(h for table in _FORWARD_HOOKS for h in attributes[table].values())]:
+        for function in [
+            *attributes.values(),
+            *(h for table in torch_internals.FORWARD_HOOKS for h in attributes[table].values()),
+        ]:
             if isinstance(function, FunctionType) and function.__closure__:
                 memo[id(function)] = _closing_over(counterparts, function)
         vars(clones[path]).update(copy.deepcopy(attributes, memo))
     for module in clones.values():
         if isinstance(module, nn.RNNBase):
-            module._init_flat_weights()
+            torch_internals.link_flat_weights(module)
     return clones[""]
 
 

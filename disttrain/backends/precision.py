@@ -8,6 +8,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
+from disttrain.compat import torch_internals
 from disttrain.nested import map_tensors
 from disttrain.shards import Shard
 
@@ -110,11 +111,12 @@ class TorchLossScale(LossScale):
         self._dummy_optimizer = torch.optim.SGD([self._dummy])
 
     def state(self) -> tuple[float, int]:
-        # Private: the key under which GradScaler's state dict counts good steps.
-        return self._scaler.get_scale(), self._scaler.state_dict().get("_growth_tracker", 0)
+        return self._scaler.get_scale(), self._scaler.state_dict().get(torch_internals.GROWTH_TRACKER, 0)
 
     def load(self, scale: float, good_steps: int) -> None:
-        self._scaler.load_state_dict(self._scaler.state_dict() | {"scale": scale, "_growth_tracker": good_steps})
+        self._scaler.load_state_dict(
+            self._scaler.state_dict() | {"scale": scale, torch_internals.GROWTH_TRACKER: good_steps}
+        )
 
     def begin_window(self) -> None:
         # accelerator.backward applies whichever scaler it finds, and trainers may share an accelerator.

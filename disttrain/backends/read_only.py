@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from disttrain.backends import plain_model
 from disttrain.backends.model import DistributedModel, ModelFn
-from disttrain.backends.model_info import ModelInfo, uncompiled
+from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.precision import run_in
 from disttrain.backends.zero import compat as zero_compat
+from disttrain.compat.torch_internals import uncompiled
 from disttrain.models.stateful_layers import has_max_norm
 from disttrain.models.tensors import copy_from_first_rank, reserve
 from disttrain.runtime import comm

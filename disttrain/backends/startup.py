@@ -16,18 +16,9 @@ from accelerate.utils import DistributedType, InitProcessGroupKwargs, parse_flag
 from disttrain.backends.config import FileSettings, fit_mesh, refuse_unsupported, require_a_mesh
 from disttrain.backends.zero import compat as zero_compat
 from disttrain.backends.zero import config as zero_config
+from disttrain.compat import torch_versions
 from disttrain.errors import ConfigurationError, require_count
-from disttrain.runtime import (
-    comm,
-    devices,
-    preflight,
-    private_names,
-    process_group,
-    shutdown,
-    stalls,
-    torch_compat,
-    watchdog,
-)
+from disttrain.runtime import comm, devices, preflight, private_names, process_group, shutdown, stalls, watchdog
 
 _LAUNCHED_SIZES = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
 # Accelerate keeps one accumulation setting per process, and each new Accelerator resets it.
@@ -81,8 +72,8 @@ def settings_of(accelerator: Accelerator) -> FileSettings:
 
 @functools.cache
 def _check_torch() -> None:
-    torch_compat.require_supported()
-    if notice := torch_compat.untested_notice():
+    torch_versions.require_supported()
+    if notice := torch_versions.untested_notice():
         _notes.append(notice)
 
 

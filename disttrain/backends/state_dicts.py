@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from disttrain.backends.model import DistributedModel
 from disttrain.backends.model_info import ModelInfo
-from disttrain.backends.plain_model import LOAD_HOOKS, SAVE_HOOKS, holding, package_of
+from disttrain.backends.plain_model import holding, package_of
 from disttrain.backends.prepared import is_dtensor
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 
@@ -22,11 +23,11 @@ _WHOLE = (
 
 def saves_in_its_own_way(info: ModelInfo) -> bool:
     """Whether the state dict may be anything but the parameters, buffers and extra state under their names."""
-    return _is_customised(info, SAVE_HOOKS, ("state_dict", "_save_to_state_dict"))
+    return _is_customised(info, torch_internals.SAVE_HOOKS, torch_internals.SAVE_METHODS)
 
 
 def loads_in_its_own_way(info: ModelInfo) -> bool:
-    return _is_customised(info, LOAD_HOOKS, ("load_state_dict", "_load_from_state_dict"))
+    return _is_customised(info, torch_internals.LOAD_HOOKS, torch_internals.LOAD_METHODS)
 
 
 def _is_customised(info: ModelInfo, tables: tuple[str, ...], methods: tuple[str, ...]) -> bool:

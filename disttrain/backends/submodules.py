@@ -10,6 +10,7 @@ from torch import nn
 from disttrain.backends import torch_compat
 from disttrain.backends.model import DistributedModel, ModelFn
 from disttrain.backends.optimizers import Optimizers
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.models.tensors import copy_from_first_rank
 from disttrain.runtime import comm
@@ -67,8 +68,8 @@ class SubmoduleRunner:
         owned = {id(module) for owner in owners for module in owner.model.modules()}
         for module in model.modules():
             if id(module) not in owned:
-                # Private: `to` would also move the children, which their backend has placed.
-                module._apply(lambda tensor: tensor.to(self.device), recurse=False)
+                # `to` would also move the children, which their backend has placed.
+                torch_internals.convert_tensors(module, lambda tensor: tensor.to(self.device), recurse=False)
         if comm.world.size > 1:
             copy_from_first_rank(list(own_parameters(model)), self.device)
 

@@ -24,8 +24,9 @@ from torch.distributed.checkpoint.storage import WriteResult
 
 from disttrain.checkpoint.manifest import describe_file
 from disttrain.checkpoint.source import TensorSource
+from disttrain.compat import torch_versions
 from disttrain.errors import CheckpointError
-from disttrain.runtime import progress, torch_compat
+from disttrain.runtime import progress
 from disttrain.shards import Shard
 from disttrain.shards import blocks as shard_blocks
 from disttrain.stores import Location, RemotePath
@@ -169,7 +170,7 @@ class _Writer(dcp.FileSystemWriter):
         return StorageMeta()
 
 
-@torch_compat.silencing_checkpoint_writer()
+@torch_versions.silencing_checkpoint_writer()
 def write_shards(folder: Location, rank: int, shards: Mapping[str, Shard]) -> Written:
     """Write and sync one rank's file."""
     blocks, items = {}, []

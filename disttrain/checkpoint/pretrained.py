@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from disttrain.backends import plain_model
-from disttrain.backends.model_info import ModelInfo, uncompiled
+from disttrain.backends.model_info import ModelInfo
 from disttrain.checkpoint.weights import names_behind
+from disttrain.compat import transformers_internals
+from disttrain.compat.torch_internals import uncompiled
 from disttrain.errors import CheckpointError
 from disttrain.models.pretrained import is_peft, is_pretrained
 from disttrain.runtime import comm
@@ -65,9 +67,9 @@ def _of_model(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, str], dic
         for copied, source in model.all_tied_weights_keys.items()
         if copied in state and source in state and state[copied].untyped_storage() is state[source].untyped_storage()
     }
-    # Private: what from_pretrained computes again, such as sinusoidal positions. That is wrong if they train.
+    # from_pretrained computes some tensors again, which is wrong if they train.
     trainable = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    computed = set(model._keys_to_ignore_on_save or ()) - trainable
+    computed = transformers_internals.keys_not_saved(model) - trainable
     return files, {key: value for key, value in state.items() if key not in tied | computed}
 
 
@@ -135,10 +137,7 @@ class PublishedTensors:
     def _revert(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
         if self._model is None:
             return state
-        # Private: the step of save_pretrained that does this.
-        from transformers.core_model_loading import revert_weight_conversion
-
-        return dict(revert_weight_conversion(self._model, state))
+        return transformers_internals.as_saved(self._model, state)
 
     def _compute_layer(self, keys: tuple[str, ...]) -> dict[str, Tensor]:
         return self._revert({key: self._whole(self._keys[key]) for key in keys})

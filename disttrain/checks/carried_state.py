@@ -5,11 +5,12 @@ from typing import Any
 from torch import Tensor
 
 from disttrain import nested
+from disttrain.compat.torch_internals import power_iteration_vectors
 from disttrain.data import MicroBatch, Window
 from disttrain.models import checksums
 from disttrain.models.running_statistics import keeps_statistics
 from disttrain.models.snapshot import Snapshot, holders_in_model
-from disttrain.models.stateful_layers import PowerIteration, power_iteration_vectors
+from disttrain.models.stateful_layers import PowerIteration
 from disttrain.runtime import comm, eager, rng
 from disttrain.supervised.dry_run import with_copies
 from disttrain.supervised.examiner import Examiner, shared

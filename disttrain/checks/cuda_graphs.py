@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from disttrain.compat import torch_internals
 from disttrain.supervised import Trainer
 
 _MODES = ("reduce-overhead", "max-autotune")
@@ -26,14 +27,10 @@ def check(trainer: Trainer) -> None:
 
 
 def _is_captured(module: nn.Module) -> bool:
-    # Private: where Module.compile keeps its function, and the name that the "cudagraphs" backend goes by.
-    compiled = module._compiled_call_impl or module
+    compiled = torch_internals.compiled_call(module) or module
     if (settings := vars(compiled).get("get_compiler_config")) is None:
         return False
-    backend = getattr(getattr(module, "dynamo_ctx", None), "callback", None)
-    while backend is not None and not hasattr(backend, "compiler_name"):
-        backend = getattr(backend, "_torchdynamo_orig_backend", None)
-    return _turns_them_on(settings()) or getattr(backend, "compiler_name", None) == "cudagraphs"
+    return _turns_them_on(settings()) or torch_internals.compiler_of(module) == "cudagraphs"
 
 
 def _turns_them_on(options: Any) -> bool:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from disttrain.compat import torch_internals
 from disttrain.runtime import comm, rng
 from disttrain.runtime.checks import Checks
 from disttrain.supervised import Trainer
@@ -32,17 +33,16 @@ def _checking_linearity(checks: Checks, parameters: Mapping[str, Tensor]) -> Ite
     def watched(name: str, hook: Hook, gradient: Tensor | None) -> Tensor | None:
         if gradient is None:
             return hook(gradient)  # type: ignore[arg-type]
-        version = gradient._version
+        version = torch_internals.version_of(gradient)
         result = hook(gradient)
-        edits = (result is not None and result is not gradient) or gradient._version != version
+        edits = (result is not None and result is not gradient) or torch_internals.version_of(gradient) != version
         if edits and not gradient.is_sparse and not _is_linear(hook, gradient):
             nonlinear.add(name)
         return result
 
     with ExitStack() as undo:
         for name, parameter in parameters.items():
-            # Private: the table that Tensor.register_hook fills, and above, the count of in-place writes.
-            hooks = parameter._backward_hooks or {}
+            hooks = torch_internals.gradient_hooks(parameter) or {}
             for key, hook in list(hooks.items()):
                 if not str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("disttrain."):
                     hooks[key] = functools.partial(watched, name, hook)

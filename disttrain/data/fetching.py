@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from disttrain import nested
+from disttrain.compat import numpy_internals
 from disttrain.data.sizes import Collate, Collated, Origin
 from disttrain.runtime import rng
 
@@ -133,6 +134,6 @@ def _seeded(generators: list[Any], seed: int) -> Iterator[None]:
                 generator.seed(own)
             else:
                 undo.callback(generator.set_state, generator.get_state(legacy=False))
-                # Private: `seed` works for one kind of bit generator only, and nothing else gives the kind's class.
-                generator.set_state(np.random.RandomState(type(generator._bit_generator)(own)).get_state(legacy=False))
+                bits = numpy_internals.bit_generator_class(generator)(own)
+                generator.set_state(np.random.RandomState(bits).get_state(legacy=False))
         yield

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, get_worker_info
 
 from disttrain import nested
+from disttrain.compat import torch_internals
 from disttrain.data.batches import MicroBatch
 from disttrain.runtime import progress, rng
 
@@ -43,8 +44,7 @@ def iterate(data: Iterable[Any]) -> Iterator[Any]:
     The garbage collector would close the queues first, and torch would then wait 5 seconds for each worker.
     """
     iterator = iter(data)
-    # Private: nothing else gives the queues. Pinned by tests/data/test_prefetching.py.
-    if queues := getattr(iterator, "_index_queues", None):
+    if queues := torch_internals.index_queues(iterator):
         _queues[iterator] = queues
     return iterator
 
@@ -106,19 +106,15 @@ def prefetch_a_window(batches: Iterator[Any], first: Any, wanted: int) -> None:
 
     A window is read whole before its first pass. By themselves, workers would load two batches each and then idle.
     """
-    # Private: `prefetch_factor` is fixed before any batch has shown its size. Pinned by tests/data/test_prefetching.py.
-    iterator: Any = batches
-    if not hasattr(iterator, "_try_put_index"):
+    if (prefetching := torch_internals.prefetching_of(batches)) is None:
         return  # It has no workers, and a thread would share the global generators.
-    workers, before = iterator._num_workers, iterator._prefetch_factor
+    workers, before = prefetching
     if wanted <= workers * before:
         return
     held = [leaf for leaf in nested.leaves(first, in_objects=True) if hasattr(leaf, "nbytes")]
     size = sum(leaf.nbytes for leaf in held if not getattr(leaf, "is_sparse", False))
     fitting = min(_MOST_TENSORS_PER_WORKER // max(len(held), 1), _free_bytes() // (workers * max(size, 1)))
-    iterator._prefetch_factor = max(before, min(math.ceil(wanted / workers), fitting))
-    for _ in range(workers * (iterator._prefetch_factor - before)):
-        iterator._try_put_index()
+    torch_internals.prefetch_more(batches, max(before, min(math.ceil(wanted / workers), fitting)))
 
 
 def _free_bytes() -> int:

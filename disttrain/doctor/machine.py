@@ -9,9 +9,9 @@ from collections import Counter
 import torch
 
 import disttrain
+from disttrain.compat import torch_versions
 from disttrain.doctor.findings import Diagnosis
 from disttrain.errors import ConfigurationError
-from disttrain.runtime import torch_compat
 from disttrain.runtime.devices import has_collectives
 from disttrain.runtime.preflight import refuse_missing_gpus
 
@@ -35,9 +35,9 @@ def versions() -> Diagnosis:
     if torch.cuda.is_available() and torch.distributed.is_nccl_available():
         parts.append(f"NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
     parts += [f"Python {platform.python_version()}", f"{platform.system()} {platform.machine()}"]
-    if torch_compat.release() > torch_compat.NEWEST:
+    if torch_versions.release() > torch_versions.NEWEST:
         return Diagnosis(
-            "note", "versions", f"{', '.join(parts)}. disttrain is tested with {torch_compat.tested_releases()}"
+            "note", "versions", f"{', '.join(parts)}. disttrain is tested with {torch_versions.tested_releases()}"
         )
     return Diagnosis("ok", "versions", ", ".join(parts))
 

@@ -70,7 +70,7 @@ class Checkpoint:
         for name, found in to_save.items():
             if not hasattr(found, "state_dict") or not hasattr(found, "load_state_dict"):
                 raise ConfigurationError(f"to_save[{name!r}] needs the methods state_dict and load_state_dict.")
-        self._folder = folder_at(location("dirname", dirname))
+        self.folder = folder_at(location("dirname", dirname))
         self._settings = CheckpointSettings(
             retention=Retention(
                 None if keep_last is None else require_count("keep_last", keep_last),
@@ -89,12 +89,12 @@ class Checkpoint:
     @property
     def last_checkpoint(self) -> Location | None:
         """The newest checkpoint in the folder."""
-        return found[-1] if (found := self._folder.checkpoints()) else None
+        return found[-1] if (found := self.folder.checkpoints()) else None
 
     @property
     def best_checkpoint(self) -> Location | None:
         """The checkpoint with the highest score."""
-        return found[0] if (found := self._folder.best()) else None
+        return found[0] if (found := self.folder.best()) else None
 
     def attach(self, trainer: Engine, event: EventSpec = Events.EPOCH_COMPLETED | Events.COMPLETED) -> "Checkpoint":
         """Resume `trainer` when it starts to run, and save it at `event`, once that event's other handlers have run."""
@@ -110,7 +110,7 @@ class Checkpoint:
                 raise ConfigurationError(
                     f"A run cannot resume from {when.event.name}. Save at ITERATION_COMPLETED or EPOCH_COMPLETED."
                 )
-        manager = CheckpointManager(trainer, self._folder, self._settings)
+        manager = CheckpointManager(trainer, self.folder, self._settings)
         manager.attach(event, self)
         self._manager = manager
         return self

@@ -8,11 +8,12 @@ from pathlib import Path
 import torch
 from torch.profiler import ProfilerActivity
 
+from disttrain.compat import torch_versions
 from disttrain.engine import Engine
 from disttrain.errors import require_count
 from disttrain.events import EventEnum, Events, FilteredEvent, InnerEvents, Priority
 from disttrain.paths import local_path, require_replaceable
-from disttrain.runtime import comm, torch_compat, verifying
+from disttrain.runtime import comm, verifying
 from disttrain.supervised import Trainer
 
 _LABEL = "disttrain/"
@@ -73,7 +74,7 @@ class Profiler:
         activities = [ProfilerActivity.CPU]
         if trainer.accelerator.device.type == "cuda":
             activities.append(ProfilerActivity.CUDA)
-        self._recording.enter_context(torch_compat.silencing_profiler())
+        self._recording.enter_context(torch_versions.silencing_profiler())
         self.profile = torch.profiler.profile(**{"activities": activities, **self._options})  # type: ignore[arg-type]
         self._recording.callback(self._write, self.profile)
         self._recording.enter_context(self.profile)

@@ -134,7 +134,7 @@ class _DivergenceMonitor:
     @property
     def _manager(self) -> CheckpointManager:
         # A notebook's cell may have replaced the Checkpoint by another for the same folder.
-        path = self.settings._checkpoint._folder.path
+        path = self.settings._checkpoint.folder.path
         for manager in managers_of(self._trainer):
             if manager.folder.path == path:
                 return manager

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from disttrain.compat import torch_internals
 from disttrain.loading.history import Memory, View
 from disttrain.loading.recording import Recording
 from disttrain.models.tensors import replace_memory
@@ -72,10 +73,7 @@ class ParameterOrigin:
 
 
 class EmptyParameter(nn.Parameter):
-    """Shows whether it was edited after the block, which a meta tensor silently ignores.
-
-    Private: `_version`, torch's count of the writes to a tensor.
-    """
+    """Shows whether it was edited after the block, which a meta tensor silently ignores."""
 
     @property
     def data(self) -> Tensor:
@@ -99,7 +97,7 @@ class EmptyParameter(nn.Parameter):
 
 
 def _mark(parameter: nn.Parameter, view: View) -> None:
-    vars(parameter)[_ORIGIN] = ParameterOrigin(view, parameter._version)
+    vars(parameter)[_ORIGIN] = ParameterOrigin(view, torch_internals.version_of(parameter))
     parameter.__class__ = EmptyParameter
 
 
@@ -114,7 +112,10 @@ def origin_of_buffer(buffer: Tensor) -> View | None:
 
 
 def was_edited(parameter: Tensor) -> bool:
-    return isinstance(parameter, EmptyParameter) and parameter._version != vars(parameter)[_ORIGIN].version
+    return (
+        isinstance(parameter, EmptyParameter)
+        and torch_internals.version_of(parameter) != vars(parameter)[_ORIGIN].version
+    )
 
 
 def make_ordinary(parameter: Tensor) -> None:

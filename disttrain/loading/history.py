@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.utils._pytree import tree_leaves, tree_map_only  # Private: how torch walks an operator's arguments.
 
+from disttrain.compat.torch_internals import tree_leaves, tree_map_only
 from disttrain.runtime import rng
 
 _HOST = torch.device("cpu")

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from disttrain.backends.model_info import plain_name
+from disttrain.compat import transformers_internals
 from disttrain.models.pretrained import is_pretrained
 
 # peft keeps a layer that it adapts, or that it trains a copy of, under these attributes.
@@ -48,18 +49,12 @@ class Conversion:
 
 def translate(model: Any, keys: Collection[str], names: Mapping[str, Any]) -> tuple[dict[str, str], list[Conversion]]:
     """The model's name for each key that is only renamed, and the conversions that the others take part in."""
-    # Private: from_pretrained's tables. It has no public way to load a part of a tensor.
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
-
-    rules = get_model_conversion_mapping(model)
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    renamings, converters = transformers_internals.loading_rules(model)
     by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
     renamed, conversions, known = {}, {}, dict(names)
     # In this order, expert 10 comes after expert 9.
-    for key in sorted(keys, key=dot_natural_key):
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+    for key in sorted(keys, key=transformers_internals.loading_order):
+        name, pattern = transformers_internals.renamed(key, renamings, converters, model.base_model_prefix, known)
         if name not in names and key in names:
             name, pattern = key, None
         if pattern is None or name not in names:
@@ -72,12 +67,11 @@ def translate(model: Any, keys: Collection[str], names: Mapping[str, Any]) -> tu
 
 
 def may_be_missing(model: nn.Module, name: str) -> bool:
-    # Private, here and below: what from_pretrained does not report.
-    return any(re.search(pattern, name) for pattern in getattr(model, "_keys_to_ignore_on_load_missing", None) or ())
+    return any(re.search(pattern, name) for pattern in transformers_internals.may_be_missing(model))
 
 
 def may_be_extra(model: nn.Module, name: str) -> bool:
-    patterns = list(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+    patterns = transformers_internals.may_be_extra(model)
     if is_pretrained(model):
         # Older releases saved these buffers.
         patterns += [r"rotary_emb\.inv_freq$", r"\bposition_ids$", r"\.(attn|attention)\.(masked_)?bias$"]

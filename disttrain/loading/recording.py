@@ -3,8 +3,6 @@
 The tensors are ordinary ones on the host. Their memory is reserved but never touched, so it costs nothing. Whatever
 cannot be put off, such as `.item()`, first has its operands computed. So any constructor gives the right values,
 and at worst uses more memory.
-
-Private: dispatch modes and the schemas of operators. tests/loading/test_empty_weights.py pins them.
 """
 
 import itertools
@@ -16,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from disttrain.compat import torch_internals
+from disttrain.compat.torch_internals import TorchDispatchMode, tree_leaves, tree_map_only
 from disttrain.loading.history import Block, Draw, Memory, RecordedOp, View, replay
 
 aten = torch.ops.aten
@@ -47,18 +45,15 @@ class Recording(TorchDispatchMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        # Private: trunc_normal_ draws until all values are in range, so it must be recorded as one operation.
-        init: Any = nn.init
-        truncated = init._no_grad_trunc_normal_
-        init._no_grad_trunc_normal_ = lambda *args, **kwargs: self._draw_as_one(truncated, args, kwargs)
         settings: Any = torch.utils.deterministic
         # Under deterministic algorithms, torch.empty would write to all its memory.
         fills, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
         try:
-            with _DirectAccess(self), self:
+            # trunc_normal_ draws until all values are in range, so it must be recorded as one operation.
+            with torch_internals.wrapping_trunc_normal(self._draw_as_one), _DirectAccess(self), self:
                 yield
         finally:
-            init._no_grad_trunc_normal_, settings.fill_uninitialized_memory = truncated, fills
+            settings.fill_uninitialized_memory = fills
 
     @contextmanager
     def _paused(self) -> Iterator[None]:
@@ -216,7 +211,7 @@ class _MetaResult:
             return operands[-1][1]
 
         args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
-        if any(argument.name == "device" for argument in function._schema.arguments):
+        if any(argument.name == "device" for argument in torch_internals.arguments_of(function)):
             kwargs = kwargs | {"device": torch.device("meta")}
         try:
             result = function(*args, **kwargs)
@@ -251,6 +246,6 @@ def _covers_its_storage(tensor: Tensor) -> bool:
 
 
 def _written_by(function: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    arguments = function._schema.arguments
+    arguments = torch_internals.arguments_of(function)
     given = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
     return _tensors_in([given.get(a.name) for a in arguments if a.alias_info is not None and a.alias_info.is_write])

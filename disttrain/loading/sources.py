@@ -17,6 +17,7 @@ from disttrain.checkpoint.reading import find, open_checkpoint
 from disttrain.checkpoint.safetensors_format import SafetensorsReader
 from disttrain.checkpoint.source import TensorSource
 from disttrain.checkpoint.weights import SavedWeights
+from disttrain.compat import transformers_internals
 from disttrain.errors import CheckpointError
 from disttrain.models.pretrained import is_pretrained
 from disttrain.paths import location
@@ -109,8 +110,7 @@ def _revision_of_the_config(name: str, model: nn.Module) -> str | None:
     configs: list[Any] = [module.config for module in model.modules() if is_pretrained(module)]
     if (config := next((found for found in configs if found.name_or_path == name), None)) is None:
         return None
-    # Private: where earlier releases of Transformers 5 note it. Later ones leave only the file in the cache.
-    if commit := getattr(config, "_commit_hash", None):
+    if commit := transformers_internals.commit_of(config):
         return str(commit)
     from huggingface_hub.constants import HF_HUB_CACHE
 

@@ -39,11 +39,11 @@ class Logger:
     """Writes what its handlers measure to each of `sinks`. Create it on every rank; rank 0 alone writes."""
 
     # Whether it may be passed as another logger's `also`.
-    _is_a_tracker = False
+    is_a_tracker = False
 
     def __init__(self, sinks: Sequence[Sink], also: Logger | Sequence[Logger] = ()) -> None:
         others = [also] if isinstance(also, Logger) else also
-        if not isinstance(others, (list, tuple)) or not all(getattr(other, "_is_a_tracker", False) for other in others):
+        if not isinstance(others, (list, tuple)) or not all(getattr(other, "is_a_tracker", False) for other in others):
             raise ConfigurationError(
                 f"also takes a WandBLogger, an MLflowLogger or a list of them, but is {shown(also)}."
             )

@@ -86,7 +86,7 @@ class WandBLogger(Logger):
             logger.watch(trainer)
     """
 
-    _is_a_tracker = True
+    is_a_tracker = True
 
     def __init__(self, *, also: Logger | Sequence[Logger] = (), **kwargs: Any) -> None:
         wandb = _import_client("wandb", "WandBLogger")
@@ -112,7 +112,7 @@ class MLflowLogger(Logger):
             logger.watch(trainer)
     """
 
-    _is_a_tracker = True
+    is_a_tracker = True
 
     def __init__(
         self,

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.runtime.devices import in_widest_float
 from disttrain.wording import shown
@@ -52,8 +53,12 @@ class TargetCounter:
         if self.has_count_fn:
             return (self.adds_up,)
         weight = self._setting("weight") if self._classes else None
-        # Private: the count of in-place writes. tests/losses/test_declared_losses.py pins it.
-        return self.adds_up, self._ignore_index(), id(weight), getattr(weight, "_version", None)
+        return (
+            self.adds_up,
+            self._ignore_index(),
+            id(weight),
+            None if weight is None else torch_internals.version_of(weight),
+        )
 
     def _ignore_index(self) -> int:
         ignored = self._setting("ignore_index")

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from disttrain import graphs
+from disttrain.compat import torch_internals
 
 _VIEWS = ("View", "Split", "ToCopy", "Alias", "AsStrided", "TBackward", "Narrow", "Slice")
 _ACTIVATION = (
@@ -25,10 +26,10 @@ def stray_activation(loss: Tensor, outputs: Sequence[Tensor], samples: int, firs
     entries = {output.grad_fn for output in outputs}
     of_samples = set(graphs.nodes_behind(output for output in outputs if output.ndim))
     for node in graphs.nodes_behind([loss], entries):
-        if graphs.number_of(node) >= first_of_loss or _shows_a_weight(node):
+        if torch_internals.number_of(node) >= first_of_loss or _shows_a_weight(node):
             continue
         # What comes from the weights alone, such as a penalty, is the same in every batch.
-        if node in of_samples or any(shape[:1] == [samples] for shape in _shapes_of(node)):
+        if node in of_samples or any(shape[:1] == [samples] for shape in torch_internals.result_shapes(node)):
             return _ACTIVATION
     return None
 
@@ -38,11 +39,6 @@ def _shows_a_weight(node: Any) -> bool:
     while node.next_functions and any(kind in node.name() for kind in _VIEWS):
         node = node.next_functions[0][0]
     return not node.next_functions
-
-
-def _shapes_of(node: Any) -> list[list[int]]:
-    # Private: the shapes of an operation's results. tests/supervised/test_global_loss.py pins it.
-    return [list(result.shape) for result in node._input_metadata if not result.is_nested_tensor]
 
 
 def shared_rows(joined: Sequence[tuple[str, Sequence[Tensor]]]) -> str | None:

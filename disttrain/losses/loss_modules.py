@@ -1,6 +1,5 @@
 """Traces a loss that begins inside the model: the code of the modules that compute it, but no layer that they call."""
 
-import functools
 import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from disttrain import nested
+from disttrain.compat import torch_internals
 from disttrain.losses.tracing import Trace
 from disttrain.models.snapshot import MODULE_TABLES
 from disttrain.runtime import eager
@@ -53,9 +53,11 @@ class LossModules:
         self._wrappers = [module for module in marked if module in wrappers]
         called = dict.fromkeys(module for caller, module in calls if caller is None or caller in self.computing)
         self._layers = [module for module in called if module not in marked and _has_state(module)]
-        # Private: hooks on a module that was compiled in place would run inside its compiled code.
-        has_compiled_hooks = any(layer._compiled_call_impl is not None for layer in self._layers)
-        self.is_compiled = has_compiled_hooks or (bool(marked) and (is_compiled or any(map(_is_compiled, marked))))
+        # Hooks on a module that was compiled in place would run inside its compiled code.
+        has_compiled_hooks = any(torch_internals.compiled_call(layer) is not None for layer in self._layers)
+        self.is_compiled = has_compiled_hooks or (
+            bool(marked) and (is_compiled or any(map(torch_internals.is_compiled, marked)))
+        )
 
     @property
     def has_layers(self) -> bool:
@@ -140,11 +142,3 @@ def _members_of(value: Any) -> Any:
     if isinstance(value, dict):  # A module's attributes hold its tables of children, parameters and hooks.
         return [item for key, item in value.items() if key not in MODULE_TABLES]
     return nested.members(value) or [value]
-
-
-def _is_compiled(module: nn.Module) -> bool:
-    # Private: how torch.compile marks what it has wrapped.
-    forward = module.forward
-    while isinstance(forward, functools.partial):
-        forward = forward.func
-    return module._compiled_call_impl is not None or hasattr(forward, "_torchdynamo_orig_callable")

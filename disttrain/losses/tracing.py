@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from disttrain import nested
+from disttrain.compat import torch_internals
 from disttrain.losses.terms import with_total
 from disttrain.runtime import eager
 
@@ -133,8 +134,8 @@ class Trace(TorchFunctionMode):
             self._while_on.enter_context(eager.forced())
             super().__enter__()
             self._while_on.callback(super().__exit__, None, None, None)
-        # Private: the innermost mode. If the model has entered one of its own, ours must stay beneath it.
-        elif torch.overrides._get_current_function_mode() is self:
+        # If the model has entered a mode of its own, ours must stay beneath it.
+        elif torch_internals.innermost_function_mode() is self:
             self._while_on.close()
         self.is_on = on
 

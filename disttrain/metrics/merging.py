@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain import nested
+from disttrain.compat import torch_internals
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
 from disttrain.metrics.base import Metric
@@ -297,8 +298,8 @@ class _Fingerprint:
         for item in nested.leaves(value):
             for leaf in () if isinstance(item, self._metric_types) else nested.leaves(item, in_objects=True):
                 if isinstance(leaf, Tensor):
-                    # Private: counts the changes in place. The tensor is held, so that its id is not reused.
-                    yield id(leaf), 0 if leaf.is_inference() else leaf._version, leaf
+                    # The tensor is held, so that its id is not reused.
+                    yield id(leaf), 0 if leaf.is_inference() else torch_internals.version_of(leaf), leaf
                 elif isinstance(leaf, np.ndarray):
                     yield leaf.tobytes()
                 elif isinstance(leaf, nested.SCALARS):

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-
-# Private: the base of all BatchNorm classes, whose forward is the one that does not communicate.
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
+from disttrain.compat.torch_internals import BatchNormBase
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import backend_code, comm
 from disttrain.runtime.devices import in_widest_float
@@ -26,7 +24,7 @@ class SyncBatchNorms:
     """
 
     def __init__(self, modules: Mapping[str, nn.Module], wanted: bool) -> None:
-        kind = _BatchNorm if wanted else nn.SyncBatchNorm
+        kind = BatchNormBase if wanted else nn.SyncBatchNorm
         self.modules = {name: module for name, module in modules.items() if isinstance(module, kind)}
         self._ids = set(map(id, self.modules.values()))
         for name, module in modules.items():
@@ -90,7 +88,7 @@ class SyncBatchNorms:
 
 
 class _Unsynchronised(nn.SyncBatchNorm):
-    forward = _BatchNorm.forward
+    forward = BatchNormBase.forward
 
 
 class _SyncBatchNormMode(TorchFunctionMode):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
+from disttrain.compat import torch_internals
 from disttrain.models.tensors import copy_from_first_rank
 from disttrain.runtime import comm
 
@@ -13,12 +14,11 @@ class Buffers:
     """The persistent buffers by plain name. A module may replace one, resize it, or set it to None."""
 
     def __init__(self, modules: Iterable[tuple[str, nn.Module]]) -> None:
-        # Private: no public method lists a buffer that is None, or says which ones are persistent.
         self.slots = {
             f"{path}.{attribute}".lstrip("."): (module, attribute)
             for path, module in modules
-            for attribute in module._buffers.keys()  # noqa: SIM118 (A scripted module's table cannot be iterated.)
-            if attribute not in module._non_persistent_buffers_set
+            for attribute in torch_internals.buffer_table(module).keys()  # noqa: SIM118 (A scripted module's table cannot be iterated.)
+            if torch_internals.is_persistent(module, attribute)
         }
         self.at_first = set(self.current())
         self.adopt()
@@ -61,8 +61,11 @@ class Buffers:
         setattr(*self.slots[name], values)
 
     def _versions_of_sparse(self) -> dict[str, tuple[Tensor, int]]:
-        # Private: the count of in-place writes.
-        return {name: (buffer, buffer._version) for name, buffer in self.current().items() if is_sparse(buffer)}
+        return {
+            name: (buffer, torch_internals.version_of(buffer))
+            for name, buffer in self.current().items()
+            if is_sparse(buffer)
+        }
 
     def _layouts(self) -> dict[str, str]:
         """What must be equal on all ranks for a buffer to travel in a plain broadcast."""
@@ -70,7 +73,9 @@ class Buffers:
         for name, buffer in self.current().items():
             if is_sparse(buffer):
                 earlier, version = self._sparse_versions.get(name, (None, 0))
-                layouts[name] = "unchanged" if buffer is earlier and buffer._version == version else "sparse"
+                layouts[name] = (
+                    "unchanged" if buffer is earlier and torch_internals.version_of(buffer) == version else "sparse"
+                )
             else:
                 layouts[name] = f"{buffer.shape} {buffer.dtype}"
         return layouts

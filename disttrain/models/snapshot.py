@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset
 
 from disttrain import nested
+from disttrain.compat import torch_internals
+from disttrain.compat.torch_internals import power_iteration_vectors
 from disttrain.models.running_statistics import keeps_statistics
-from disttrain.models.stateful_layers import power_iteration_vectors
 
 MODULE_TABLES = frozenset(vars(nn.Module()))
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -85,13 +86,19 @@ class _Search:
             if len(value) <= _MOST_ITEMS:
                 yield from ((name, item) for item in list(value.values() if isinstance(value, dict) else value))
         elif isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
-            # Private: a module's tables. FSDP1 puts views of its parameters among the attributes while it runs.
-            ignored = MODULE_TABLES | value._parameters.keys()
+            # FSDP1 puts views of its parameters among the attributes while it runs.
+            ignored = MODULE_TABLES | torch_internals.parameter_table(value).keys()
             counts = not (keeps_statistics(value) or power_iteration_vectors(value))
-            self.found += [Holder(vars(value), name, ignored=ignored), Holder(value._buffers, name, is_buffer=counts)]
+            self.found += [
+                Holder(vars(value), name, ignored=ignored),
+                Holder(torch_internals.buffer_table(value), name, is_buffer=counts),
+            ]
             # A flag may record that a first call has added hooks, as in Transformers.
-            self.found += [Holder(value._forward_pre_hooks, name), Holder(value._forward_hooks, name)]
-            for key, buffer in value._buffers.items():
+            self.found += [
+                Holder(torch_internals.forward_pre_hooks(value), name),
+                Holder(torch_internals.forward_hooks(value), name),
+            ]
+            for key, buffer in torch_internals.buffer_table(value).items():
                 before = len(self.found)
                 self.visit(buffer, f"{name}.{key}", 0)
                 self.found[before:] = [holder._replace(is_buffer=counts) for holder in self.found[before:]]
@@ -147,8 +154,7 @@ class Snapshot:
 
 
 def _version_of(tensor: Tensor) -> int:
-    # Private: the count of in-place writes. BatchNorm's kernel and writes to `.data` go past it.
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else torch_internals.version_of(tensor)
 
 
 def _entries(holder: Holder) -> dict[Any, Any]:

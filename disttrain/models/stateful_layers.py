@@ -4,14 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-
-def power_iteration_vectors(module: nn.Module) -> list[str]:
-    """The names of the buffers that `spectral_norm` keeps on this module, in its older or its newer form."""
-    # Private: the parametrization's class and buffers, and the table in which the older form is a hook.
-    if type(module).__name__ == "_SpectralNorm":
-        return [name for name in ("_u", "_v") if hasattr(module, name)]
-    hooks = [hook for hook in module._forward_pre_hooks.values() if type(hook).__name__ == "SpectralNorm"]
-    return [f"{hook.name}_{vector}" for hook in hooks for vector in "uv"]  # type: ignore[attr-defined]
+from disttrain.compat.torch_internals import power_iteration_vectors
 
 
 class PowerIteration:

@@ -5,6 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 
+from disttrain.compat import torch_internals
 from disttrain.runtime import comm
 
 _ABSENT, _DENSE, _SPARSE = range(3)
@@ -12,13 +13,7 @@ _ABSENT, _DENSE, _SPARSE = range(3)
 
 def replace_memory(parameter: nn.Parameter, memory: Tensor) -> None:
     """Give a parameter other memory. Unlike `Module.to_empty`, this keeps ties, hooks and optimizers' references."""
-    # Private: a tensor's hooks, and the core of torch.utils.swap_tensors. That function itself refuses a tensor
-    # with a weak reference, as nn.LSTM keeps, and also swaps the attributes.
-    hooks = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
-    torch._C._swap_tensor_impl(parameter, nn.Parameter(memory, parameter.requires_grad))
-    for name, found in zip(("_backward_hooks", "_post_accumulate_grad_hooks"), hooks, strict=True):
-        if found:
-            setattr(parameter, name, found)
+    torch_internals.swap_memory(parameter, nn.Parameter(memory, parameter.requires_grad))
 
 
 def reserve(parameter: nn.Parameter, device: torch.device, dtype: torch.dtype | None = None) -> None:

@@ -20,6 +20,7 @@ from disttrain import nested
 from disttrain.checkpoint import serialization
 from disttrain.checkpoint.reading import Stored
 from disttrain.checkpoint.serialization import differences
+from disttrain.compat import torch_internals
 from disttrain.engine import Engine
 from disttrain.errors import CheckpointError
 from disttrain.optim import timing
@@ -60,8 +61,7 @@ class _Schedulers:
 
 def _find(engine: Engine, optimizers: Sequence[Optimizer], known: Sequence[Any]) -> list[Any]:
     found = [value for value in _reachable(engine, known) if _is_scheduler_of(value, optimizers)]
-    # Private: a SequentialLR's members, whose state its own holds. tests/checkpoint/test_long_runs.py pins it.
-    inner = [member for value in [*found, *known] for member in getattr(value, "_schedulers", ())]
+    inner = [member for value in [*found, *known] for member in torch_internals.members_of(value)]
     return [value for value in found if not any(value is other for other in inner)]
 
 

@@ -18,16 +18,15 @@ from torch.optim import Optimizer
 from disttrain.checkpoint.part import Contents, Part, numbered, require_serializable
 from disttrain.checkpoint.reading import Stored
 from disttrain.checkpoint.serialization import Difference, differences
+from disttrain.compat import torch_internals, torch_versions
 from disttrain.engine import State
 from disttrain.errors import CheckpointError, ConfigurationError
 from disttrain.optim import timing
 from disttrain.optim.timing import EPOCH, SCORE, Timed
-from disttrain.runtime import comm, torch_compat, verifying
+from disttrain.runtime import comm, verifying
 from disttrain.runtime.checks import Checks
 
 _ABSENT = object()
-# Private: where torch's schedulers keep their latest rates. tests/optim/test_schedules.py pins it.
-_LAST_RATES = "_last_lr"
 _AS_A_FUNCTION = "lr_scheduler=lambda optimizer, total_updates: ..."
 # What a plateau's scheduler was built with. The rest of its state follows the scores, which cannot be replayed.
 _PLATEAU_SETTINGS = ("factor", "patience", "cooldown", "mode", "threshold", "threshold_mode", "min_lrs", "eps")
@@ -135,7 +134,7 @@ class Schedule(Part):
     def before_update(self, state: State) -> None:
         """Follow a new total. That happens only here, so that a resumed run changes when the unbroken one does."""
         # At each update, since a handler may build a scheduler at any time.
-        torch_compat.refuse_shared_rates(self._optimizer)
+        torch_versions.refuse_shared_rates(self._optimizer)
         if self._scheduler is None:
             return
         if self._total is None:
@@ -334,7 +333,7 @@ class Schedule(Part):
         with suppress(ValueError):  # OneCycleLR refuses to step past its end.
             self._advance(steps)
         now = self._snapshot()
-        if found := [d for d in differences(saved["state"], now.state) if _LAST_RATES not in d.path]:
+        if found := [d for d in differences(saved["state"], now.state) if torch_internals.LAST_RATES not in d.path]:
             saved["state"] = copy.deepcopy(now.state)
             saved["first"] = [float(first["lr"]) for first in self._unscheduled.settings]
             for old, new, group in zip(before.groups, now.groups, groups, strict=False):
@@ -348,9 +347,9 @@ class Schedule(Part):
         with suppress(ValueError):  # OneCycleLR refuses to step past its end.
             self._advance(steps)
         found = list(differences(stored, self._snapshot().state))
-        if arguments := [difference for difference in found if _LAST_RATES not in difference.path]:
+        if arguments := [difference for difference in found if torch_internals.LAST_RATES not in difference.path]:
             return arguments
-        rates = [d._replace(path="the learning rate") for d in found if d.path.startswith(_LAST_RATES)]
+        rates = [d._replace(path="the learning rate") for d in found if d.path.startswith(torch_internals.LAST_RATES)]
         return [] if not rates or self._keeps_edits() else rates[:1]
 
     def _keeps_edits(self) -> bool:

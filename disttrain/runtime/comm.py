@@ -31,8 +31,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from disttrain import nested
+from disttrain.compat import torch_versions
 from disttrain.errors import DisttrainError, DisttrainWarning, RankMismatchError
-from disttrain.runtime import backend_code, messages, progress, torch_compat
+from disttrain.runtime import backend_code, messages, progress
 from disttrain.wording import masked
 
 T = TypeVar("T")
@@ -239,7 +240,7 @@ def gather_objects(purpose: str, value: T) -> list[T]:
         return [pickle.loads(data)] * world.size
     padded = torch.frombuffer(bytearray(data.ljust(int(longest))), dtype=torch.uint8)
     gathered = np.empty((world.size, len(padded)), np.uint8)
-    torch_compat.all_gather_single(torch.from_numpy(gathered.reshape(-1)), padded, world.group)
+    torch_versions.all_gather_single(torch.from_numpy(gathered.reshape(-1)), padded, world.group)
     return [pickle.loads(row.data) for row in gathered]
 
 
@@ -284,7 +285,7 @@ def gather_nested(purpose: str, value: Any, device: torch.device) -> list[Any]:
     received = torch.empty((world.size, longest), dtype=torch.uint8, device=device)
     if longest:
         own = torch.cat([*pieces, received.new_zeros(longest - everyone[world.rank][1])])
-        torch_compat.all_gather_single(received.view(-1), own)
+        torch_versions.all_gather_single(received.view(-1), own)
     rows = zip(everyone, received, strict=True)
     return [value if rank == world.rank else _unpack(found, row) for rank, ((found, _), row) in enumerate(rows)]
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -66,20 +65,3 @@ class HostOperands:
             yield
         if MovingOperands.moves == before:
             self._needs_no_help = function
-
-
-@contextmanager
-def packing_by_device_lengths(device: torch.device) -> Iterator[None]:
-    """Let `pack_padded_sequence` take lengths that came to the device with their batch."""
-    # Private: the table in which the public function looks up its kernel. A function mode would see the call too,
-    # but would slow every operation of the model, and turn off the fast path of torch's Transformer.
-    table: Any = torch._VF
-    if device.type == "cpu" or "_pack_padded_sequence" in vars(table):
-        yield
-        return
-    pack = table._pack_padded_sequence
-    table._pack_padded_sequence = lambda steps, lengths, batch_first: pack(steps, lengths.cpu(), batch_first)
-    try:
-        yield
-    finally:
-        del table._pack_padded_sequence

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d
 
+from disttrain.compat import torch_internals
 from disttrain.runtime import comm
 
 # What NCCL and DeepSpeed take when nobody says. It is too short for our ranks to wait for a large save.
@@ -66,22 +66,15 @@ def is_started() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def default_store() -> Any:
-    # Private: torch has no public way to the store of the default group. Pinned by tests/engine/test_stopping.py.
-    return distributed_c10d._get_default_store()
-
-
 def collectives_entered() -> int:
     """By this rank, in the groups of the backend and of the script. Any thread may ask."""
     if not is_started():
         return 0
     total = 0
-    # Private: torch shows neither its groups nor their counts. Pinned by tests/runtime/test_stalls.py.
-    groups: list[Any] = list(distributed_c10d._world.pg_map)
-    for group in groups:
+    for group in torch_internals.process_groups():
         with suppress(RuntimeError):  # Not every kind of group counts.
             if group.group_desc != comm.GROUP_NAME:
-                total += group._get_sequence_number_for_group()
+                total += torch_internals.collectives_entered(group)
     return total
 
 
@@ -95,7 +88,11 @@ def open_channel(name: str, timeout: timedelta | None = None) -> StoreChannel | 
     """Connect to a store that all ranks reach. None if there are no others, or only the group's start finds them."""
     if is_started():
         has_peers = dist.get_world_size() > 1 and dist.get_backend() != "fake"
-        return StoreChannel(default_store(), name, dist.get_rank(), dist.get_world_size()) if has_peers else None
+        return (
+            StoreChannel(torch_internals.default_store(), name, dist.get_rank(), dist.get_world_size())
+            if has_peers
+            else None
+        )
     if {"RANK", "MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys() and int(os.environ.get("WORLD_SIZE", "1")) > 1:
         store, rank, size = _launcher_store(timeout or comm.TIMEOUT)
         return StoreChannel(store, name, rank, size)
@@ -132,9 +129,6 @@ def chosen_timeout(starter_has_short_default: bool) -> timedelta | None:
     """
     if not is_started() or dist.get_backend() == "fake":
         return None
-    # Private: torch has no public way to read a group's time-out. Pinned by tests/runtime/test_timeouts.py.
-    group: Any = dist.group.WORLD
-    options = getattr(group._get_backend(group._device_types[0]), "options", None)
-    timeout: timedelta | None = getattr(options, "_timeout", None)
+    timeout = torch_internals.timeout_of(dist.group.WORLD)
     has_short_default = starter_has_short_default or dist.get_backend() == "nccl"
     return None if has_short_default and timeout == _UNASKED_TIMEOUT else timeout

@@ -9,8 +9,9 @@ import traceback
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from disttrain.compat import torch_versions
 from disttrain.errors import ConfigurationError
-from disttrain.runtime import comm, process_group, progress, torch_compat
+from disttrain.runtime import comm, process_group, progress
 
 STALL_VARIABLE, TIMEOUT_VARIABLE = "DISTTRAIN_STALL_SECONDS", "DISTTRAIN_TIMEOUT_SECONDS"
 # Longer than most compilations, and shorter than the 10 minutes after which NCCL may end the job without a culprit.
@@ -46,7 +47,7 @@ class Limits:
         stall, timeout = _seconds_in(STALL_VARIABLE), _seconds_in(TIMEOUT_VARIABLE)
         end = timeout or max(comm.world.timeout.total_seconds() - _LEAD_SECONDS, 60.0)
         # Whoever gives the ranks longer to stop expects them to use that time.
-        after_a_signal = stall or max(_AFTER_A_SIGNAL_SECONDS, torch_compat.shutdown_seconds() - _LEAD_SECONDS)
+        after_a_signal = stall or max(_AFTER_A_SIGNAL_SECONDS, torch_versions.shutdown_seconds() - _LEAD_SECONDS)
         return cls(stall or min(_STALL_SECONDS, end / 2), end, after_a_signal, timeout is not None)
 
 

@@ -5,18 +5,14 @@ import inspect
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
 
-# Private: torch documents dispatch modes, but has no public path to their base class.
-from torch.utils._python_dispatch import TorchDispatchMode
-
+from disttrain.compat.torch_internals import TorchDispatchMode, wrapping_collectives
 from disttrain.runtime import backend_code, comm
 
-# The methods of a process group in which torch.distributed's functions end. Two of them are private.
-_METHODS = ("allgather", "allreduce", "alltoall", "broadcast", "gather", "reduce", "scatter", "all_", "_all", "_reduce")
 # The packages that lie between the script's function and the process group.
 _LIBRARIES = ("torch", "accelerate", "disttrain", "contextlib", "typing_extensions", "warnings")
 
@@ -27,10 +23,7 @@ class CollectiveRefused(Exception):
 
 @contextmanager
 def noting_collectives(note: Callable[[str], None]) -> Iterator[None]:
-    """Call `note` with the name of each function in this thread that communicates, other than the backend's.
-
-    A dispatch mode would see them too, but would keep a compiled model from running its compiled code.
-    """
+    """Call `note` with the name of each function in this thread that communicates, other than the backend's."""
     thread = threading.get_ident()
 
     def spy(method: Any) -> Any:
@@ -43,11 +36,7 @@ def noting_collectives(note: Callable[[str], None]) -> Iterator[None]:
 
         return call
 
-    with ExitStack() as undo:
-        for name, method in list(vars(dist.ProcessGroup).items()):
-            if name.startswith(_METHODS):
-                undo.callback(setattr, dist.ProcessGroup, name, method)
-                setattr(dist.ProcessGroup, name, spy(getattr(dist.ProcessGroup, name)))
+    with wrapping_collectives(spy):
         yield
 
 

@@ -20,8 +20,9 @@ from typing import Any
 
 import psutil
 
+from disttrain.compat import torch_internals
 from disttrain.events import InnerEvents
-from disttrain.runtime import comm, messages, process_group, processes, progress, stalls
+from disttrain.runtime import comm, messages, processes, progress, stalls
 from disttrain.runtime.process_group import StoreChannel
 from disttrain.runtime.stalls import Limits, StallVerdict, Status
 
@@ -205,7 +206,7 @@ def start() -> _Watchdog:
     _watchdog = _watchdog or _Watchdog()
     _watchdog.limits = Limits.read()
     if comm.world.size > 1 and _watchdog.link is None:
-        _watchdog.connect(process_group.default_store())
+        _watchdog.connect(torch_internals.default_store())
     return _watchdog
 
 

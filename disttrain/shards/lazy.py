@@ -2,9 +2,6 @@
 
 No hook is involved, so any method of the model may run, and the ranks need not run the same ones: a rank that is
 elsewhere joins the all-gather at its next collective.
-
-Private: wrapper subclasses, switching off dispatch modes, and a tensor's count of writes.
-tests/supervised/test_frozen.py pins them.
 """
 
 import itertools
@@ -15,11 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from disttrain.compat import torch_internals, torch_versions
+from disttrain.compat.torch_internals import outside_dispatch_modes, tree_leaves, tree_map_only
 from disttrain.errors import ConfigurationError
-from disttrain.runtime import backend_code, comm, torch_compat
+from disttrain.runtime import backend_code, comm
 from disttrain.shards.spec import Shard, ShardSpec, copy_part
 
 # A unit is a module of at most this share of the model, or one weight.
@@ -55,12 +52,12 @@ class _Unit:
 
     @backend_code.marked
     def _gather(self) -> Tensor:
-        with _disable_current_modes(), torch.inference_mode(False), torch.no_grad():
+        with outside_dispatch_modes(), torch.inference_mode(False), torch.no_grad():
             if self._sources is not None:
                 shards = [self._sources[name] for name in self.metas]
                 return gather_flat(shards, self._lengths, self._part.dtype, self._part.device)
             whole = self._part.new_empty(len(self._part) * comm.world.size)
-            torch_compat.all_gather_single(whole.view(torch.uint8), self._part.view(torch.uint8))
+            torch_versions.all_gather_single(whole.view(torch.uint8), self._part.view(torch.uint8))
             return whole
 
 
@@ -114,9 +111,9 @@ class LazyWeights:
         unit = self._units[name]
         if unit not in self._gathered:
             self.free(keep=_UNITS_KEPT - 1)
-            with _disable_current_modes():
+            with outside_dispatch_modes():
                 flat = unit.service.request()
-            self._gathered[unit] = flat, flat._version
+            self._gathered[unit] = flat, torch_internals.version_of(flat)
         flat, _ = self._gathered[unit] = self._gathered.pop(unit)
         meta = unit.metas[name]
         return flat.narrow(0, unit.offsets[name], meta.numel()).view(meta.shape)
@@ -126,7 +123,7 @@ class LazyWeights:
         while len(self._gathered) > keep:
             unit = next(iter(self._gathered))
             flat, version = self._gathered.pop(unit)
-            if flat._version != version:
+            if torch_internals.version_of(flat) != version:
                 raise _edit_of(next(iter(unit.metas)))
 
 
@@ -157,7 +154,7 @@ class StandIn(Tensor):
     _name: str
 
     def __new__(cls, weights: LazyWeights, name: str, meta: Tensor) -> "StandIn":
-        made: StandIn = Tensor._make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, device=weights.device)
+        made: StandIn = torch_internals.make_wrapper_subclass(cls, meta.shape, dtype=meta.dtype, device=weights.device)
         made._weights, made._name = weights, name
         return made
 
@@ -170,7 +167,7 @@ class StandIn(Tensor):
         if attribute == "data":
             raise _edit_of(args[0]._name)
         if name in _DESCRIPTIONS or (name == "__get__" and attribute not in _TRANSPOSES):
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_internals.without_subclasses():
                 return function(*args, **kwargs or {})
         return _on_whole_weights(function, args, kwargs or {})
 
@@ -193,10 +190,10 @@ class StandIn(Tensor):
 def _on_whole_weights(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     stand_ins = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn)]
     wholes = {id(stand_in): stand_in._weights.whole(stand_in._name) for stand_in in stand_ins}
-    versions = [whole._version for whole in wholes.values()]
+    versions = [torch_internals.version_of(whole) for whole in wholes.values()]
     args, kwargs = tree_map_only(StandIn, lambda stand_in: wholes[id(stand_in)], (args, kwargs))
     result = function(*args, **kwargs)
-    if versions != [whole._version for whole in wholes.values()]:
+    if versions != [torch_internals.version_of(whole) for whole in wholes.values()]:
         for stand_in in stand_ins:
             stand_in._weights._gathered.clear()
         raise _edit_of(stand_ins[0]._name)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import comm
 from disttrain.runtime.devices import in_widest_float, read_together
@@ -35,7 +36,7 @@ def clip_factor(norm: float, limit: float) -> float:
 
 def fused_multiply_(tensors: list[Tensor], factor: float) -> None:
     if tensors:
-        torch._foreach_mul_(tensors, factor)  # Private: as in `_fused_norms`.
+        torch_internals.foreach_multiply_(tensors, factor)
 
 
 def stored_values(data: Tensor) -> Tensor:
@@ -114,8 +115,7 @@ def _fused_norms(parts: list[Tensor], p: float) -> list[Tensor]:
     if len({(part.dtype, part.device) for part in parts}) != 1:
         return [norm for part in parts for norm in _fused_norms([part], p)]
     dtype = torch.float32 if parts[0].dtype in (torch.float16, torch.bfloat16) else None
-    # Private: torch's multi-tensor kernels, which launch once for a whole list, have no public names.
-    return list(torch._foreach_norm(parts, p, dtype=dtype))
+    return list(torch_internals.foreach_norm(parts, p, dtype=dtype))
 
 
 def _scaled_norm(part: Tensor, p: float) -> Tensor:

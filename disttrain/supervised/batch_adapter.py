@@ -10,7 +10,7 @@ import torch
 
 from disttrain import nested
 from disttrain.backends import Runner
-from disttrain.backends.model_info import uncompiled
+from disttrain.compat.torch_internals import uncompiled
 from disttrain.data import MicroBatch
 from disttrain.data.batches import Keywords, call_model, input_and_target, require_accepted
 from disttrain.data.sizes import Origin, Sizer, is_empty, origin_of

@@ -7,13 +7,13 @@ import torch
 from torch import nn
 
 from disttrain import backends
+from disttrain.compat.torch_internals import packing_by_device_lengths
 from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.engine import Engine, Loop, Step
 from disttrain.events import Events
 from disttrain.losses.planning import Plan, Planner, Stage
 from disttrain.losses.tracing import Trace
 from disttrain.runtime.checks import Checks
-from disttrain.runtime.placement import packing_by_device_lengths
 from disttrain.supervised.batch_adapter import BatchAdapter
 from disttrain.supervised.dry_run import with_copies
 from disttrain.supervised.examiner import Examiner, shared

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from disttrain import graphs, nested
+from disttrain.compat import torch_internals
 from disttrain.data import MicroBatch, Window
 from disttrain.engine import Loop
 from disttrain.events import Events
@@ -138,7 +139,7 @@ class JoinedLoss(MeanLoss):
         if not own:
             # A filler's passes must reach the parameters that real ones reach, which only a graph can tell.
             others[0] = others[0]._replace(y_pred=nested.map_all_tensors(_as_leaf, others[0].y_pred))
-        first_of_loss = graphs.next_operation_number()
+        first_of_loss = torch_internals.next_operation_number()
         terms = self._loss_of(sorted(own + others, key=lambda batch: batch.position), micro)
         loss = terms[TOTAL]
         if self._looks and own and not self._problem:

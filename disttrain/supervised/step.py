@@ -14,6 +14,7 @@ from disttrain.checkpoint.loss_state import LossPart, LossStatePart
 from disttrain.checkpoint.model_state import ModelPart
 from disttrain.checkpoint.optimizer_state import optimizer_parts
 from disttrain.checkpoint.part import Part
+from disttrain.compat.torch_internals import packing_by_device_lengths
 from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.iterator import GlobalBatch
 from disttrain.data.prefetch import prefetched
@@ -24,7 +25,6 @@ from disttrain.metrics.settings import settings_of
 from disttrain.optim.schedules import Schedules
 from disttrain.runtime import progress, rng
 from disttrain.runtime.checks import Checks
-from disttrain.runtime.placement import packing_by_device_lengths
 from disttrain.shards.norms import clip_factor
 from disttrain.supervised import batching, memory_advice
 from disttrain.supervised.objective import Objective

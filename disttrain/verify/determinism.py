@@ -16,11 +16,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-# Private: the only way to see operations in a backward pass too, where checkpointing draws again.
-from torch.utils._python_dispatch import TorchDispatchMode
-
 from disttrain import nested
 from disttrain.backends.precision import LOW_PRECISION
+from disttrain.compat.torch_internals import TorchDispatchMode
 from disttrain.events import Events, Priority
 from disttrain.runtime import eager, rng
 from disttrain.supervised.trainer import Trainer

@@ -27,8 +27,8 @@ from tests.support import (
     record,
     sgd,
     stops,
-    told,
     update_error,
+    warns,
     weights_of,
 )
 
@@ -469,6 +469,6 @@ def test_a_handler_s_use_of_dot_grad_is_exact_or_stops(ranks, edit):
     trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss(), global_batch_size=8)
     trainer.add_event_handler(Events.GRADIENTS_COMPUTED, lambda: change(model))
     must_stop = edit == "clipped" and ranks.layout == FSDP1
-    with stops("flat piece of the gradient of head.weight") if must_stop else told():
+    with stops("flat piece of the gradient of head.weight") if must_stop else warns():
         trainer.run(loader_of(x, y))
     assert must_stop or update_error(Net().state_dict(), weights_of(trainer), plain.state_dict()) < 1e-5

@@ -31,7 +31,7 @@ from tests.features import EPOCHS, ArcFace, Feature, WideMuon, in_plain_torch, m
 from tests.layouts import BF16, CPU, DDP, FSDP, FSDP1, FSDP_DEVICES, HSDP, MAIN, THREE_RANKS, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.resuming import Tied, assert_same_tensors
-from tests.support import Block, Net, loader_of, ragged_data, sgd, stops, told, update_error, weights_of
+from tests.support import Block, Net, loader_of, ragged_data, sgd, stops, update_error, warns, weights_of
 from tests.third_party import timm
 
 pytestmark = pytest.mark.per_backend
@@ -195,7 +195,7 @@ def test_whole_tensors_in_small_buckets_with_tied_frozen_and_unused_weights(rank
         return all_to_all(received, sent, *splits)
 
     with (
-        told(),
+        warns(),
         patch.object(sharded_optimizers, "BUCKET_ELEMENTS", 50),
         patch("torch.distributed.all_to_all_single", noting),
     ):
@@ -243,7 +243,7 @@ def test_an_optimizer_that_chooses_its_own_rate(ranks):
     expected, feature = in_plain_torch(OwnRate), OwnRate()
     trainer = feature.trainer()
     ProgressBar().attach(trainer)
-    with told(), TensorboardLogger(ranks.tmp) as logger:
+    with warns(), TensorboardLogger(ranks.tmp) as logger:
         logger.watch(trainer, scalars_every=1)
         trainer.run(feature.loader(), max_epochs=EPOCHS)
     assert update_error(expected.start, weights_of(trainer), expected.weights) < 1e-5
@@ -263,7 +263,7 @@ def test_an_optimizer_that_couples_tensors_is_exact_or_refused(ranks, make):
 
 @on_ranks(SHARDED, how=["attribute", "state", "id", "set", "size", "assignment"])
 def test_an_optimizer_that_knows_single_parameters(ranks, how):
-    with told():
+    with warns():
         check_against_reference(Net(), make_optimizer=lambda model: Personal(model, how))
 
 
@@ -366,7 +366,7 @@ def test_a_schedule_free_optimizer_beside_another(ranks):
             optimizer.step()
     optimizers[0].eval()
     model, optimizers = build()
-    with told():
+    with warns():
         trainer = create_supervised_trainer(model, optimizers, LOSS, global_batch_size=12)
         optimizers[0].train()
         trainer.run(loader_of(x, y))
@@ -501,7 +501,7 @@ class WithScalars(Net):
 @on_ranks([FSDP, FSDP1, HSDP, *THREE_RANKS[1:3], *FSDP_DEVICES], sync_each_batch=[False, True])
 def test_parameters_without_a_dimension_under_fsdp(ranks, sync_each_batch):
     make_optimizer = functools.partial(sgd, momentum=0.5, weight_decay=0.1)
-    with told():
+    with warns():
         trainer = check_against_reference(
             WithScalars(), make_optimizer=make_optimizer, max_grad_norm=0.3, extra={"sync_each_batch": sync_each_batch}
         )

@@ -10,7 +10,8 @@ from torch import nn
 
 from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
 from disttrain.backends import torch_compat
-from disttrain.backends.model_info import plain_name, uncompiled
+from disttrain.backends.model_info import plain_name
+from disttrain.compat.torch_internals import uncompiled
 from disttrain.events import InnerEvents
 from disttrain.runtime.user_collectives import CollectiveRefused, noting_collectives, refusing_collectives
 from disttrain.shards import whole_shard

@@ -28,7 +28,7 @@ from tests.forking import Forked, wait_for
 from tests.layouts import CPU, FSDP, MAIN, ZERO2
 from tests.ranks import on_ranks
 from tests.resuming import names_in
-from tests.support import Toy, record, sgd, told, toy_batches, toy_trainer
+from tests.support import Toy, record, sgd, toy_batches, toy_trainer, warns
 
 
 def save_in_three_folders(folder, order, background, kill_before=None):
@@ -128,7 +128,7 @@ def test_a_changed_rate_stops_and_either_side_can_win(ranks, schedule):
     rates_of(ranks.tmp, 0.1, schedule, 3)
     with pytest.raises(CheckpointError, match=r"0\.1 .*0\.001.*prefer_script=True.*prefer_script=False"):
         rates_of(ranks.tmp, 0.001, schedule, 4)
-    with told():
+    with warns():
         assert rates_of(ranks.tmp, 0.001, schedule, 4, prefer_script=False)[0] == pytest.approx([0.1 * decay[3]])
         assert rates_of(ranks.tmp, 0.001, schedule, 6, prefer_script=True)[0] == pytest.approx([0.001 * decay[4]] * 2)
         rates, weight = rates_of(ranks.tmp, 0.001, schedule, 8)
@@ -188,7 +188,7 @@ def test_a_scheduler_that_a_handler_steps_goes_on_after_a_resume(ranks, attach):
         trainer.run(toy_batches(*[[1]] * ranks.size), max_epochs=epochs)
         return rates
 
-    with told():
+    with warns():
         expected = run(ranks.tmp / "unbroken", 8)
         assert run(ranks.tmp / "broken", 2) + run(ranks.tmp / "broken", 8) == expected
     assert expected[-1] != expected[0]
@@ -198,7 +198,7 @@ def test_a_scheduler_that_a_resume_cannot_serve(tmp_path):
     trainer = toy_trainer()
     Checkpoint(tmp_path / "a").attach(trainer)
     trainer.add_event_handler(Events.STARTED, lambda: in_a_closure(trainer, trainer.optimizer))
-    with told("StepLR was built after the run had started, so no checkpoint holds it"):
+    with warns("StepLR was built after the run had started, so no checkpoint holds it"):
         trainer.run(toy_batches([1], [1]))
     trainer = toy_trainer()
     Checkpoint(tmp_path / "a").attach(trainer)

@@ -10,8 +10,8 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, IterableDataset
 
 from disttrain import Engine, Events, create_supervised_trainer, sharded
+from disttrain.compat import torch_versions
 from disttrain.handlers import Checkpoint, TensorboardLogger
-from disttrain.runtime import torch_compat
 from tests.layouts import (
     BF16,
     CPU,
@@ -146,7 +146,7 @@ def test_other_optimizers_resume(ranks, name):
 
 
 # torch 2.9's SequentialLR cannot take a tensor, and tests/test_other_stacks.py expects our error there.
-RATE = torch.tensor if torch_compat.release() > (2, 9) else float
+RATE = torch.tensor if torch_versions.release() > (2, 9) else float
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from tests.layouts import DEVICES, EVERY, MAIN_DEVICES
 from tests.ranks import on_ranks
 from tests.resuming import Run, adamw
 from tests.stoppable import outcome_in, train
-from tests.support import distance, loader_of, record, reference_run, told, update_error, weights_of, windows_of
+from tests.support import distance, loader_of, record, reference_run, update_error, warns, weights_of, windows_of
 
 pytestmark = pytest.mark.per_backend
 
@@ -163,7 +163,7 @@ def test_every_layout_resumes_the_version_2_fixture(ranks):
         history.append(
             {n: p.detach().clone() for n, p in (*model.named_parameters(), *loss.named_parameters("loss_fn"))}
         )
-    with told():
+    with warns():
         trainer = train_with_two_optimizers(ranks.tmp, resume=FIXTURE_2)
     assert update_error(history[3], weights_of(trainer), history[-1]) < 1e-4
 

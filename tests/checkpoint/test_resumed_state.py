@@ -24,8 +24,8 @@ from tests.support import (
     reference_run,
     sgd,
     stops,
-    told,
     update_error,
+    warns,
     weights_of,
     windows_of,
 )
@@ -90,7 +90,7 @@ def check_another_metric(folder, pair, released=False):
     if pair == "source":  # A running average stands for no whole epoch.
         assert measure(folder / "other", second()) == pytest.approx(measure(None, second(), slice(24, None)))
     else:
-        with told("'score' has missed a part of this epoch"):
+        with warns("'score' has missed a part of this epoch"):
             assert measure(folder / "other", second()) == {}
     with warnings.catch_warnings(action="error", category=DisttrainWarning):
         assert measure(folder / "same", first()) == pytest.approx(measure(None, first()))
@@ -125,7 +125,7 @@ def test_an_ignite_metric_resumes_within_an_epoch(tmp_path):
         return as_metric(ignite.metrics.Accuracy(lambda output: (output[0], output[1].clamp(min=0))))
 
     measure(tmp_path, accuracy(), max_iters=2)
-    with told():
+    with warns():
         assert measure(tmp_path, accuracy()) == measure(None, accuracy())
 
 
@@ -286,7 +286,7 @@ def test_a_resume_with_another_rate_or_decay_stops_and_a_handler_s_change_does_n
         model = Net()
         return resumed(ranks.tmp, model, sgd(model, lr, weight_decay=weight_decay), max_iters).state.learning_rates
 
-    with told():
+    with warns():
         assert [run(1), run(2), run(3)] == [[0.5], [0.25], [0.25]]
     with pytest.raises(CheckpointError, match=r"lr=0.5 in place of 0.1, weight_decay=0.0 in place of 0.01"):
         run(4, lr=0.1, weight_decay=0.01)
@@ -306,5 +306,5 @@ def test_zero_stops_since_adam_s_step_count_is_shared(ranks, when):
     if when == "at_a_resume":
         with warnings.catch_warnings(action="ignore"):
             run(2, with_the_gate=False)
-    with stops("gate.bias has had fewer steps") if ranks.layout.is_zero else told():
+    with stops("gate.bias has had fewer steps") if ranks.layout.is_zero else warns():
         run(3, with_the_gate=True)

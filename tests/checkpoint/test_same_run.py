@@ -19,7 +19,7 @@ from disttrain.metrics import Accuracy, Metric, as_metric
 from tests.layouts import CPU, DDP, MAIN
 from tests.ranks import on_ranks
 from tests.resuming import assert_same_tensors
-from tests.support import CLASSES, Net, loader_of, ragged_data, sgd, told, toy_batches, toy_trainer, weights_of
+from tests.support import CLASSES, Net, loader_of, ragged_data, sgd, toy_batches, toy_trainer, warns, weights_of
 
 X, Y = ragged_data(48)
 Y = Y.clamp(min=0)
@@ -83,7 +83,7 @@ def ignite(name):
 @on_ranks([CPU, DDP], name=["F1", "Accuracy", "ConfusionMatrix"])
 def test_ignite_s_metrics_resume_within_an_epoch(ranks, name):
     train(ranks.tmp / "broken", 2, metric=ignite(name))
-    with told():
+    with warns():
         resumed, unbroken = (train(ranks.tmp / run, 6, metric=ignite(name)) for run in ("broken", "unbroken"))
     torch.testing.assert_close(resumed.state.metrics["score"], unbroken.state.metrics["score"])
 
@@ -123,10 +123,10 @@ def undeclared():
 def test_a_metric_whose_state_was_not_saved_is_withheld_for_that_epoch(tmp_path, metric):
     train(tmp_path, 2, metric=metric())
     for updates in (4, 6):
-        with told("'score' has missed a part of this epoch"):
+        with warns("'score' has missed a part of this epoch"):
             metrics = train(tmp_path, updates, metric=metric()).state.metrics
         assert "score" not in metrics and math.isnan(metrics["score"])
-    with told():
+    with warns():
         assert train(tmp_path, 12, metric=metric()).state.metrics == {"score": 48}
 
 

@@ -21,7 +21,7 @@ from tests.layouts import BF16, CPU, DDP, EVERY, FP16, FSDP, MAIN, MAIN_DEVICES,
 from tests.ragged_text import EPOCHS, WINDOW, Encoder, Tagger, balanced_loader, in_plain_torch, trainer_of
 from tests.ranks import on_ranks
 from tests.resuming import assert_same_tensors
-from tests.support import record, sgd, stops, told, update_error, weights_of
+from tests.support import record, sgd, stops, update_error, warns, weights_of
 
 BUDGETS = [None, 40]
 FAMILIES = [*MAIN, ZERO3]
@@ -29,7 +29,7 @@ FAMILIES = [*MAIN, ZERO3]
 
 def assert_exact(model, data, loss_fn=None, plain_loss=None, collate=text.pad, **options):
     start, expected = in_plain_torch(model, plain_loss or loss_fn, collate=collate, max_grad_norm=0.4)
-    with told():
+    with warns():
         trainer = trainer_of(model, loss_fn, max_grad_norm=0.4, **options)
         seen = record(trainer, "loss", "samples")
         trainer.run(data, max_epochs=EPOCHS)
@@ -61,7 +61,7 @@ def test_the_update_is_that_of_one_large_batch(ranks, max_tokens):
 @on_ranks(BF16 + FP16)
 def test_low_precision_stays_near_it_without_a_warning(ranks):
     start, expected = in_plain_torch(Tagger())
-    with told():
+    with warns():
         trainer = trainer_of(Tagger())
         if trainer.backend.loss_scale.state():
             trainer.backend.loss_scale.load(1024.0, 0)
@@ -127,7 +127,7 @@ def test_other_layouts_draw_the_same_dropout_and_augmentation(tmp_path, max_toke
 def test_a_run_resumes_with_balanced_put_in_or_taken_out(ranks):
     start, expected = in_plain_torch(Tagger())
     for data, until in [(text.loader_of(), 1), (balanced_loader(max_tokens=40), 4), (text.loader_of(), 6)]:
-        with told():
+        with warns():
             trainer = trainer_of(Tagger())
             Checkpoint(ranks.tmp).attach(trainer, Events.ITERATION_COMPLETED)
             trainer.run(data, max_iters=until)
@@ -184,7 +184,7 @@ def test_a_transformers_model_with_its_own_loss(ranks):
         reference(**as_keywords(samples[first : first + WINDOW])).loss.backward()
         optimizer.step()
     model = bert()
-    with told():
+    with warns():
         trainer = disttrain.create_supervised_trainer(model, sgd(model), global_batch_size=WINDOW)
         trainer.run(balanced_loader(max_tokens=40, collate_fn=as_keywords))
     assert update_error(start, weights_of(trainer), dict(reference.named_parameters())) < 1e-5
@@ -258,7 +258,7 @@ def test_random_numbers_are_not_taken_for_a_dependence_on_the_width():
     in_prepare_batch = {"prepare_batch": masking, "size_fn": len}
     scripts = [(Sampling(), text.pad, {}), (Tagger(), masking, {}), (Tagger(), list, in_prepare_batch)]
     for model, collate, options in scripts:
-        with told():
+        with warns():
             assert trainer_of(model, **options).run(balanced_loader(collate_fn=collate)).iteration == 3
 
 

@@ -28,7 +28,7 @@ from disttrain import (
 from disttrain.metrics import Average, Loss
 from tests.layouts import CPU, DDP, FSDP, FSDP1, MAIN, ZERO3
 from tests.ranks import on_ranks
-from tests.support import record, sgd, stops, told, toy_batches, toy_trainer, update_error, weights_of
+from tests.support import record, sgd, stops, toy_batches, toy_trainer, update_error, warns, weights_of
 
 SAMPLES, BATCH, WINDOW = 27, 4, 16
 _draw = torch.Generator().manual_seed(0)
@@ -220,7 +220,7 @@ def check(kind, source):
             optimizer.step()
     finally:
         torch.set_default_dtype(torch.float32)
-    with told():
+    with warns():
         trainer = create_supervised_trainer(
             model, sgd(model), kind.loss, global_batch_size=WINDOW, prepare_batch=kind.prepare_batch
         )
@@ -296,7 +296,7 @@ def test_workers_report_the_origin_too():
 def test_a_list_of_a_loader_s_batches(ranks):
     trainer = toy_trainer(global_batch_size=64)
     seen = record(trainer, "samples")
-    with told():
+    with warns():
         trainer.run(list(DataLoader([(torch.ones(1), 0)] * 140, 32)))
     assert seen == [64, 64, 12]
 
@@ -308,7 +308,7 @@ def test_metrics_weigh_batches_by_their_true_size(ranks):
     for data in (loader, list(loader)):
         engine = Engine(lambda engine, batch: batch[0].mean())
         Average().attach(engine, "mean")
-        with told():
+        with warns():
             assert engine.run(data).metrics["mean"] == pytest.approx(35)
 
     def two_heads(y_pred, y):
@@ -317,7 +317,7 @@ def test_metrics_weigh_batches_by_their_true_size(ranks):
     evaluator = create_supervised_evaluator(
         nn.Identity(), {"loss": Loss(two_heads)}, output_transform=lambda x, y, y_pred: ([x, x], [0 * y, y])
     )
-    with told():
+    with warns():
         assert evaluator.run(loader).metrics["loss"] == pytest.approx(values.square().mean().item() + 1)
 
 
@@ -359,9 +359,9 @@ def test_a_bad_size_is_refused(result):
 def test_batches_by_a_token_budget_do_not_make_a_global_batch(ranks, sizes):
     batches = toy_batches(*([1] * size for size in sizes))
     pattern = f"global_batch_size is 12, but an update has {sum(sizes[:4])} samples.*gradient_accumulation_steps"
-    with told(pattern) if sum(sizes[:4]) < 12 else pytest.raises(ConfigurationError, match=pattern):
+    with warns(pattern) if sum(sizes[:4]) < 12 else pytest.raises(ConfigurationError, match=pattern):
         toy_trainer(global_batch_size=12).run(iter(batches))
-    with told():
+    with warns():
         toy_trainer(gradient_accumulation_steps=2).run(iter(batches))
         toy_trainer(global_batch_size=12).run(iter(toy_batches(*[[1] * 3] * 7, [1])))
 
@@ -419,7 +419,7 @@ def test_unreadable_batches_leave_the_update_of_the_others(ranks, nothing):
     values = [-1, -1, 2, 4, 6, 8, -1, -1] + [-1] * 8 + [-1, -1, 3]
     trainer = toy_trainer(global_batch_size=8)
     seen = record(trainer, "samples")
-    with told():
+    with warns():
         trainer.run(DataLoader([(torch.tensor([float(v)]), 0) for v in values], 2, collate_fn=collate))
     assert seen == [4, 1] and trainer.weights.full("w").item() == pytest.approx(-8)
     evaluator = create_supervised_evaluator(nn.Identity(), {"x": Average(lambda pair: pair[0])})

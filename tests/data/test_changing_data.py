@@ -32,7 +32,7 @@ from tests.data.test_data import Numbers, seen_per_update
 from tests.layouts import CPU, DDP, FSDP, MAIN, ZERO2
 from tests.ranks import on_ranks
 from tests.resuming import Crash
-from tests.support import Toy, record, sgd, told, toy_batches, toy_trainer
+from tests.support import Toy, record, sgd, toy_batches, toy_trainer, warns
 
 
 def new_trainer(**options):
@@ -54,7 +54,7 @@ def test_a_data_set_that_grows_and_shrinks(ranks, by_handler):
     if by_handler:
         trainer.add_event_handler(Events.EPOCH_STARTED, lambda: Growing.set_epoch(dataset, trainer.state.epoch - 1))
     ends = record(trainer, "iteration", "epoch_length", "total_iterations", event=Events.EPOCH_COMPLETED)
-    with told():
+    with warns():
         seen = indices(seen_per_update(ranks, DataLoader(dataset, 2, shuffle=True), trainer, max_epochs=3))
     assert [sorted(seen[:24]), sorted(seen[24:72]), sorted(seen[72:])] == [list(range(n)) for n in (24, 48, 12)]
     assert ends == [(3, 3, 9), (9, 6, 15), (11, 2, 11)]
@@ -128,7 +128,7 @@ def test_a_higher_limit_goes_on_in_the_data(ranks, own_share):
         return sharded(kept) if own_share else DataLoader(dataset, 2, shuffle=True)
 
     trainer = new_trainer()
-    with told():
+    with warns():
         seen = seen_per_update(ranks, data(), trainer, max_iters=1) + seen_per_update(
             ranks, data(), trainer, max_iters=4
         )
@@ -306,7 +306,7 @@ def test_a_shuffled_datasets_stream_resumes_with_each_row_once(ranks, after):
 
         return DataLoader(table.shuffle(seed=0, buffer_size=32), 4, collate_fn=collate)
 
-    with told():
+    with warns():
         assert interrupted(ranks, loader(), loader(), after, epochs=2) == sorted([*range(200)] * 2)
 
 
@@ -357,7 +357,7 @@ class Curriculum(Numbers):
 
 @on_ranks([CPU, DDP])
 def test_a_resume_on_the_same_data_is_silent(ranks):
-    with told():
+    with warns():
         for number, make in enumerate([lambda: Numbers(32), lambda: rows(32), lambda: Stream(rows(32))]):
             first, second = (DataLoader(make(), size, shuffle=number < 2) for size in (4, 2))
             assert interrupted(ranks, first, second, folder=str(number)) == list(range(32))
@@ -369,7 +369,7 @@ def test_a_resume_on_the_same_data_is_silent(ranks):
 
 @on_ranks([CPU, DDP])
 def test_other_data_after_an_epoch_s_end_is_announced(ranks):
-    with told():
+    with warns():
         seen = interrupted(ranks, DataLoader(Numbers(16), 4), DataLoader(Numbers(24), 4), epochs=2)
     assert seen == sorted([*range(16), *range(24)])
     assert ranks.rank or "data differs from that of the checkpoint" in ranks.stdout.getvalue()

@@ -23,7 +23,7 @@ from disttrain.handlers import Checkpoint, EarlyStopping
 from tests.layouts import CPU, DDP, FSDP, MAIN
 from tests.ranks import on_ranks
 from tests.resuming import Crash, names_in
-from tests.support import record, told, toy_batches, toy_trainer
+from tests.support import record, toy_batches, toy_trainer, warns
 
 X = torch.arange(64.0).view(-1, 1)
 ALL = TensorDataset(X, X[:, 0])
@@ -102,7 +102,7 @@ def test_ranks_that_split_differently_stop_and_others_do_not(ranks):
         with pytest.raises(RankMismatchError, match=r"other samples.*manual_seed.*sharded"):
             trainer.run(split(ranks.rank))
         assert trainer.state.iteration == 0
-        with told():
+        with warns():
             assert toy_trainer().run(split(0), max_epochs=2).iteration == 8
             assert toy_trainer().run(sharded(split(ranks.rank))).iteration == 8
 
@@ -209,7 +209,7 @@ def test_a_resume_on_another_split_stops_and_on_the_same_goes_on(tmp_path, split
     train(tmp_path, SPLITS[split](0), crash_at=11, event=event)
     with pytest.raises(CheckpointError, match=r"other samples|other data|another order"):
         train(tmp_path, SPLITS[split](1))
-    with told():
+    with warns():
         assert train(tmp_path, SPLITS[split](0))[0][-1] == 16
 
 
@@ -293,7 +293,7 @@ def test_another_global_batch_stops_unless_the_script_says_which_wins(ranks, bat
     fix = f"global_batch_size={4 * ranks.size}" if batches == "of one size" else "gradient_accumulation_steps"
     with pytest.raises(CheckpointError, match=f"another number of ranks. Pass {fix}"):
         run(2, 4)
-    with told():
+    with warns():
         assert run(2, 4, prefer_script=False) == {4 * ranks.size}
         assert run(3, 4, prefer_script=True) == run(4, 4) == {8 * ranks.size}
 

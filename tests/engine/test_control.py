@@ -22,7 +22,7 @@ from tests.forking import Forked
 from tests.layouts import CPU, DDP, FSDP, MAIN, THREE_RANKS, ZERO3
 from tests.ranks import on_ranks
 from tests.resuming import assert_same_tensors
-from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, told, update_error, weights_of
+from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, update_error, warns, weights_of
 
 LOSS = nn.CrossEntropyLoss()
 FAMILIES = [*MAIN, ZERO3, *THREE_RANKS[:2], THREE_RANKS[4]]
@@ -115,7 +115,7 @@ def test_the_last_rank_alone_ends_an_epoch(ranks, stops):
         cuts.append(record(trainer, "iteration", event=Events.TERMINATE_SINGLE_EPOCH))
 
     cuts = []
-    with told():
+    with warns():
         check_windows(in_pieces(ranks.tmp, attach, stops), cut(FIRST)[:2] + cut(FIRST) * 2)
     assert sorted({iteration for run in cuts for iteration in run}) == [2, 6]
 
@@ -128,7 +128,7 @@ def test_set_data_within_an_epoch_and_again_after_a_resume(ranks, stops):
             if trainer.state.iteration >= 1:
                 trainer.set_data(loader_of(*SECOND))
 
-    with told():
+    with warns():
         trainer = in_pieces(ranks.tmp, attach, stops)
     check_windows(trainer, cut(FIRST)[:1] + cut(SECOND) + cut(SECOND)[:1] + cut(SECOND) * 2)
 
@@ -140,7 +140,7 @@ def test_other_data_for_each_epoch_resumes_from_an_epochs_end(ranks, stops):
         def choose():
             trainer.set_data(loader_of(*(SECOND if trainer.state.epoch % 2 else FIRST)))
 
-    with told():
+    with warns():
         trainer = in_pieces(ranks.tmp, attach, stops, Events.EPOCH_COMPLETED)
     check_windows(trainer, cut(SECOND) + cut(FIRST) + cut(SECOND))
 
@@ -155,7 +155,7 @@ def test_set_data_lets_go_of_the_earlier_data_and_follows_its_batch_size():
 
     alive = []
     trainer.add_event_handler(Events.COMPLETED, lambda: alive.extend(iterator() is not None for iterator in iterators))
-    with told():
+    with warns():
         trainer.run(loader_of(*FIRST, batch_size=12), max_epochs=3)
     check_windows(trainer, cut(FIRST) * 3)
     assert alive[1:] == [False, False]
@@ -217,7 +217,7 @@ def test_the_first_rank_alone_saves_the_engine_and_the_last_alone_loads_it(ranks
     if ranks.rank == ranks.size - 1:
         resumed.load_state_dict(torch.load(ranks.tmp / "engine.pt"))
         assert resumed.state.iteration == resumed.state_dict()["iteration"] == stop_after
-    with told():
+    with warns():
         assert resumed.run(shuffled(FIRST)).iteration == 8
     assert_same_tensors(weights_of(resumed), weights_of(unbroken))
 
@@ -249,7 +249,7 @@ def test_ignites_states_within_an_epoch_and_between_epochs():
     engine.run(list(torch.arange(3)))
     Average().attach(engine, "mean")
     engine.load_state_dict({"iteration": 4, "epoch_length": 3, "max_epochs": 2})
-    with told("'mean' has missed a part of this epoch"):
+    with warns("'mean' has missed a part of this epoch"):
         engine.run(list(torch.arange(3)))
     engine.load_state_dict({"epoch": 2, "epoch_length": 2, "max_epochs": 3})
     engine.run(list(torch.arange(3)))

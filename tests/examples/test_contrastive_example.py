@@ -7,13 +7,13 @@ import pytest
 
 from examples import contrastive
 from tests.launching import ROOT, launch_command, run
-from tests.support import told
+from tests.support import warns
 
 SCRIPT = ROOT / "examples" / "contrastive.py"
 
 
 def test_both_losses_train_without_a_warning():
-    with told():
+    with warns():
         scores = contrastive.main(["--epochs", "2", "--batch-size", "16"])
     assert min(scores.values()) > 10 / 261
 

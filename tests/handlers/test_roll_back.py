@@ -21,10 +21,10 @@ from tests.support import (
     record,
     reference_run,
     sgd,
-    told,
     toy_batches,
     toy_trainer,
     update_error,
+    warns,
     weights_of,
 )
 
@@ -107,7 +107,7 @@ def reference():
 def test_it_ends_as_a_plain_loop_without_the_bad_data_whichever_checkpoints_there_are(ranks, every):
     expected, run = reference(), Run(ranks.tmp, every, background=every == 5)
     start = weights_of(run.trainer)
-    with told():
+    with warns():
         weights = run.finish(ranks)
     assert run.returns == [10 if every == 5 else 0] and run.left_out == list(LEFT_OUT)
     assert update_error(start, weights, expected) < 1e-5
@@ -206,7 +206,7 @@ def test_what_handlers_changed_since_the_checkpoint_is_undone(tmp_path):
         is_in_place = torch.equal(trainer.state.batch[0][0], x[(trainer.state.iteration - 1) * WINDOW])
         seen[trainer.state.iteration] = run.model.head.bias.requires_grad, run.model.head.training, is_in_place
 
-    with told():
+    with warns():
         run.trainer.run(loader_of(x, y, WINDOW))
     assert run.returns == [10] and seen == {n: (n <= 16, n <= 16, True) for n in range(1, 31)}
 
@@ -221,7 +221,7 @@ def test_data_that_was_set_before_the_checkpoint_stays_and_a_stream_is_read_agai
     run = Run(tmp_path)
     run.trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: run.trainer.set_data(Stream()))
     start = weights_of(run.trainer)
-    with told():
+    with warns():
         run.trainer.run(loader_of(x, torch.cat([y[: 2 * WINDOW], -y[2 * WINDOW :]]), WINDOW))
     assert run.returns == [10] and update_error(start, weights_of(run.trainer), reference()) < 1e-5
 
@@ -262,7 +262,7 @@ def test_a_resume_without_it_warns(tmp_path):
     Run(tmp_path).trainer.run(loader_of(*data(), WINDOW))
     trainer = create_supervised_trainer(model := Regressor(), momentum(model), mse, lr_scheduler=decay)
     Checkpoint(tmp_path / "checkpoints").attach(trainer)
-    with told("has rolled back, but this trainer has no RollBack"):
+    with warns("has rolled back, but this trainer has no RollBack"):
         trainer.run(loader_of(*data(), WINDOW))
 
 
@@ -275,15 +275,15 @@ def test_a_healthy_run_is_left_alone(tmp_path):
     start = weights_of(run.trainer)
     windows = list(zip(x.split(WINDOW), y.split(WINDOW), strict=True))
     expected = reference_run(Regressor(), momentum, mse, windows, lr_scheduler=decay)[-1].weights
-    with told():
+    with warns():
         assert update_error(start, run.finish(One, (x, y)), expected) < 1e-5
     assert not run.returns and [name[13:15] for name in names_in(tmp_path / "checkpoints")] == ["25", "30"]
 
 
 def test_a_run_that_ends_while_it_diverges_says_so(tmp_path):
-    with told("ended after 2 bad updates"):
+    with warns("ended after 2 bad updates"):
         Run(tmp_path / "a").trainer.run(loader_of(*data(poisoned=(29, 30)), WINDOW))
-    with told("still leaving updates out, so its weights are those from before update 21"):
+    with warns("still leaving updates out, so its weights are those from before update 21"):
         Run(tmp_path / "b").trainer.run(loader_of(*data(poisoned=range(25, 31)), WINDOW))
 
 

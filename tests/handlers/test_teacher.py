@@ -18,7 +18,7 @@ from tests.features import EPOCHS, Normed, in_plain_torch
 from tests.layouts import BF16, CPU, DDP, FSDP, FSDP1, HSDP, MAIN_DEVICES, ZERO1, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.resuming import Tied
-from tests.support import Net, loader_of, ragged_data, sgd, told, update_error, weights_of
+from tests.support import Net, loader_of, ragged_data, sgd, update_error, warns, weights_of
 
 pytestmark = pytest.mark.per_backend
 
@@ -115,7 +115,7 @@ def test_byol_calls_a_part_of_it_from_the_loss_with_a_rising_momentum(ranks):
             average.data.lerp_(weight.data, 0.1 * number)
 
     model = Byol()
-    with told():
+    with warns():
         trainer = create_supervised_trainer(
             model, sgd(model), lambda output, second: mse_loss(output, teacher.project(second)), global_batch_size=12
         )

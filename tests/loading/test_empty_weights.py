@@ -25,8 +25,8 @@ from tests.support import (
     ragged_data,
     reference_run,
     sgd,
-    told,
     update_error,
+    warns,
     weights_of,
     windows_of,
 )
@@ -282,7 +282,7 @@ def test_training_goes_on_as_from_a_whole_model(ranks, optimizer):
     model = built_empty(Net)
     model.gate = nn.Linear(7, 1)
     model.head.weight.register_hook(lambda gradient: gradient * 2)
-    with told():
+    with warns():
         trainer = create_supervised_trainer(model, make_optimizer(model), nn.CrossEntropyLoss(), global_batch_size=16)
         start = weights_of(trainer)
         trainer.run(loader_of(x, y))

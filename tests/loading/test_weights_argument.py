@@ -15,7 +15,7 @@ from disttrain.handlers import Checkpoint
 from tests.architectures import ARCHITECTURES, WINDOW, loss_in_float64
 from tests.layouts import BF16, CPU, DDP, EVERY, FSDP, FSDP1, ONE_SIM, SIM, ZERO2, ZERO3
 from tests.ranks import on_ranks
-from tests.support import Net, loader_of, ragged_data, record, sgd, told, weights_of
+from tests.support import Net, loader_of, ragged_data, record, sgd, warns, weights_of
 
 pytestmark = pytest.mark.per_backend
 
@@ -48,7 +48,7 @@ def test_a_tied_model_from_several_files_of_another_type(ranks):
     folder = saved(ranks, copy.deepcopy(source).bfloat16(), max_shard_size="4KB")
     assert len(list(folder.glob("*.safetensors"))) > 1
     expected = type(source).from_pretrained(folder, dtype=torch.float32)
-    with told():
+    with warns():
         trainer = loaded(lambda: type(source)(source.config), folder, global_batch_size=12)
         found = weights_of(trainer)
         losses = record(trainer, "loss")

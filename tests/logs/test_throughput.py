@@ -8,10 +8,10 @@ import torch
 from torch import nn
 
 from disttrain import ConfigurationError, create_supervised_trainer
+from disttrain.compat import torch_versions
 from disttrain.handlers import TensorboardLogger
 from disttrain.logs import tags
 from disttrain.logs.probes.speed import BestEffort, FlopCounter
-from disttrain.runtime import torch_compat
 from disttrain.runtime.devices import peak_flops_by_name
 from tests.architectures import ARCHITECTURES, VOCABULARY
 from tests.event_logs import Log, read_log
@@ -110,7 +110,7 @@ def test_compiled_code_still_runs_and_is_counted(tmp_path, capsys, part):
         model.forward = torch.compile(lambda x: model[0](x), backend=backend)
     watched(tmp_path, model, loader_of(x, x), nn.MSELoss(), compiled=True)
     assert calls == ["compile", *["run"] * 4]
-    if torch_compat.release() == (2, 9):
+    if torch_versions.release() == (2, 9):
         assert "speed/mfu" not in Log(tmp_path).scalars and "cannot measure FLOPs" in capsys.readouterr().err
         return
     assert per_sample(Log(tmp_path), "mfu", 3) == pytest.approx(4 * 2 * 2 * 36 / PEAK, rel=1e-5)

@@ -21,7 +21,7 @@ from tests.exactness import WINDOW, check_against_reference
 from tests.layouts import CPU, DDP, FSDP, FSDP1, MAIN, ZERO1, ZERO2, ZERO3, Layout
 from tests.ranks import on_ranks
 from tests.reference import named_parameters, plain_updates
-from tests.support import CLASSES, Net, distance, loader_of, ragged_data, record, sgd, stops, told, weights_of
+from tests.support import CLASSES, Net, distance, loader_of, ragged_data, record, sgd, stops, warns, weights_of
 
 pytestmark = pytest.mark.per_backend
 BACKENDS = [*MAIN, FSDP1, ZERO1, ZERO3]
@@ -72,7 +72,7 @@ ROUTES = [ignoring, two_denominators, dice, info_nce]
 @pytest.mark.contract
 @on_ranks([*BACKENDS, Layout("cpu", 1, sim=True)], loss=[*ROUTES, under_a_branch, in_a_loop, through_python, guarded])
 def test_it_is_exact(ranks, loss):
-    with told():
+    with warns():
         trainer = check_against_reference(Net(), (X, ZEROS), loss_fn=loss, max_grad_norm=0.5)
     model = Net().double()
     model.load_state_dict(weights_of(trainer))
@@ -196,7 +196,7 @@ def test_each_batch_keeps_its_own_mixup_factor(ranks, as_factor):
 
     draw, labels = random.Random(0), Y.clamp(min=0)
     batches = [(x, (y, y.flip(0), as_factor(draw.random()))) for x, y in zip(X.split(4), labels.split(4), strict=True)]
-    with told():
+    with warns():
         check(Net(), mixup, batches, plain_run(Net(), loss_of, [batches[n : n + 4] for n in range(0, 13, 4)]), 4)
 
 
@@ -626,7 +626,7 @@ class WithABuffer(Net):
 def test_a_buffer_that_follows_the_batches(ranks, kind):
     model = WithABuffer(kind)
     trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
-    with told() if kind in ("cache", "synchronised") else stops("buffer table follows the batches"):
+    with warns() if kind in ("cache", "synchronised") else stops("buffer table follows the batches"):
         assert trainer.run(loader_of(X[:16], Y[:16])).iteration == 4
 
 
@@ -645,7 +645,7 @@ def test_a_layer_that_one_rank_s_batch_does_not_use(ranks, steps):
     x[::3, 0, 0] = torch.tensor([1, -1, -1, -1, -1, 1, 1, 1.0]).repeat(2)
     pairs = list(zip(x.split(3), Y.split(3), strict=False))
     expected = plain_run(Branching(), loss_of, [pairs[n : n + steps] for n in range(0, 16, steps)])
-    with told() if ranks.layout in (ZERO1, ZERO2) else stops("call different modules"):
+    with warns() if ranks.layout in (ZERO1, ZERO2) else stops("call different modules"):
         check(Branching(), nn.CrossEntropyLoss(), pairs, expected, steps)
 
 
@@ -671,7 +671,7 @@ def test_a_loss_that_calls_another_trainer_s_model(ranks):
 def test_a_parameter_without_elements(ranks):
     model = Net()
     model.blocks[0].unused = nn.Parameter(torch.empty(0, 7))
-    with stops("blocks.0.unused has no elements") if ranks.layout == ZERO3 else told():
+    with stops("blocks.0.unused has no elements") if ranks.layout == ZERO3 else warns():
         check_against_reference(model)
 
 

@@ -28,8 +28,8 @@ from tests.support import (
     reference_run,
     sgd,
     stops,
-    told,
     update_error,
+    warns,
     weights_of,
     windows_of,
 )
@@ -113,7 +113,7 @@ MISCOUNTED = {
 @pytest.mark.parametrize("name", MISCOUNTED)
 def test_a_hidden_denominator_is_exact_with_its_count_fn_and_without(name, batch_size):
     loss_fn, y, options, count_fn = MISCOUNTED[name]
-    with told():
+    with warns():
         one_batch = weights_of(train(loss_fn, y, WINDOW, **options))
         for count in (None, count_fn):
             torch.testing.assert_close(weights_of(train(loss_fn, y, batch_size, count_fn=count, **options)), one_batch)
@@ -217,7 +217,7 @@ RIGHT = {
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_mean_or_a_sum_needs_no_count(name):
-    with told():
+    with warns():
         torch.testing.assert_close(weights_of(train(RIGHT[name])), weights_of(train(RIGHT[name], batch_size=WINDOW)))
 
 
@@ -226,7 +226,7 @@ def test_losses_per_sample_and_with_indices_are_silent():
         rows, columns = (batch[1] != -100).nonzero().T
         return batch[0], torch.stack([rows, columns, batch[1][rows, columns]], 1)
 
-    with told():
+    with warns():
         train(functools.partial(dice, dims=(1, 2)), count_fn=len)
         train(lambda p, y: cross_entropy(p[y[:, 0], :, y[:, 1]], y[:, 2]), prepare_batch=with_row_numbers, count_fn=len)
 
@@ -264,7 +264,7 @@ def test_a_collective_beside_a_filler_stops_and_the_window_can_be_dropped(ranks)
         run(Net(), gathered_negatives, five_batches)
     with stops(r"Centred\.forward uses a collective"):
         run(Centred(), lambda p, y: p.mean(), iter(five_batches))
-    with told():
+    with warns():
         assert run(Net(), gathered_negatives, five_batches, drop_last_window=True) == [1, 2]
         assert run(Centred(), lambda p, y: p.mean(), iter(five_batches), drop_last_window=True) == [1, 2]
         assert run(Net(), lambda p, y: p.mean(), five_batches) == [1, 2, 3]
@@ -323,7 +323,7 @@ def test_a_loss_that_a_handler_changes_between_updates_is_counted_anew(ranks, ch
     trainer = create_supervised_trainer(model, sgd(model, 0.01), loss_fn, global_batch_size=WINDOW)
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=1), lambda: CHANGES[change](loss_fn))
     losses = record(trainer, "loss")
-    with told():
+    with warns():
         trainer.run(loader_of(X, y, 4))
     assert losses == pytest.approx([update.loss for update in expected], rel=1e-5)
     assert update_error(start, weights_of(trainer), expected[-1].weights) < 1e-4
@@ -340,6 +340,6 @@ def test_a_loss_that_changes_after_the_counting_stops(change):
 
 def test_outputs_that_are_not_one_row_per_sample_are_silent():
     anchors = torch.randn(7, 1)
-    with told():
+    with warns():
         train(lambda p, y: cross_entropy(p, torch.cat([y, y])), model_fn=lambda m, x: m(torch.cat([x, x.flip(2)])))
         train(lambda p, y: cross_entropy(p[0] * p[1].mean(), y), model_fn=lambda m, x: (m(x), anchors))

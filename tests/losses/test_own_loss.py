@@ -17,7 +17,7 @@ from disttrain.metrics import Accuracy, Loss
 from tests.architectures import ARCHITECTURES, RATE, WINDOW, check_exact, collator, tokenizer
 from tests.layouts import CPU, DDP, FSDP, FSDP1, MAIN, ZERO3
 from tests.ranks import on_ranks
-from tests.support import CLASSES, Net, distance, ragged_data, record, sgd, stops, told, weights_of
+from tests.support import CLASSES, Net, distance, ragged_data, record, sgd, stops, warns, weights_of
 
 LAYOUTS = [*MAIN, FSDP1, ZERO3]
 
@@ -230,7 +230,7 @@ def test_a_model_that_draws_its_own_mask_is_weighed_by_its_items():
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {f"decoder_{name}": value for name, value in sizes.items()}
     model = ViTMAEForPreTraining(ViTMAEConfig(image_size=16, patch_size=4, **sizes))
-    with told():
+    with warns():
         trainer = train(model, [{"pixel_values": torch.randn(3, 16, 16)} for _ in range(17)])
     assert [micro.weight for micro in trainer.window.local_batches] == pytest.approx([3 / 5, 2 / 5])
 
@@ -286,7 +286,7 @@ def test_a_resumed_run_ends_on_the_same_bits(ranks):
 def test_a_bad_batch_is_blamed(ranks):
     data = samples()
     data[4]["x"][0, 0] = math.nan
-    with told():
+    with warns():
         trainer = train(Scoring(over_tokens), data)
     assert trainer.state.skipped_updates == 1
     assert ("input holds NaN" in ranks.stdout.getvalue()) == (ranks.rank == 0)
@@ -295,13 +295,13 @@ def test_a_bad_batch_is_blamed(ranks):
 @pytest.mark.slow
 def test_a_compiled_model():
     model, expected = Scoring(over_tokens), weights_of(train(Scoring(over_tokens)))
-    with told():
+    with warns():
         assert distance(weights_of(train(torch.compile(model, backend="aot_eager"))), expected) < 1e-6
 
 
 @pytest.mark.parametrize("wrap", [lambda loss: (loss, None), lambda loss: loss, lambda loss: {"loss": loss[None]}])
 def test_the_forms_of_an_output(wrap):
-    with told():
+    with warns():
         wrapped = train(Scoring(over_tokens), model_fn=lambda model, x: wrap(model(**x).loss))
     assert distance(weights_of(wrapped), weights_of(train(Scoring(over_tokens)))) == 0
 
@@ -320,7 +320,7 @@ def test_a_loss_fn_gets_the_output_and_the_labels():
     explicit = create_supervised_trainer(
         given, sgd(given, 0.1), lambda output, y: F.cross_entropy(output.logits, y), global_batch_size=WINDOW
     )
-    with told():
+    with warns():
         own.run(loader), explicit.run(loader)
     assert distance(weights_of(own), weights_of(explicit)) == 0
 

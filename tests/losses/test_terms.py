@@ -16,7 +16,7 @@ from tests.exactness import check_against_reference
 from tests.features import EPOCHS, TwoHeads, in_plain_torch, is_scored, two_counts, two_terms
 from tests.layouts import CPU, DDP, FSDP, MAIN, MAIN_DEVICES, THREE_RANKS
 from tests.ranks import on_ranks
-from tests.support import Net, Toy, loader_of, ragged_data, record, sgd, stops, told, update_error, weights_of
+from tests.support import Net, Toy, loader_of, ragged_data, record, sgd, stops, update_error, warns, weights_of
 
 
 @given(st.lists(st.lists(st.tuples(st.integers(-9, 9), st.sampled_from("ab-")), min_size=1), min_size=1, max_size=5))
@@ -80,7 +80,7 @@ def one_term_from_another(output, y):
 @on_ranks([CPU, DDP, FSDP], loss=[left_out_when_empty, zero_when_empty, divides_by_zero, stacked_total])
 def test_other_ways_to_write_the_same_terms(ranks, loss):
     feature, expected = features.Terms(), in_plain_torch(features.Terms)
-    with told():
+    with warns():
         trainer = feature.trainer(loss_fn=loss)
         losses = record(trainer, "loss")
         trainer.run(feature.loader(), max_epochs=EPOCHS)
@@ -157,7 +157,7 @@ def test_the_metric_weighs_each_term_over_all_the_data(ranks, kind, samples):
         }
     total = terms.pop("loss", sum(value for value in terms.values() if not math.isnan(value)))
     evaluator = create_supervised_evaluator(model, {"val": Loss(feature.loss(model), count_fn=two_counts)})
-    with told():
+    with warns():
         metrics = evaluator.run(loader_of(x, y)).metrics
     assert metrics == pytest.approx({"val": total} | {f"val/{n}": v for n, v in terms.items()}, rel=1e-5, nan_ok=True)
 

@@ -7,7 +7,7 @@ from disttrain import create_supervised_trainer
 from tests.architectures import ARCHITECTURES, BATCH, WINDOW, check_exact, collator
 from tests.layouts import BF16, CPU, DDP, FP16, FSDP, FSDP1, HSDP, ONE_SIM, SIM, ZERO1, ZERO2, ZERO3, ZERO3_TIGHT
 from tests.ranks import on_ranks
-from tests.support import record, sgd, told
+from tests.support import record, sgd, warns
 
 pytestmark = pytest.mark.slow
 
@@ -97,7 +97,7 @@ def test_mixed_precision(ranks, name):
     model, loader = architecture.build(), architecture.loader(count=WINDOW)
     with torch.no_grad():
         expected = model(**loader.collate_fn(architecture.samples(WINDOW))).loss.item()
-    with told():
+    with warns():
         trainer = create_supervised_trainer(model, sgd(model, 0.01), global_batch_size=WINDOW)
         losses = record(trainer, "loss")
         trainer.run(loader)

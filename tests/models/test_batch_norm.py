@@ -14,7 +14,7 @@ from disttrain.metrics import Loss
 from tests.features import Normed
 from tests.layouts import BF16, CPU, DDP, FSDP, FSDP1, MAIN, MAIN_DEVICES, SIM_LOW_PRECISION, THREE_RANKS, ZERO2, ZERO3
 from tests.ranks import on_ranks
-from tests.support import loader_of, ragged_data, sgd, stops, told, update_error, weights_of
+from tests.support import loader_of, ragged_data, sgd, stops, update_error, warns, weights_of
 from tests.third_party import timm, torchvision
 
 pytestmark = pytest.mark.per_backend
@@ -32,7 +32,7 @@ def check(ranks, model, windows, loss_fn=LOSS, lr=0.5, plain=None, tolerance=1e-
         optimizer.zero_grad()
         loss_fn(plain(x.double()), y).backward()
         optimizer.step()
-    with told():
+    with warns():
         trainer = create_supervised_trainer(model, sgd(model, lr), loss_fn, **{"sync_batchnorm": True} | options)
         trainer.run([batch for window in windows for batch in window])
     error = update_error(start, weights_of(trainer), dict(plain.named_parameters()))
@@ -181,7 +181,7 @@ def test_a_frozen_norm_stays_frozen_and_a_copy_is_plain(ranks):
 def test_accumulation_stops_on_several_ranks(ranks):
     model = Normed()
     trainer = create_supervised_trainer(model, sgd(model), LOSS, sync_batchnorm=True, gradient_accumulation_steps=2)
-    with (told if ranks.size == 1 else stops)(
+    with (warns if ranks.size == 1 else stops)(
         "first is a BatchNorm that spans the ranks but not the 2 accumulation steps"
     ):
         trainer.run(loader_of(*ragged_data()), max_iters=2)

@@ -14,7 +14,7 @@ from disttrain.metrics import Loss
 from tests.launching import launch_command, run
 from tests.layouts import FSDP1, MAIN, ZERO3
 from tests.ranks import on_ranks
-from tests.support import record, sgd, told, update_error, weights_of
+from tests.support import record, sgd, update_error, warns, weights_of
 
 pytestmark = pytest.mark.per_backend
 
@@ -35,7 +35,7 @@ def check(model, samples, collate, loss_fn, model_fn=lambda model, x: model(x), 
         loss_of(samples[first : first + WINDOW]).backward()
         optimizer.step()
 
-    with told():
+    with warns():
         loader = make_loader(samples, batch_size=BATCH, collate_fn=collate)
         trainer = create_supervised_trainer(
             model, sgd(model, 0.1), loss_fn, global_batch_size=WINDOW, model_fn=model_fn, **options
@@ -106,7 +106,7 @@ def train_a_resnet():
     images = [(torch.randn(3, 16, 16), index % 3) for index in range(SAMPLES)]
     check(model, images, torch.utils.data.default_collate, lambda p, y: cross_entropy(p, y), predict)
     model = build()
-    with told():
+    with warns():
         trainer = create_supervised_trainer(model, sgd(model, 0.01), nn.CrossEntropyLoss(), global_batch_size=WINDOW)
         trainer.run(DataLoader(images[:WINDOW], BATCH))
     print("checked on", trainer.backend.name)

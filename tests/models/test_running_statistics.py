@@ -13,7 +13,7 @@ from disttrain import create_supervised_trainer
 from tests.exactness import ALL, WINDOW
 from tests.layouts import DDP, ZERO3
 from tests.ranks import on_ranks
-from tests.support import TOKENS, Net, loader_of, ragged_data, sgd, told, update_error, weights_of
+from tests.support import TOKENS, Net, loader_of, ragged_data, sgd, update_error, warns, weights_of
 
 pytestmark = pytest.mark.per_backend
 
@@ -56,7 +56,7 @@ def test_weights_and_statistics_are_a_plain_loop_s(ranks):
     x[30, 0, 1] = math.nan
     start, expected = {n: p.detach().clone() for n, p in model.named_parameters()}, plain_loop(model, x, y)
     trainer = create_supervised_trainer(model, sgd(model, 0.1), nn.CrossEntropyLoss(), global_batch_size=WINDOW)
-    with told():
+    with warns():
         trainer.run(loader_of(x, y))
     assert update_error(start, weights_of(trainer), dict(expected.named_parameters())) < 2e-5
     for name, buffer in trainer.backend.info.buffers().items():

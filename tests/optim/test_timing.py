@@ -21,7 +21,7 @@ from disttrain.metrics import Loss
 from tests.features import matrices_and_the_rest
 from tests.layouts import CPU, DDP, FSDP, THREE_RANKS, ZERO2, ZERO3
 from tests.ranks import on_ranks
-from tests.support import Net, loader_of, ragged_data, record, sgd, told, update_error, weights_of, windows_of
+from tests.support import Net, loader_of, ragged_data, record, sgd, update_error, warns, weights_of, windows_of
 from tests.third_party import timm
 
 LOSS, EPOCHS, DATA, HELD_OUT = nn.CrossEntropyLoss(), 6, ragged_data(), ragged_data(20, seed=5)
@@ -155,7 +155,7 @@ def train(kind, folder, event=Events.EPOCH_COMPLETED, stop_at=None):
 def test_the_rates_are_the_plain_loops_also_across_resumes(ranks, kind):
     """The runs stop within an epoch, after an epoch's last update, and at an epoch's end."""
     expected_rates, expected = in_plain_torch(kind())
-    with told():
+    with warns():
         first, _ = train(kind(), ranks.tmp, Events.ITERATION_COMPLETED, stop_at=5)
         second, _ = train(kind(), ranks.tmp, Events.ITERATION_COMPLETED, stop_at=7)
         third, _ = train(kind(), ranks.tmp, Events.EPOCH_COMPLETED, stop_at=10)

@@ -17,7 +17,7 @@ from tests.features import EPOCHS, Feature
 from tests.layouts import CPU, DDP, FP16, FSDP, FSDP1, MAIN_DEVICES, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.resuming import assert_same_tensors
-from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, told, weights_of, windows_of
+from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, warns, weights_of, windows_of
 
 LOSS = nn.CrossEntropyLoss()
 
@@ -36,7 +36,7 @@ def test_the_curve_is_that_of_plain_torch(ranks):
         model, two_rates, LOSS, windows_of(x, y, 24, 3)[:7], max_grad_norm=0.5, lr_scheduler=rising
     )
     trainer = create_supervised_trainer(model, two_rates(model), LOSS, global_batch_size=24, max_grad_norm=0.5)
-    with told():
+    with warns():
         curve = find_lr(trainer, loader_of(x, y), start=1e-3, end=1, updates=7)
     assert curve.rates == pytest.approx([10 ** (n / 2 - 3) for n in range(7)])
     assert curve.losses == pytest.approx([update.loss for update in expected], rel=1e-5)

@@ -8,7 +8,7 @@ import torch
 
 from disttrain import DisttrainWarning, create_accelerator, make_reproducible
 from tests.forking import Forked
-from tests.support import told
+from tests.support import warns
 
 EARLIER = [
     "pass",
@@ -59,9 +59,9 @@ def test_a_kernel_that_cannot_repeat_itself_raises_or_warns():
 
 def switch_under_a_config_that_compiles():
     os.environ["ACCELERATE_DYNAMO_BACKEND"] = "INDUCTOR"
-    with told():
+    with warns():
         make_reproducible()
-    with pytest.MonkeyPatch.context() as patch, told("after the trainer is created"):
+    with pytest.MonkeyPatch.context() as patch, warns("after the trainer is created"):
         patch.setattr(torch.cuda, "is_available", lambda: True)
         make_reproducible()
     create_accelerator()

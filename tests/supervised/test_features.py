@@ -16,7 +16,7 @@ from tests.forking import Forked
 from tests.layouts import BF16, CPU, DDP, DEVICES_FP16, EVERY, FP16, FSDP, MAIN_DEVICES, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.resuming import assert_same_tensors
-from tests.support import ragged_data, record, told, update_error, weights_of
+from tests.support import ragged_data, record, update_error, warns, weights_of
 
 FAMILIES = [CPU, DDP, FSDP, ZERO2, ZERO3]
 
@@ -35,7 +35,7 @@ def test_the_data_has_batches_and_a_window_without_the_rare_term():
 @on_ranks(ALL, kind=features.ALL)
 def test_the_update_is_that_of_one_large_batch(ranks, kind):
     expected, feature = in_plain_torch(kind), kind()
-    with told():
+    with warns():
         trainer = feature.trainer()
         seen = record(trainer, "loss", "grad_norm", "loss_terms", "learning_rates")
         trainer.run(feature.loader(), max_epochs=EPOCHS)
@@ -138,7 +138,7 @@ def finish(kind, folder):
 def test_a_resume_ends_on_the_same_bits(ranks, kind):
     unbroken, _ = run_with_checkpoints(kind, ranks.tmp / "unbroken")
     run_with_checkpoints(kind, ranks.tmp / "stopped", max_iters=4)
-    with told():
+    with warns():
         resumed, updates = run_with_checkpoints(kind, ranks.tmp / "stopped", seed=1)
     assert updates == [5, 6]
     assert_same_tensors(weights_of(resumed), weights_of(unbroken))

@@ -15,7 +15,7 @@ from disttrain.metrics import Loss
 from tests.architectures import ARCHITECTURES
 from tests.layouts import BF16, CPU, DDP, EVERY, FP16, FSDP, FSDP1, ONE_SIM, SIM, ZERO2, ZERO3
 from tests.ranks import on_ranks
-from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, told, update_error, weights_of
+from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, update_error, warns, weights_of
 
 pytestmark = pytest.mark.per_backend
 
@@ -75,7 +75,7 @@ def test_distilling_from_the_first_ranks_teacher(ranks):
     teacher = disttrain.frozen(Net(width=16, seed=1 + ranks.rank))
     assert (held_share(teacher) < 0.7) == shards_weights(ranks.layout)
     assert not any(parameter.requires_grad for parameter in teacher.parameters())
-    with told():
+    with warns():
         _, losses, expected, error = distil(teacher, "model_fn")
     bound = 1e-5 if ranks.layout.precision == "no" else 5e-2
     assert losses == pytest.approx([update.loss for update in expected], rel=bound) and error < bound
@@ -84,7 +84,7 @@ def test_distilling_from_the_first_ranks_teacher(ranks):
 @on_ranks(MATRIX, where=["loss", "prepare_batch", "handler"])
 def test_ranks_with_a_filler_serve_those_that_call_the_teacher(ranks, where):
     teacher = disttrain.frozen(Net(width=16, seed=1))
-    with told():
+    with warns():
         trainer, losses, expected, error = distil(teacher, where)
     assert losses == pytest.approx([update.loss for update in expected], rel=1e-5) and error < 1e-5
     if where == "loss":
@@ -210,6 +210,6 @@ def test_a_teacher_that_deepspeed_partitioned_as_it_was_built(ranks):
 def test_a_whole_frozen_part_of_the_model_stays_in_eval_mode(ranks):
     x, y = ragged_data(12)
     model = nn.Sequential(disttrain.frozen(nn.Sequential(nn.Linear(6, 6), nn.Dropout()), shard=False), Net())
-    with told():
+    with warns():
         create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss()).run(loader_of(x, y))
     assert model[1].training and not model[0][1].training

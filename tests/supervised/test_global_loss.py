@@ -26,7 +26,18 @@ from tests.exactness import ALL, check_against_reference
 from tests.features import EPOCHS, Towers, in_plain_torch, info_nce
 from tests.layouts import CPU, DDP, FSDP, FSDP1, MAIN, MAIN_DEVICES, THREE_RANKS, ZERO2, ZERO3
 from tests.ranks import on_ranks
-from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, stops, told, update_error, weights_of
+from tests.support import (
+    Net,
+    loader_of,
+    ragged_data,
+    record,
+    reference_run,
+    sgd,
+    stops,
+    update_error,
+    warns,
+    weights_of,
+)
 
 pytestmark = pytest.mark.per_backend
 
@@ -57,7 +68,7 @@ def test_dropout_and_ragged_batches_with_fillers(ranks):
         optimizer.step()
 
     model = Towers(dropout=0.3)
-    with told():
+    with warns():
         trainer = create_supervised_trainer(
             model, sgd(model, 0.2, weight_decay=0.1), global_loss(info_nce), gradient_accumulation_steps=2, seed=7
         )
@@ -228,12 +239,12 @@ def test_the_metric_sees_all_the_data_at_once(ranks, kind):
     model, (x, y) = Towers(), ragged_data()
     expected = info_nce(model(x), y).item()
     evaluator = create_supervised_evaluator(model, {"loss": Loss(global_loss(info_nce))})
-    with told():
+    with warns():
         assert evaluator.run(loader_of(x, y)).metrics == {"loss": pytest.approx(expected, rel=1e-5)}
 
 
 def test_a_coupled_loss_needs_no_mark():
-    with told():
+    with warns():
         check_against_reference(Net(), loss_fn=spread)
 
 
@@ -269,7 +280,7 @@ def test_an_activation_that_is_not_in_y_pred_stops(ranks, kept):
     model.side = nn.Linear(6, 2)
     loss_fn = global_loss(lambda output, y: spread(output, y) + model.kept[kept])
     trainer = create_supervised_trainer(model, sgd(model), loss_fn, global_batch_size=12)
-    with told() if kept == "weights" else stops("a value from the model's forward pass that is not in y_pred"):
+    with warns() if kept == "weights" else stops("a value from the model's forward pass that is not in y_pred"):
         trainer.run(loader_of(*ragged_data(24), 3))
 
 

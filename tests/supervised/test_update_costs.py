@@ -11,7 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from disttrain import Events, create_supervised_trainer, frozen, predict
-from disttrain.runtime import torch_compat
+from disttrain.compat import torch_versions
 from tests.layouts import CPU, DDP, FSDP, FSDP1, SHIPPED, ZERO1, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, sgd
@@ -50,7 +50,7 @@ def our_collectives():
         return real(*args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        gathers = ("all_gather", torch_compat.ALL_GATHER, "all_gather_object")
+        gathers = ("all_gather", torch_versions.ALL_GATHER, "all_gather_object")
         for name in (*gathers, "all_reduce", "broadcast", "barrier", "broadcast_object_list"):
             patch.setattr(distributed, name, functools.partial(spy, getattr(distributed, name)))
         yield calls

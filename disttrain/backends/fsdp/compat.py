@@ -16,10 +16,11 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp import _runtime_utils as runtime
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
-from disttrain.backends.model_info import plain_name, uncompiled
+from disttrain.backends.model_info import plain_name
+from disttrain.compat.torch_internals import uncompiled
+from disttrain.compat.torch_versions import release
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import backend_code
-from disttrain.runtime.torch_compat import release
 
 Hook = Callable[..., None]
 

@@ -22,6 +22,7 @@ from disttrain import graphs, nested
 from disttrain.backends.fsdp.compat import Unit, is_freed, start_gradient
 from disttrain.backends.fsdp.weights import Finding, Role, Weight, weight_behind
 from disttrain.backends.usage import Usage
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.models.stateful_layers import has_max_norm
 
@@ -198,7 +199,7 @@ class FsdpGathering:
         self.on_call(unit)
         self._unwatch(unit)
         unit.close()
-        self._running.append(_Call(unit, graphs.next_operation_number()))
+        self._running.append(_Call(unit, torch_internals.next_operation_number()))
 
     def _entered(self, unit: Unit, *_: Any) -> None:
         self._hook_gradients(unit)
@@ -219,7 +220,7 @@ class FsdpGathering:
         if unit is not self._root and (unit in self._held or any(map(is_freed, outputs))):
             self.hold(unit)
         if call is not None and torch.is_grad_enabled():
-            call.end = graphs.next_operation_number()
+            call.end = torch_internals.next_operation_number()
             self._calls.append(call)
             for tensor in outputs:
                 if tensor.grad_fn is not None:
@@ -304,7 +305,7 @@ class FsdpGathering:
         for unit in self._held:  # The root comes first.
             loss.register_hook(unit.start_backward)
         readers = graphs.readers(loss)
-        numbers = {node: graphs.number_of(node) for node in readers}
+        numbers = {node: torch_internals.number_of(node) for node in readers}
         ordered = sorted(readers, key=numbers.__getitem__)
         for call in sorted(self._calls, key=lambda call: call.start):
             if call.unit not in self._held:

@@ -6,7 +6,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from disttrain.backends.fsdp.wrapping import Scalars, Wrapping
 from disttrain.backends.model import ON_META_DEVICE, DistributedModel, LossFn, ModelFn, UpdateStage
 from disttrain.backends.model_info import ModelInfo
 from disttrain.backends.optimizers import trainers_optimizers
+from disttrain.compat import accelerate_internals
 from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError
 from disttrain.runtime import backend_code, comm, devices
 from disttrain.runtime.checks import Checks, is_due
@@ -263,14 +264,8 @@ class Fsdp(DistributedModel):
                 self._run_accumulation_hooks(weight)
         self._note_findings()
 
-    @contextmanager
-    def clipping(self) -> Iterator[None]:
-        # Private: Accelerate finds the model by comparing lists of parameters, which raises at any other model's.
-        everything, self.accelerator._models = self.accelerator._models, [self.module]
-        try:
-            yield
-        finally:
-            self.accelerator._models = everything
+    def clipping(self) -> AbstractContextManager[None]:
+        return accelerate_internals.only_model(self.accelerator, self.module)
 
     def _note_findings(self) -> None:
         self._compared_findings = {finding for finding in self.gathering.findings if self.checks.is_on(finding.check)}

@@ -14,6 +14,7 @@ from disttrain.backends.fsdp.compat import Unit, Unit1, Unit2, refuse_integer_pa
 from disttrain.backends.fsdp.model import Fsdp
 from disttrain.backends.fsdp.weights import Weight
 from disttrain.backends.precision import LOW_PRECISION
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.models.stateful_layers import has_max_norm
 from disttrain.runtime import comm
@@ -39,8 +40,10 @@ class Fsdp2(Fsdp):
         if self._unfilled:
             offloads = isinstance(self.accelerator.state.fsdp_plugin.cpu_offload, CPUOffloadPolicy)
             device = _HOST if offloads else self.device
-            # Private: `to_empty` does this to all tensors, and would wipe those that have values.
-            module._apply(lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor)
+            # `to_empty` does this to all tensors, and would wipe those that have values.
+            torch_internals.convert_tensors(
+                module, lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor
+            )
         return module
 
     def _can_shard(self, parameter: nn.Parameter) -> bool:

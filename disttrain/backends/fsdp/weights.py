@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 from disttrain import nested
 from disttrain.backends import operations
 from disttrain.backends.fsdp.compat import Unit
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import backend_code
 from disttrain.shards import ShardSpec
@@ -72,10 +73,10 @@ class Weight:
         self.owners = owners
         self._hidden: Tensor | None = None
         self.shard: Any = self.current()
-        # Private: a tensor's hooks. The handles that the script holds remove them from these very dicts.
-        self.gradient_hooks = _own(original._backward_hooks)
-        self.accumulation_hooks = _own(original._post_accumulate_grad_hooks)
-        self.shard._backward_hooks = self.gradient_hooks
+        # The handles that the script holds remove them from these very dicts.
+        self.gradient_hooks = _own(torch_internals.gradient_hooks(original))
+        self.accumulation_hooks = _own(torch_internals.accumulation_hooks(original))
+        torch_internals.set_gradient_hooks(self.shard, self.gradient_hooks)
         self._plain = type(self.shard)
         self._classes: dict[tuple[Role, type], type] = {}
         self._gathered: Tensor | None = None
@@ -90,8 +91,8 @@ class Weight:
         """Hold the unit from the middle of the script's code, which may be in a loop over `parameters()`."""
         siblings = self.host.weights[self.unit]
         for module in {module for weight in siblings for module, _ in weight.owners}:
-            # Private: FSDP1 deletes and adds the entries, which would break that loop.
-            module._parameters = dict(module._parameters)
+            # FSDP1 deletes and adds the entries, which would break that loop.
+            torch_internals.detach_parameter_table(module)
         self.host.hold(self.unit)
         for weight in siblings:
             # The loop knows a tied weight by its identity, and would count the shard and the whole as two.
@@ -102,7 +103,7 @@ class Weight:
     def _put_on_modules(self, tensor: Any) -> None:
         for module, attribute in self.owners:
             vars(module).pop(attribute, None)
-            module._parameters[attribute] = tensor
+            torch_internals.parameter_table(module)[attribute] = tensor
 
     def mark(self, tensor: Tensor, role: Role, whole: Tensor | None = None) -> Tensor:
         plain = getattr(tensor, "disttrain_plain", type(tensor))
@@ -228,7 +229,7 @@ def _dispatch(function: Any, args: Any, kwargs: Any) -> Any:
     args, kwargs = nested.map_tensors(_live, (args, kwargs))
     marked: list[Any] = [tensor for tensor in nested.tensors((args, kwargs)) if isinstance(tensor, Marked)]
     if not marked or (name in ("to", "type_as") and not isinstance(first, Marked)):
-        with torch._C.DisableTorchFunctionSubclass():  # Private: what torch's own subclasses use here.
+        with torch_internals.without_subclasses():
             return function(*args, **kwargs)
     weight = marked[0].disttrain_weight
     if weight.host.in_pass:
@@ -260,7 +261,7 @@ def _describe(function: Any, name: str, args: Any, kwargs: Any) -> Any:
         args = (args[0], _call(Tensor.detach, args[1:], {}))
     if weight.host.in_pass and tensor is weight.shard and operations.asks_for_size(name):
         tensor = torch.empty(weight.spec.shape, device="meta")
-    with torch._C.DisableTorchFunctionSubclass():
+    with torch_internals.without_subclasses():
         return function(tensor, *args[1:], **kwargs)
 
 

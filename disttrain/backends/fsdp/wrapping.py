@@ -7,7 +7,9 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from disttrain.backends.model_info import ModelInfo, plain_name, uncompiled
+from disttrain.backends.model_info import ModelInfo, plain_name
+from disttrain.compat import transformers_internals
+from disttrain.compat.torch_internals import uncompiled
 from disttrain.models.tensors import copy_from_first_rank, reserve, sum_gradients
 from disttrain.runtime import comm
 
@@ -31,8 +33,7 @@ class Wrapping:
 
     def block_classes(self) -> list[str]:
         """The classes that become units, if the config names none. A tied weight stays with the root."""
-        # Private: the list in which Hugging Face models name their blocks.
-        named = getattr(self._model, "_no_split_modules", None)
+        named = transformers_internals.block_classes(self._model)
         if named:
             blocks = [module for module in self._paths if _class_names(module) & set(named)]
         else:

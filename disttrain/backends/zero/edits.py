@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from disttrain.compat import torch_internals
 from disttrain.runtime import backend_code, comm
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.devices import read_together
@@ -133,7 +134,7 @@ def _differ(first: Tensor, second: Tensor) -> Tensor:
 class Watch:
     """Notices that a script wrote to a tensor, without reading its values.
 
-    Private: autograd counts in-place writes in `_version`. A write through `.data` escapes that count, so a watched
+    Autograd counts in-place writes. A write through `.data` escapes that count, so a watched
     tensor becomes an instance of a subclass that remembers what `.data` gave out. Nothing else about it changes.
     """
 
@@ -146,14 +147,16 @@ class Watch:
 
     def was_written(self, tensor: Tensor) -> bool:
         self.drop_aliases()
-        return self.written_through_data or tensor._version != self.version
+        return self.written_through_data or torch_internals.version_of(tensor) != self.version
 
     def drop_aliases(self) -> None:
-        self.written_through_data |= any(not alias.is_inference() and alias._version for alias in self.aliases)
+        self.written_through_data |= any(
+            not alias.is_inference() and torch_internals.version_of(alias) for alias in self.aliases
+        )
         self.aliases.clear()
 
     def reset(self, tensor: Tensor) -> None:
-        self.version, self.written_through_data = tensor._version, False
+        self.version, self.written_through_data = torch_internals.version_of(tensor), False
         self.aliases.clear()
 
 
@@ -193,8 +196,8 @@ class WatchedParameter(nn.Parameter):
 
 
 class WatchedTensor(Tensor):
-    # Private: as for nn.Parameter, results are plain tensors.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    # As for nn.Parameter, results are plain tensors.
+    __torch_function__ = torch_internals.PLAIN_RESULTS
     data = property(_get_data, _set_data)
 
 
@@ -204,5 +207,5 @@ def watch(tensor: Tensor) -> Watch:
         tensor.__class__ = WatchedParameter
     elif type(tensor) is Tensor:
         tensor.__class__ = WatchedTensor
-    found = _watches[tensor] = Watch(tensor._version)
+    found = _watches[tensor] = Watch(torch_internals.version_of(tensor))
     return found

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from disttrain.backends.model_info import uncompiled
 from disttrain.backends.precision import AutocastForward, run_in
-from disttrain.models.stateful_layers import power_iteration_vectors
+from disttrain.compat import torch_internals
+from disttrain.compat.torch_internals import power_iteration_vectors, uncompiled
 from disttrain.nested import map_tensors
 
 
@@ -30,7 +30,7 @@ def cast_at_the_edges(model: nn.Module, dtype: torch.dtype, device: torch.device
         if getattr(module, "track_running_stats", False) and not isinstance(module, torch.jit.ScriptModule):
             # In 16 bits, a statistic would stop following small changes. torch then wants float32 weights too.
             module.running_mean, module.running_var = module.running_mean.float(), module.running_var.float()
-            if _widen_weights not in module._forward_pre_hooks.values():
+            if _widen_weights not in torch_internals.forward_pre_hooks(module).values():
                 module.register_forward_pre_hook(_widen_weights)
                 module.register_forward_hook(_drop_wide_weights, always_call=True)
 

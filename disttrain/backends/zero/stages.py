@@ -17,6 +17,7 @@ from disttrain.backends.zero.edits import FIX
 from disttrain.backends.zero.gathering import WeightReads, ZeroGathering, keep_encoders_plain, refuse_freed_weight
 from disttrain.backends.zero.model import Zero
 from disttrain.backends.zero.order import FullOrder, ReductionOrder
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 from disttrain.models.stateful_layers import has_max_norm
 from disttrain.runtime import comm
@@ -106,8 +107,7 @@ class Zero3(Zero):
             if module in names:
                 self.calls.note(names[module])
 
-        # Private: where `Module.compile` keeps the compiled call.
-        compiled = any(module._compiled_call_impl is not None for module in self._runs.modules())
+        compiled = any(torch_internals.compiled_call(module) is not None for module in self._runs.modules())
         self._gathering = ZeroGathering(self.partitions, compiled, note_call)
         self._slice_versions = {name: self._slice_version(name) for name in self.parameters}
         self.note_gradient_buffers()
@@ -149,7 +149,7 @@ class Zero3(Zero):
         return self._frozen_weight(name)
 
     def _slice_version(self, name: str) -> int:
-        return compat.slice_of(self.parameters[name])._version  # Private: the count of in-place writes.
+        return torch_internals.version_of(compat.slice_of(self.parameters[name]))
 
     def collect_edit(self, name: str, written: bool, has_aliases: bool) -> bool:
         # deepspeed.zero.GatheredParameters writes an edit back to each rank's slice.

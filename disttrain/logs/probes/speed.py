@@ -17,15 +17,16 @@ import psutil
 import torch
 from torch import Tensor, nn
 from torch.utils import flop_counter
-from torch.utils._python_dispatch import TorchDispatchMode  # Private: there is no public path to this base class.
 
 from disttrain import nested
+from disttrain.compat import torch_versions
+from disttrain.compat.torch_internals import TorchDispatchMode
 from disttrain.data import MicroBatch
 from disttrain.data.sizes import first_shape
 from disttrain.errors import DisttrainError
 from disttrain.events import Events, EventSpec, InnerEvents, Priority
 from disttrain.logs import tags
-from disttrain.runtime import comm, messages, torch_compat
+from disttrain.runtime import comm, messages
 from disttrain.runtime.devices import peak_flops_of
 from disttrain.supervised import Trainer
 
@@ -97,7 +98,7 @@ class SpeedMonitor:
         self._is_first_update = False
 
     def _count_flops(self) -> None:
-        torch_compat.require_countable()
+        torch_versions.require_countable()
         counter = self._counter = FlopCounter(self._flops)
 
         def count(trainer: Trainer, is_backward: bool) -> None:
@@ -291,7 +292,7 @@ def _flops_of(function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> 
     if "_scaled_dot_product" in kind.__name__:
         start = 1 if kind.__name__.endswith("_backward") else 0  # The output's gradient comes first.
         query, *shared = args[start : start + 3]
-        args = (*args[: start + 1], *(torch_compat.with_all_heads(query, x) for x in shared), *args[start + 3 :])
+        args = (*args[: start + 1], *(torch_versions.with_all_heads(query, x) for x in shared), *args[start + 3 :])
     return float(formula(*args, **kwargs, out_val=result))
 
 

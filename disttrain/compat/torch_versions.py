@@ -5,7 +5,6 @@ Each difference is found by asking torch itself where that is possible, since ve
 
 import functools
 import os
-import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -16,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
+from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
 
 # Raise NEWEST once a new release has passed the tests.
@@ -157,9 +157,7 @@ def _ignoring(message: str, fixed_in: tuple[int, int], module: str = "") -> Iter
 
 def require_countable() -> None:
     """Under a dispatch mode, torch 2.9 compiles anew at each call, and in the end stops compiling."""
-    frames = sys.modules.get("torch._dynamo.eval_frame")
-    # Private: the backends that `torch.compile` has been given, for a model, a loss or any other function.
-    if release() < (2, 10) and frames is not None and any(frames.cached_backends.values()):
+    if release() < (2, 10) and torch_internals.has_compiled():
         raise ConfigurationError("torch 2.9 would repeat torch.compile's work for each count. Upgrade torch.")
 
 
