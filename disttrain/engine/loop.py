@@ -38,7 +38,7 @@ class Engine(Controls):
         seed: Decides the data order, augmentation and dropout. Default: rank 0's `torch.initial_seed()`.
         accelerator: Your own, from `create_accelerator`.
         size_fn: `batch ->` its number of samples, for batches that do not show it.
-        skip_checks: The names of checks to switch off, as their warnings give them, or "all".
+        skip_checks: The names of checks to switch off, as their errors give them, or "all".
 
     Example:
         engine = Engine(lambda engine, batch: batch[0].to(engine.accelerator.device).mean())
