@@ -72,7 +72,7 @@ class RemovableEventHandle:
 
 
 class Collective:
-    """A handler that communicates, under the name that an error about it should give."""
+    """A handler that communicates, under the name that an error about it should give. `function` takes no arguments."""
 
     needs_all_ranks = True
 

@@ -157,7 +157,10 @@ def _first_request(purpose: str, on: World) -> Service:
 
 
 def serve_the_others() -> None:
-    """Answer pending requests. Call before a backend's own collectives, in which a rank could not do so."""
+    """Join the all-gathers that other ranks' frozen models wait for, if there are any.
+
+    Call before a backend's own collectives, in which a rank could not do so.
+    """
     if Service.may_exist:
         meet("go on with the model")
 

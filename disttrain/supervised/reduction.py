@@ -83,7 +83,7 @@ class MeanLoss:
             if not (sums := [output.sum() for output in nested.tensors(micro.y_pred) if output.requires_grad]):
                 raise ConfigurationError(NO_GRADIENT)
             loss = sum(sums[1:], sums[0])
-        # A real one without targets is still a part of the statistics that span the ranks.
+        # A real batch without targets still feeds synchronised BatchNorm, so finite gradients must pass through it.
         graphs.silence(loss, keeps_finite=bool(self.side_effects.norms.modules) and not micro.is_filler)
         return loss, 0.0
 

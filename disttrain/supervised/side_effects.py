@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -15,6 +16,11 @@ from disttrain.models.running_statistics import RunningStatistics
 from disttrain.models.stateful_layers import PowerIteration
 from disttrain.runtime import comm, progress
 from disttrain.supervised.objective import Objective
+
+
+class _Copies(NamedTuple):
+    of_model: dict[str, Tensor | None]
+    of_loss: dict[str, Tensor | None]
 
 
 class SideEffects:
@@ -35,7 +41,7 @@ class SideEffects:
         self._power_iteration = PowerIteration(of_model)
         self._loss_parameters = LossParameters()
         self._loss_buffers = Buffers(of_loss.items())
-        self._before: list[dict[str, Tensor | None]] = [{}, {}]
+        self._before = _Copies({}, {})
         self._joins = False
         # Whether a window has begun and is neither kept nor discarded, and whether none has been kept in this run.
         self.is_open, self.is_first_update = False, True
@@ -68,12 +74,12 @@ class SideEffects:
             # An exception may have left half a window's gradient in them.
             self._loss_parameters.discard()
 
-    def _copy_buffers(self) -> list[dict[str, Tensor | None]]:
-        return [self._backend.info.copy_buffers(), self._loss_buffers.copy()]
+    def _copy_buffers(self) -> _Copies:
+        return _Copies(self._backend.info.copy_buffers(), self._loss_buffers.copy())
 
-    def _restore_buffers(self, copies: list[dict[str, Tensor | None]]) -> None:
-        self._backend.info.restore_buffers(copies[0])
-        self._loss_buffers.restore(copies[1], self._backend.device)
+    def _restore_buffers(self, copies: _Copies) -> None:
+        self._backend.info.restore_buffers(copies.of_model)
+        self._loss_buffers.restore(copies.of_loss, self._backend.device)
 
     @contextmanager
     def first_pass(self, joins: bool) -> Iterator[None]:
@@ -91,7 +97,9 @@ class SideEffects:
             self._power_iteration.begin_window()
         if self._loss_parameters.parameters:
             self._loss_parameters.begin_window()
-        self._statistics = [found for found in self._all_statistics[: 1 if joins else 2] if found.layers]
+        of_model, of_loss = self._all_statistics
+        # A loss that is given the joined outputs sees all batches on every rank, so its statistics need no merging.
+        self._statistics = [found for found in ([of_model] if joins else [of_model, of_loss]) if found.layers]
         for statistics in self._statistics:
             statistics.begin_window()
 
@@ -132,11 +140,11 @@ class SideEffects:
     def checksum(self) -> int:
         """Equal on ranks whose backward passes reached the same parameters, and whose buffers have the same shapes."""
         checksum = self._backend.usage_checksum()
-        return zlib.crc32(self._backend.info.buffer_table.describe(), checksum) if self._before[0] else checksum
+        return zlib.crc32(self._backend.info.buffer_table.describe(), checksum) if self._before.of_model else checksum
 
     def usage_agrees(self, checksums_agree: bool) -> bool:
         """Whether all ranks' backward passes reached the same parameters."""
-        if checksums_agree or not self._before[0]:
+        if checksums_agree or not self._before.of_model:
             return checksums_agree
         return comm.all_equal("compare the used parameters", self._backend.usage_checksum())
 
@@ -147,7 +155,7 @@ class SideEffects:
         self._backend.finish_update()
         for statistics in self._statistics:
             statistics.merge()
-        if self._before[0] and comm.world.size > 1:
+        if self._before.of_model and comm.world.size > 1:
             # Of the other buffers rank 0's win, as under DDP, so that evaluation and checkpoints see one model.
             self._backend.info.buffer_table.share(checksums_agree, self._backend.device)
 

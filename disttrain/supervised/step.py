@@ -73,6 +73,7 @@ class TrainingStep(Step):
         self._loss_state = LossStatePart(self.parameters, objective.loss_fn)
 
     def begin(self, loop: Loop, window: Window) -> None:
+        # Whether the update has been applied or skipped, so that `abandon` cannot undo it.
         self._is_decided = self.is_repeating = False
         self.backend.modes.train()
         self.schedule.before_update(loop.state)
@@ -121,10 +122,10 @@ class TrainingStep(Step):
         self.backend.begin_window(len(window.local_batches), self.sync_each_batch)
         self.loss.begin_window()
         for index, micro in enumerate(prefetched(window.local_batches, self.backend.device)):
-            waiting = loop.state.micro_batch = window.local_batches[index]
-            loop.state.batch = waiting.batch
+            on_host = loop.state.micro_batch = window.local_batches[index]
+            loop.state.batch = on_host.batch
             loop.seeds.seed_batch(loop.state, micro, window)
-            with self.accelerator.accumulate(self.backend.module), self.side_effects.around(waiting):
+            with self.accelerator.accumulate(self.backend.module), self.side_effects.around(on_host):
                 self._forward_and_backward(loop, index, micro)
         progress.enter(progress.REDUCING)
         self.backend.end_window()

@@ -73,8 +73,8 @@ class WindowLoss:
     def finish(self, loop: Loop, window: Window) -> bool:
         """Make the gradient that of the whole window. Returns False if the window must run again for that."""
         reduction = self.reduction
-        # The norm is read now too, so that an update waits for the device only once.
-        early = self._early = self._losses.finish(None, reduction.to_read()) if reduction.settles else None
+        # Only `SummedLoss` settles. The norm is read now too, so that an update waits for the device only once.
+        early = self._read_early = self._losses.finish(None, reduction.to_read()) if reduction.settles else None
         outcome = reduction.settle(early.others if early else ())
         if outcome.factor is None:
             self._side_effects.discard(overflow=False)
@@ -93,7 +93,7 @@ class WindowLoss:
 
     def measure(self, known_norm: Tensor | None) -> Totals:
         """The loss, its terms and the gradient's norm. `known_norm` is the one that clipping has found."""
-        totals = early = self._early
+        totals = early = self._read_early
         if totals is None or self._outcome.may_be_edited:
             totals = self._losses.finish(known_norm)
             # A handler that only looks must not change the rounding.
