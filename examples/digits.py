@@ -14,9 +14,9 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, random_split
 
-from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
-from disttrain.handlers import ProgressBar, TensorboardLogger
-from disttrain.metrics import Accuracy, Loss
+from disttrain import create_supervised_trainer
+from disttrain.handlers import ProgressBar, TensorboardLogger, Validation
+from disttrain.metrics import Accuracy
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--out", default=time.strftime("runs/digits-%Y%m%d-%H%M%S"), help="the run folder")
@@ -44,14 +44,12 @@ trainer = create_supervised_trainer(
     max_grad_norm=1.0,
     lr_scheduler=torch.optim.lr_scheduler.CosineAnnealingLR,
 )
-evaluator = create_supervised_evaluator(model, metrics={"accuracy": Accuracy(), "loss": Loss(loss_fn)})
-trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda engine: evaluator.run(validation_loader))
 ProgressBar().attach(trainer)
 
 with TensorboardLogger(out) as logger:
     logger.watch(trainer, norms_every=10, histograms_every=20)
-    logger.attach_output_handler(evaluator, Events.COMPLETED, tag="validation", metric_names="all")
+    validation = Validation(validation_loader, {"accuracy": Accuracy()}, logger=logger).attach(trainer)
     trainer.run(train_loader, max_epochs=10)
 
-trainer.accelerator.print(f"Held-out accuracy: {evaluator.state.metrics['accuracy']:.1%}")
+trainer.accelerator.print(f"Held-out accuracy: {validation.metrics['accuracy']:.1%}")
 trainer.accelerator.print(f"See the curves in the Custom Scalars tab of: tensorboard --logdir {shlex.quote(out)}")

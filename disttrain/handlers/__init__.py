@@ -7,6 +7,7 @@ from disttrain.handlers.progress import ProgressBar
 from disttrain.handlers.roll_back import RollBack
 from disttrain.handlers.spike_guard import SpikeGuard
 from disttrain.handlers.stopping import EarlyStopping, TimeLimit
+from disttrain.handlers.validation import Validation
 from disttrain.logs.loggers import MLflowLogger, TensorboardLogger, WandBLogger
 from disttrain.logs.probes.activations import ActivationStatsHandler
 from disttrain.logs.probes.noise_scale import NoiseScaleHandler
@@ -32,6 +33,7 @@ __all__ = [
     "TensorboardLogger",
     "TimeLimit",
     "UpdateRatioHandler",
+    "Validation",
     "WandBLogger",
     "WeightsHistHandler",
     "WeightsScalarHandler",

@@ -23,7 +23,7 @@ from disttrain.guards import guard_of
 from disttrain.optim import in_handlers
 from disttrain.runtime import comm, progress, verifying
 from disttrain.stores import Location
-from disttrain.supervised import Trainer
+from disttrain.supervised import Evaluator, Trainer
 from disttrain.wording import shown
 
 BETWEEN_UPDATES = (
@@ -221,12 +221,26 @@ class CheckpointManager:
 
     def _score(self) -> float | None:
         function = self.settings.score_function
-        score = None if function is None else function(self.trainer)
+        score = None if function is None else self._of_these_weights(function)
         try:
             score = float(score) if score is not None and math.isfinite(score) else None
         except (TypeError, ValueError):
             raise ConfigurationError(f"score_function must return a number or None, but gave {shown(score)}.") from None
         return score if function is None else comm.broadcast_object("share the score", score)
+
+    def _of_these_weights(self, score_function: Callable[[Any], Any]) -> Any:
+        """Call the function. There is no score if it reads an evaluation of other weights, or one that has not run."""
+
+        def is_stale() -> bool:
+            return bool(read) and all(found.evaluated_at != self.trainer.state.iteration for found in read)
+
+        with Evaluator.noting_reads() as read:
+            try:
+                score = score_function(self.trainer)
+            except KeyError:
+                if not is_stale():
+                    raise
+        return None if is_stale() else score
 
     # Resuming
 

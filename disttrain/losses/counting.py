@@ -29,7 +29,7 @@ class TargetCounter:
         self._keywords = loss_fn.keywords if isinstance(loss_fn, functools.partial) else {}
         if self._setting("reduction") == "none":
             raise ConfigurationError('loss_fn has reduction="none", but must return one number. Use "mean" or "sum".')
-        self._count_fn, self.has_count_fn = count_fn, count_fn is not None
+        self.count_fn, self.has_count_fn = count_fn, count_fn is not None
         # Whether count_fn returns a dict. None until it has been called.
         self.is_by_term: bool | None = None if count_fn is not None else False
         self._classes = isinstance(inner, (nn.CrossEntropyLoss, nn.NLLLoss)) or inner in _CLASS_LOSSES
@@ -76,10 +76,10 @@ class TargetCounter:
         return self._copied[2]
 
     def counts_samples(self, y: Any) -> bool:
-        return self._count_fn is None and not self.adds_up and not isinstance(y, Tensor)
+        return self.count_fn is None and not self.adds_up and not isinstance(y, Tensor)
 
     def describe(self, y: Any) -> str:
-        if self._count_fn is not None:
+        if self.count_fn is not None:
             return "what count_fn returns"
         if self.counts_samples(y):
             return "the samples"
@@ -89,7 +89,7 @@ class TargetCounter:
 
     def __call__(self, y: Any, samples: int) -> float | dict[str, float]:
         """One number, or one for each term of the loss."""
-        if self._count_fn is not None:
+        if self.count_fn is not None:
             return self._from_count_fn(y, _checked)
         if (count := self._from_the_shape(y, samples)) is not None:
             return count
@@ -100,8 +100,8 @@ class TargetCounter:
         return float(class_weights[labels[counted]].sum())
 
     def _from_count_fn(self, y: Any, convert: Callable[[Any], Any]) -> Any:
-        assert self._count_fn is not None
-        found = self._count_fn(y)
+        assert self.count_fn is not None
+        found = self.count_fn(y)
         is_by_term = isinstance(found, Mapping)
         if self.is_by_term not in (None, is_by_term):
             raise ConfigurationError("count_fn returns a dict for some batches and a number for others. Keep to one.")
@@ -110,7 +110,7 @@ class TargetCounter:
 
     def on_device(self, y: Any, samples: int) -> float | Tensor | dict[str, float | Tensor]:
         """The count of targets that have left the host. It stays with them, and is NaN if `count_fn`'s is negative."""
-        if self._count_fn is not None:
+        if self.count_fn is not None:
             return self._from_count_fn(y, _checked_on_device)
         if (count := self._from_the_shape(y, samples)) is not None:
             return count

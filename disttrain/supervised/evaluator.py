@@ -1,16 +1,18 @@
 """The evaluation step, and the engine that runs it."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, ClassVar
 
 import torch
+from accelerate import Accelerator
 from torch import nn
 
 from disttrain import backends
 from disttrain.compat.torch_internals import packing_by_device_lengths
 from disttrain.data import BatchIterator, MicroBatch, Window
-from disttrain.engine import Engine, Loop, Step
-from disttrain.events import Events
+from disttrain.engine import Engine, Loop, State, Step
+from disttrain.events import BEFORE_ALL, Events
 from disttrain.losses.planning import Plan, Planner, Stage
 from disttrain.losses.tracing import Trace
 from disttrain.runtime.checks import Checks
@@ -126,6 +128,37 @@ class Evaluator(Engine):
     """
 
     step: EvaluationStep
+    # The `global_step` of its latest complete run.
+    evaluated_at: int | None = None
+    _readers: ClassVar[list[list["Evaluator"]]] = []
+
+    def __init__(self, step: EvaluationStep, *, seed: int, accelerator: Accelerator | None) -> None:
+        super().__init__(step, seed=seed, accelerator=accelerator)
+        self.add_event_handler(Events.COMPLETED(priority=BEFORE_ALL), self._note_the_step)
+
+    def _note_the_step(self) -> None:
+        self.evaluated_at = self.global_step
+
+    @property
+    def state(self) -> State:
+        for read in Evaluator._readers:
+            read.append(self)
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._state = state
+
+    @classmethod
+    @contextmanager
+    def noting_reads(cls) -> Iterator[list["Evaluator"]]:
+        """List the evaluators whose state is read in the block, to tell which weights a score belongs to."""
+        read: list[Evaluator] = []
+        cls._readers.append(read)
+        try:
+            yield read
+        finally:
+            cls._readers.pop()
 
     @property
     def model(self) -> nn.Module:

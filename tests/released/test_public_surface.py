@@ -3,10 +3,12 @@
 import enum
 import importlib
 import inspect
+import re
 from pathlib import Path
 
 from disttrain import State
 from disttrain.data import MicroBatch
+from disttrain.runtime.checks import NAMES
 from disttrain.supervised import Trainer
 from disttrain.supervised.views import Gradients, Weights
 from tests.launching import ROOT
@@ -26,6 +28,7 @@ METHODS = {
     "RollBack": "attach",
     "SpikeGuard": "attach",
     "TimeLimit": "attach",
+    "Validation": "attach",
 }
 
 
@@ -67,3 +70,10 @@ def test_the_public_surface_is_frozen():
 def test_the_manual_names_all_of_it():
     page = "".join((ROOT / "docs" / name).read_text() for name in ("reference.md", "api.md"))
     assert [line for line in surface() if line.partition("(")[0].rpartition(".")[2] not in page] == []
+
+
+def test_the_reference_shows_every_handler_and_the_manual_every_check():
+    reference, checks = ((ROOT / "docs" / name).read_text() for name in ("reference.md", "checks.md"))
+    handlers = importlib.import_module("disttrain.handlers").__all__
+    assert [name for name in handlers if f"::: disttrain.handlers.{name}\n" not in reference] == []
+    assert re.findall(r"^\| `(\w+)` \|", checks, re.MULTILINE) == list(NAMES)
