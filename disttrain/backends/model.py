@@ -85,6 +85,8 @@ class DistributedModel:
         # The checks and the iteration of the trainer that is running, or ran last. Evaluators log against the latter.
         self.checks = Checks()
         self.iteration = 0
+        # The update whose weights `load_weights` has put in, until the next step.
+        self.loaded_update: int | None = None
         self.in_window = False
         self._retired = False
         self._progress = UpdateStage.BETWEEN_UPDATES
@@ -331,6 +333,7 @@ class DistributedModel:
     def finish_update(self) -> None:
         """Called once the optimizer has stepped."""
         self._progress = UpdateStage.BETWEEN_UPDATES
+        self.loaded_update = None
         self.loss_scale.note_step()
 
     def discard_update(self, overflow: bool) -> None:

@@ -187,7 +187,8 @@ def _opened(source: _Trained | str | os.PathLike[str], ema: bool | str) -> Itera
         meta = model_state.meta_weights(backend)
         meta |= {name: torch.empty_like(buffer, device="meta") for name, buffer in buffers.items()}
         chunks = functools.partial(_gather_chunks, backend, buffers)
-        yield _Model(f"update {source.state.iteration}", described, meta, chunks)
+        update = source.state.iteration if backend.loaded_update is None else backend.loaded_update
+        yield _Model(f"update {update}", described, meta, chunks)
 
 
 def _read_chunks(source: TensorSource, name: str) -> Iterator[Tensor]:

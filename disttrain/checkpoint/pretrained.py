@@ -23,7 +23,7 @@ from disttrain.models.pretrained import is_peft, is_pretrained
 from disttrain.runtime import comm
 from disttrain.wording import some
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
 _UP_TO_THE_LAYER = re.compile(r".*?\.\d+\.")
 
 
@@ -32,12 +32,13 @@ def has_config(info: ModelInfo) -> bool:
 
 
 def describe(info: ModelInfo, weights: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Return the text of the folder's "files", and the name of the tensor behind each of its "keys"."""
+    """Return the text of the folder's "files", and the tensor's name for each of its "keys". All ranks call this."""
     model = uncompiled(info.model)
+    is_resized = is_peft(model) and comm.broadcast_object("compare the vocabulary", _may_be_resized(model))
     tensors = {name: torch.empty_like(found, device="meta") for name, found in {**weights, **info.buffers()}.items()}
     with plain_model.holding(info, tensors):
         state = model.state_dict()
-        files, saved = _of_adapters(model, state) if is_peft(model) else _of_model(model, state)
+        files, saved = _of_adapters(model, state, is_resized) if is_peft(model) else _of_model(model, state)
     keys = names_behind(saved, tensors)
     if computed := [key for key in saved if key not in keys]:
         raise CheckpointError(
@@ -60,7 +61,7 @@ def _of_model(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, str], dic
     config.architectures = [next(kinds).__name__]
     files = {CONFIG: config.to_json_string()}
     if model.can_generate() and model.generation_config is not None:
-        files["generation_config.json"] = model.generation_config.to_json_string()
+        files[GENERATION_CONFIG] = model.generation_config.to_json_string()
     # from_pretrained ties these again. A tie of the script's own is written under both names.
     tied = {
         copied
@@ -73,7 +74,25 @@ def _of_model(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, str], dic
     return files, {key: value for key, value in state.items() if key not in tied | computed}
 
 
-def _of_adapters(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, str], dict[str, Tensor]]:
+def _may_be_resized(model: Any) -> bool:
+    """Whether the vocabulary is not known to be that of the base model's files. The Hub is not asked."""
+    config: Any = getattr(model.get_base_model(), "config", None)
+    if not getattr(config, "name_or_path", None):
+        return False
+    revision = transformers_internals.commit_of(config)
+    try:
+        original, _ = config.get_config_dict(config.name_or_path, revision=revision, local_files_only=True)
+        original = type(config).from_dict(original) if original else None
+    except (OSError, ValueError, TypeError):
+        return True
+    return original is None or _vocabulary_of(original) != _vocabulary_of(config)
+
+
+def _vocabulary_of(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "vocab_size", None)
+
+
+def _of_adapters(model: Any, state: dict[str, Tensor], is_resized: bool) -> tuple[dict[str, str], dict[str, Tensor]]:
     from peft import get_peft_model_state_dict
 
     name, *others = model.active_adapters
@@ -89,8 +108,8 @@ def _of_adapters(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, str], 
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         text = (Path(folder) / ADAPTER_CONFIG).read_text(encoding="utf-8")
-    # Left on "auto", peft would ask the Hub whether the vocabulary has grown.
-    return {ADAPTER_CONFIG: text}, get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
+    # New rows are in no file of the base model. Left on "auto", peft would ask the Hub whether there are any.
+    return {ADAPTER_CONFIG: text}, get_peft_model_state_dict(model, state, name, save_embedding_layers=is_resized)
 
 
 def with_dtype(config: str, dtype: torch.dtype) -> str:

@@ -18,6 +18,8 @@ class TensorSource:
 
     # For messages.
     name: str
+    # The text of the generation_config.json that came with the tensors.
+    generation_config: str | None = None
     shapes: dict[str, tuple[int, ...]]
     dtypes: dict[str, torch.dtype]
 

@@ -146,6 +146,7 @@ def load_weights(model: nn.Module, checkpoint: str | os.PathLike[str], *, ema: b
         saved.restore(info, weights)
     if backend is not None:
         backend.weights_changed()
+        backend.loaded_update = stored.state["engine"]["iteration"]
     comm.announce(f"loaded the {kind_of_weights(ema)} of {stored.path}")
 
 

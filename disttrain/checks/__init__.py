@@ -5,6 +5,7 @@ Each is a set of handlers on the trainer's events. The step does not know them.
 
 from disttrain.checks import batch_norm, cuda_graphs, eval_mode, gradient_hooks, max_norm
 from disttrain.checks.batch_size import BatchSizeCheck
+from disttrain.checks.documents import DocumentCheck
 from disttrain.checks.handlers import HandlerCheck
 from disttrain.checks.padding import PaddingCheck
 from disttrain.checks.ranks import PassCheck, ReplicaCheck
@@ -21,6 +22,7 @@ def attach_checks(trainer: Trainer) -> None:
     trainer.add_event_handler(InnerEvents.PREPARED(priority=BEFORE_ALL), max_norm.check_copies)
     trainer.add_event_handler(InnerEvents.ACCUMULATION_STARTED, batch_norm.check)
     trainer.add_event_handler(InnerEvents.ACCUMULATION_STARTED, _check_the_first_update)
+    DocumentCheck().attach(trainer)
     PaddingCheck().attach(trainer)
     if comm.world.size > 1:
         PassCheck().attach(trainer)

@@ -3,11 +3,12 @@
 The cut never depends on the number of ranks, so that every layout draws the same dropout masks and augmentations.
 """
 
+import bisect
 import heapq
 import itertools
 import math
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,7 +64,7 @@ def balanced(loader: Iterable[Any], lengths: Any, *, max_tokens: float | None = 
     Args:
         loader: A DataLoader with a `batch_size`, whose collate function pads each batch to its longest sample.
         lengths: `lengths[i]` is the length of `loader.dataset[i]`, in tokens or any other unit.
-        max_tokens: Micro-batches then vary in size, and none has more rows times longest length than this. Default:
+        max_tokens: Micro-batches then vary in size, and none has more tokens than this, padding included. Default:
             they keep the loader's batch size. Either way, that size still decides which samples make an update.
 
     Example:
@@ -167,11 +168,14 @@ class BalancedSource(IndexedSource):
             found = self._data.lengths[indices].astype(np.float64)
             places = np.argsort(-found, kind="stable").tolist()
             lengths = found[places].tolist()
-            if self._data.max_tokens is None:
+            cost = _tokens_of if _joins_samples(self.loader.collate_fn) else cost_of
+            if self._data.max_tokens is not None:
+                cut = cut_by_budget(lengths, self._data.max_tokens, len(window), cost)
+            elif cost is cost_of:
                 cut = cut_by_size(len(lengths), self.batch_size)
             else:
-                cut = cut_by_budget(lengths, self._data.max_tokens, len(window))
-            shares = deal([cost_of(rows, lengths) for rows in cut], ranks, self.ranks_in_step)
+                cut = _cut_evenly(lengths, sum(lengths), len(window), cost)
+            shares = deal([cost(rows, lengths) for rows in cut], ranks, self.ranks_in_step)
             first = start + number * per_rank * world.size + (0 if self.shared else world.rank * per_rank)
             batches = [
                 MicroBatch(
@@ -188,11 +192,24 @@ class BalancedSource(IndexedSource):
             yield _Share(batches, len(window[rank::ranks]))
 
 
-# These take lengths in falling order. A micro-batch is a range of those, and costs its rows times its first length.
+def _joins_samples(collate_fn: Any) -> bool:
+    """Whether this is Transformers' collator for padding-free batches, or TRL's in that mode."""
+    is_flattening = any(kind.__name__ == "DataCollatorWithFlattening" for kind in type(collate_fn).__mro__)
+    return is_flattening or getattr(collate_fn, "padding_free", False) is True
+
+
+# These take lengths in falling order. A micro-batch is a range of those.
+Cost = Callable[[range, Sequence[float]], float]
 
 
 def cost_of(rows: range, lengths: Sequence[float]) -> float:
+    """The tokens of a padded micro-batch."""
     return len(rows) * lengths[rows.start]
+
+
+def _tokens_of(rows: range, lengths: Sequence[float]) -> float:
+    """The tokens of a padding-free one."""
+    return sum(lengths[rows.start : rows.stop])
 
 
 def cut_by_size(samples: int, size: int) -> list[range]:
@@ -200,30 +217,39 @@ def cut_by_size(samples: int, size: int) -> list[range]:
     return [range(max(0, stop - size), stop) for stop in reversed(range(samples, 0, -size))]
 
 
-def cut_by_budget(lengths: Sequence[float], budget: float, batches: int) -> list[range]:
+def cut_by_budget(lengths: Sequence[float], budget: float, batches: int, cost: Cost = cost_of) -> list[range]:
     """Cut micro-batches of about equal cost within `budget`. `batches` is how many the loader would have made."""
-    count = min(_dividing_evenly(len(_filled(lengths, budget)), batches), len(lengths))
+    count = min(_dividing_evenly(len(_filled(lengths, budget, cost)), batches), len(lengths))
+    return _cut_evenly(lengths, budget, count, cost)
+
+
+def _cut_evenly(lengths: Sequence[float], budget: float, count: int, cost: Cost) -> list[range]:
+    """Cut `count` micro-batches, by the least budget up to `budget` that needs no more."""
     too_small = 0.0
     for _ in range(_BISECTIONS):
         middle = (too_small + budget) / 2
-        if len(_filled(lengths, middle)) <= count:
+        if len(_filled(lengths, middle, cost)) <= count:
             budget = middle
         else:
             too_small = middle
-    cut = _filled(lengths, budget)
+    cut = _filled(lengths, budget, cost)
     while len(cut) < count:
-        costliest = max((rows for rows in cut if len(rows) > 1), key=lambda rows: cost_of(rows, lengths))
+        costliest = max((rows for rows in cut if len(rows) > 1), key=lambda rows: cost(rows, lengths))
         at, half = cut.index(costliest), len(costliest) // 2
         cut[at : at + 1] = costliest[:half], costliest[half:]
     return cut
 
 
-def _filled(lengths: Sequence[float], budget: float) -> list[range]:
+def _filled(lengths: Sequence[float], budget: float, cost: Cost) -> list[range]:
     cut, start = [], 0
+    totals = [0.0, *itertools.accumulate(lengths)] if cost is _tokens_of else None
     while start < len(lengths):
-        rows = max(1, int(budget // lengths[start])) if lengths[start] else len(lengths)
-        cut.append(range(start, min(start + rows, len(lengths))))
-        start += rows
+        if totals is not None:
+            rows = bisect.bisect_right(totals, totals[start] + budget) - 1 - start
+        else:
+            rows = int(budget // lengths[start]) if lengths[start] else len(lengths)
+        cut.append(range(start, min(start + max(rows, 1), len(lengths))))
+        start = cut[-1].stop
     return cut
 
 

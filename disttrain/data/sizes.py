@@ -173,6 +173,9 @@ class Sizer:
 
     def of_parts(self, parts: Sequence[Any], origin: Origin | None) -> Size:
         first, last = parts[0], parts[-1]
+        if (starts := document_starts(first)) is not None and len(first["position_ids"]) == 1:
+            # A sample of the data set may itself be a row of several documents.
+            return Size(min(len(starts), origin.samples) if origin else len(starts))
         if len(parts) == 2 and type(first) is type(last) is Tensor and first.ndim and last.ndim:
             rows = first.size(0)
             if rows == last.size(0) and (origin is None or origin.samples == rows):
@@ -277,6 +280,19 @@ def _stated_size(value: Any) -> int | None:
     size = getattr(value, "batch_size", None)
     # Settings that travel with a batch may have a batch size too, but hold no tensor.
     return size if isinstance(size, int) and size >= 0 and next(nested.tensors(value), None) is not None else None
+
+
+def may_be_padding_free(batch: Any) -> bool:
+    """Transformers tells a row's documents apart by `position_ids` that start again, if there is no attention mask."""
+    return isinstance(batch, Mapping) and "position_ids" in batch and batch.get("attention_mask") is None
+
+
+def document_starts(batch: Any) -> list[int] | None:
+    """Return where the documents of a padding-free batch's first row begin. None for any other batch."""
+    positions = batch["position_ids"] if may_be_padding_free(batch) else None
+    if not isinstance(positions, Tensor) or positions.ndim != 2 or not positions.numel():
+        return None
+    return (positions[0] == positions[0, 0]).nonzero().flatten().tolist()
 
 
 def is_list_of_like_items(value: Any) -> bool:

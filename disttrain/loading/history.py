@@ -15,7 +15,8 @@ from disttrain.compat.torch_internals import tree_leaves, tree_map_only
 from disttrain.runtime import rng
 
 _HOST = torch.device("cpu")
-_RESIZING = (torch.ops.aten.copy_, torch.ops.aten.cat, torch.ops.aten.constant_pad_nd)
+# A clone may lie on the way, as when peft copies resized embeddings for `modules_to_save`.
+_RESIZING = (torch.ops.aten.clone, torch.ops.aten.copy_, torch.ops.aten.cat, torch.ops.aten.constant_pad_nd)
 
 
 @dataclass(eq=False)

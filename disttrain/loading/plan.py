@@ -12,10 +12,11 @@ from disttrain.backends.model_info import ModelInfo, refuse_wrapped
 from disttrain.checkpoint.source import CHUNK, TensorSource
 from disttrain.checkpoint.weights import SavedWeights
 from disttrain.errors import CheckpointError, ConfigurationError, RankMismatchError
-from disttrain.loading import empty
+from disttrain.loading import empty, pretrained
 from disttrain.loading.initialiser import Initialiser
 from disttrain.loading.matching import Match, match
 from disttrain.loading.sources import open_source
+from disttrain.models.pretrained import generating_part
 from disttrain.runtime import comm
 from disttrain.shards import Shard, copy_part
 from disttrain.wording import counted, some
@@ -34,6 +35,7 @@ class InitialWeights:
         self._model, self._match = model, Match()
         self._source: TensorSource | None = None
         self._initialiser = Initialiser()
+        self._generation_config: Any = None
         skipped = [skipped] if isinstance(skipped, str) else list(skipped)
         if skipped and weights is None:
             raise ConfigurationError("skip_weights names what is not to be loaded from weights=, which is not given.")
@@ -50,6 +52,8 @@ class InitialWeights:
             self._source = open_source(weights, model)
             with comm.failing_together("load the weights", CheckpointError):
                 self._match = match(info, self._source, skipped, may_have_new_head=trains)
+                if (text := self._source.generation_config) and (part := generating_part(model)) is not None:
+                    self._generation_config = pretrained.generation_config_for(part, text)
                 if comm.world.rank == 0:
                     self._check_ties(self._source)
         with comm.failing_together("initialise the model", ConfigurationError):
@@ -73,6 +77,8 @@ class InitialWeights:
 
     def release(self) -> None:
         """Leave plain parameters for the backend, and buffers that it can copy."""
+        if self._generation_config is not None:
+            generating_part(self._model).generation_config = self._generation_config
         for buffer, value in self._initialiser.buffers:
             buffer.detach().copy_(value)
         for parameter in self._model.parameters():

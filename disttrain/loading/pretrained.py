@@ -1,6 +1,7 @@
 """How Transformers and peft name a model's tensors in their files. Neither is imported unless the model uses it."""
 
 import copy
+import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
@@ -76,3 +77,14 @@ def may_be_extra(model: nn.Module, name: str) -> bool:
         # Older releases saved these buffers.
         patterns += [r"rotary_emb\.inv_freq$", r"\bposition_ids$", r"\.(attn|attention)\.(masked_)?bias$"]
     return any(re.search(pattern, name) for pattern in patterns)
+
+
+def generation_config_for(model: Any, text: str) -> Any:
+    """The settings in a generation_config.json, as from_pretrained would take them, under the script's own changes."""
+    kind = type(model.generation_config)
+    defaults, own = kind.from_model_config(model.config).to_dict(), model.generation_config.to_dict()
+    config = kind.from_dict(json.loads(text))
+    for name, value in own.items():
+        if value != defaults.get(name) and not name.startswith("_"):
+            setattr(config, name, getattr(model.generation_config, name))
+    return config

@@ -13,13 +13,14 @@ from disttrain.checkpoint import frozen_checksums
 from disttrain.checkpoint.export import PICKLES
 from disttrain.checkpoint.folder import folder_at
 from disttrain.checkpoint.manifest import MANIFEST
+from disttrain.checkpoint.pretrained import GENERATION_CONFIG
 from disttrain.checkpoint.reading import find, open_checkpoint
 from disttrain.checkpoint.safetensors_format import SafetensorsReader
 from disttrain.checkpoint.source import TensorSource
 from disttrain.checkpoint.weights import SavedWeights
 from disttrain.compat import transformers_internals
 from disttrain.errors import CheckpointError
-from disttrain.models.pretrained import is_pretrained
+from disttrain.models.pretrained import generating_part, is_pretrained
 from disttrain.paths import location
 from disttrain.runtime import comm
 from disttrain.stores import Location
@@ -38,9 +39,13 @@ def open_source(weights: Any, model: nn.Module) -> TensorSource:
         saved = SavedWeights(open_checkpoint(find(path), torch.device("cpu")), with_aliases=True)
         advice = "Pass the pretrained weights here, and then this checkpoint to load_weights."
         frozen_checksums.require_all_weights(saved.name, saved.described, advice)
+        saved.generation_config = saved.described.get("pretrained", {}).get("files", {}).get(GENERATION_CONFIG)
         return saved
     with comm.failing_together("read the weights", CheckpointError):
-        source = SafetensorsReader(str(weights), _files_of(weights, path, model))
+        files = _files_of(weights, path, model)
+        source = SafetensorsReader(str(weights), files)
+        if not path.is_file() and (settings := files[0].parent / GENERATION_CONFIG).exists():
+            source.generation_config = settings.read_bytes().decode("utf-8-sig")
     return source
 
 
@@ -89,6 +94,9 @@ def _download(weights: str, model: nn.Module) -> Path:
         from huggingface_hub.errors import EntryNotFoundError
 
         chosen = revision or _revision_of_the_config(name, model)
+        if generating_part(model) is not None:
+            with suppress(EntryNotFoundError):
+                hf_hub_download(name, GENERATION_CONFIG, revision=chosen)
         with suppress(EntryNotFoundError):
             return Path(hf_hub_download(name, _SINGLE_FILE, revision=chosen))
         index = Path(hf_hub_download(name, _INDEX, revision=chosen))

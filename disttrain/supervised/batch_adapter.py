@@ -13,10 +13,11 @@ from disttrain.backends import Runner
 from disttrain.compat.torch_internals import uncompiled
 from disttrain.data import MicroBatch
 from disttrain.data.batches import Keywords, call_model, input_and_target, require_accepted
-from disttrain.data.sizes import Origin, Sizer, is_empty, origin_of
+from disttrain.data.sizes import Origin, Sizer, is_empty, may_be_padding_free, origin_of
 from disttrain.errors import ConfigurationError
 from disttrain.losses.loss_modules import LossModules
 from disttrain.losses.tracing import Trace
+from disttrain.models.pretrained import configs_in, without_cache
 from disttrain.runtime import rng
 
 _HOST = torch.device("cpu")
@@ -37,6 +38,7 @@ class BatchAdapter:
         self.sizer = Sizer(self.size_fn, pairs=self.prepare_batch is None)
         self._keywords: dict[str, Any] = {}
         self._accepted_keys: frozenset[str] | None = None
+        self._configs: list[Any] = []
         if self.prepare_batch is not None:
             # The window waits in host memory; the trainer moves each batch when its turn comes.
             offered = {"device": _HOST, "non_blocking": False}
@@ -88,6 +90,11 @@ class BatchAdapter:
             )
         return input_and_target(batch)
 
+    def _forward(self, backend: Runner, x: Any, tracing: tuple[LossModules, Trace] | None) -> Any:
+        if tracing is None:
+            return backend.forward(self.model_fn or call_model, x)
+        return tracing[0].forward(tracing[1], backend, self.model_fn or call_model, x)
+
     def predict(
         self,
         backend: Runner,
@@ -100,10 +107,12 @@ class BatchAdapter:
         if isinstance(x, Keywords) and self.model_fn is None and x.keys() != self._accepted_keys:
             require_accepted(uncompiled(backend.model), x)
             self._accepted_keys = frozenset(x)
-        if tracing is None:
-            y_pred = backend.forward(self.model_fn or call_model, x)
+        if may_be_padding_free(x) or may_be_padding_free(micro.batch):
+            self._configs = self._configs or configs_in(backend.model)
+            with without_cache(self._configs):
+                y_pred = self._forward(backend, x, tracing)
         else:
-            y_pred = tracing[0].forward(tracing[1], backend, self.model_fn or call_model, x)
+            y_pred = self._forward(backend, x, tracing)
         if self.model_transform is not None:
             with nullcontext() if tracing is None else tracing[1]:
                 y_pred = self.model_transform(y_pred)

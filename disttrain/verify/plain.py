@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from disttrain import graphs, nested
 from disttrain.data import MicroBatch
 from disttrain.data.batches import call_model
+from disttrain.data.sizes import may_be_padding_free
+from disttrain.models.pretrained import configs_in, without_cache
 from disttrain.models.snapshot import Holder, Snapshot, holders_in_loss, holders_in_model
 from disttrain.models.stateful_layers import PowerIteration
 from disttrain.runtime import rng
@@ -211,7 +213,8 @@ class _Plain:
         adapter, device, dtype = trainer.step.objective.adapter, trainer.backend.device, trainer.backend.low_dtype
         x = self._on_the_device(pair[0])
         rng.seed_all(seed, device)
-        with _memory_limit(device):
+        is_padding_free = may_be_padding_free(x) or may_be_padding_free(self._batches[0].batch)
+        with _memory_limit(device), without_cache(configs_in(trainer.model) if is_padding_free else ()):
             with torch.autocast(device.type, dtype) if dtype else nullcontext(), self._computing():
                 output = (adapter.model_fn or call_model)(trainer.model, x)
             if dtype:

@@ -6,6 +6,7 @@ import torch
 from disttrain import create_supervised_trainer
 from tests.architectures import ARCHITECTURES, WINDOW
 from tests.layouts import DDP, FSDP, ZERO3
+from tests.models.test_language_models import documents, flattened, llama
 from tests.verifying import verified_on, verify_here
 
 pytestmark = pytest.mark.slow
@@ -22,6 +23,13 @@ def completions():
     train("llama")
 
 
+def padding_free():
+    model = llama()
+    create_supervised_trainer(model, torch.optim.AdamW(model.parameters()), global_batch_size=8).run(
+        flattened(documents(30))
+    )
+
+
 def translations():
     train("t5")
 
@@ -30,7 +38,7 @@ def answers():
     train("bert_answers")
 
 
-@verified_on([DDP, FSDP, ZERO3], [completions, translations, answers])
+@verified_on([DDP, FSDP, ZERO3], [completions, padding_free, translations, answers])
 def test_verify_passes(verdict, script, layout):
     assert verdict.difference is None and verdict.plain_check is not None, verdict
     assert len(verdict.updates) == 4

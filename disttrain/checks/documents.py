@@ -1,0 +1,73 @@
+"""Checks that the documents of a padding-free batch do not see each other, which not every model ensures."""
+
+import dataclasses
+
+from torch import Tensor
+
+from disttrain import nested
+from disttrain.backends.precision import computes_in_16_bits
+from disttrain.data import MicroBatch
+from disttrain.data.batches import Keywords
+from disttrain.data.sizes import document_starts
+from disttrain.events import InnerEvents
+from disttrain.runtime import comm, eager, rng
+from disttrain.supervised import Trainer
+from disttrain.supervised.dry_run import in_eval_mode, with_copies
+from disttrain.supervised.examiner import shared
+
+# How many windows may pass until one has a row of several documents, and how many positions are compared.
+_WINDOWS, _POSITIONS = 8, 4
+_TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2
+
+
+class DocumentCheck:
+    def attach(self, trainer: Trainer) -> None:
+        trainer.add_event_handler(InnerEvents.PREPARED | InnerEvents.DATA_CHANGED, self._follow_data)
+        trainer.add_event_handler(InnerEvents.WINDOW_READ, self._check)
+
+    def _follow_data(self, trainer: Trainer) -> None:
+        self._windows_left = _WINDOWS if trainer.step.checks.is_on("padding") else 0
+
+    def _check(self, trainer: Trainer) -> None:
+        if not self._windows_left:
+            return
+        batches = trainer.window.local_batches
+        first = next((micro for micro in batches if not micro.is_filler and len(_starts_in(micro)) > 1), None)
+        has_positions = any(_starts_in(micro) for micro in batches)
+        any_found, any_positions = comm.merge("look for documents", [first is not None, has_positions], [max, max])
+        self._windows_left = self._windows_left - 1 if any_positions and not any_found else 0
+        if any_found and (found := shared(batches, lambda micro: micro is first)):
+            sees_the_other = _second_document_changes(trainer, found[0])
+            if comm.broadcast_object("judge the documents", sees_the_other):
+                trainer.step.checks.stop(
+                    "padding",
+                    "The batches join several documents in one row, but this model lets each see the one before it. "
+                    "Use a collator that pads, or an attention implementation that follows position_ids.",
+                )
+
+
+def _starts_in(micro: MicroBatch) -> list[int]:
+    has_tokens = isinstance(micro.x, Keywords) and isinstance(micro.x.get("input_ids"), Tensor)
+    return (document_starts(micro.x) or []) if has_tokens else []
+
+
+def _second_document_changes(trainer: Trainer, micro: MicroBatch) -> bool:
+    """Whether other tokens in the first document change the outputs for the second. All ranks give the same batch."""
+    backend, examiner, start = trainer.backend, trainer.step.loss.examiner, _starts_in(micro)[1]
+    tokens = micro.x["input_ids"].clone()
+    # The tokens stay within the vocabulary, and the special ones for images keep their number.
+    tokens[0, :start] = tokens[0, :start].flip(0)
+    edited = dataclasses.replace(micro, x=Keywords(micro.x | {"input_ids": tokens}))
+
+    def outputs_of(batch: MicroBatch) -> list[Tensor]:
+        rng.seed_all(0, backend.device)
+        outputs = nested.tensors(examiner.predict(with_copies(batch, backend.device), None).y_pred)
+        by_position = (found for found in outputs if found.is_floating_point() and found.shape[:2] == tokens.shape)
+        return [found[0, start : start + _POSITIONS].float().clone() for found in by_position]
+
+    with examiner.dry_run(), eager.forced(), in_eval_mode(backend.model):
+        before, after = outputs_of(micro), outputs_of(edited)
+    tolerance = _TOLERANCE_IN_16_BITS if computes_in_16_bits(backend.model, backend.low_dtype) else _TOLERANCE
+    return any(
+        (old - new).norm() > tolerance * (old - old.mean()).norm() for old, new in zip(before, after, strict=True)
+    )
