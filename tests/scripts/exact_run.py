@@ -31,7 +31,7 @@ def train_exactly(wrapper, limit=0, steps=1):
     ranks = trainer.accelerator.num_processes
     assert wrapper in [kind.__name__ for kind in type(trainer.backend.module).__mro__]
     trainer.run(loader_of(x, y))
-    expected = reference_run(plain, sgd, loss_fn, windows_of(x, y, 2 * ranks * int(steps)), float(limit))
+    expected = reference_run(plain, sgd, loss_fn, windows_of(x, y, 2 * ranks * int(steps)), max_grad_norm=float(limit))
     assert update_error(start, weights_of(trainer), expected[-1].weights) < 1e-5
     if float(limit):
         assert trainer.state.clipped
