@@ -14,6 +14,7 @@ SUITES = {
     "ragged": [None, "ddp"],
     "losses": [None],
     "caching": [None],
+    "logits": [None],
     "monitoring": [None],
     "memory": [None],
     "loading": [None],

@@ -33,6 +33,7 @@ __all__ = [
     "RankMismatchError",
     "State",
     "balanced",
+    "chunked_loss",
     "create_accelerator",
     "create_supervised_evaluator",
     "create_supervised_trainer",
@@ -52,6 +53,7 @@ _HOMES = {
     "Engine": "disttrain.engine",
     "State": "disttrain.engine",
     "balanced": "disttrain.data",
+    "chunked_loss": "disttrain.losses.chunked",
     "create_accelerator": "disttrain.backends",
     "create_supervised_evaluator": "disttrain.factories",
     "create_supervised_trainer": "disttrain.factories",
@@ -73,6 +75,7 @@ if TYPE_CHECKING:
     from disttrain.factories import create_supervised_evaluator, create_supervised_trainer
     from disttrain.loading.empty import empty_weights
     from disttrain.loading.frozen import frozen
+    from disttrain.losses.chunked import chunked_loss
     from disttrain.losses.global_loss import global_loss
     from disttrain.optim.timing import on_plateau, per_epoch
     from disttrain.range_test import find_lr

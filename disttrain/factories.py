@@ -14,6 +14,7 @@ from disttrain.checks import attach_checks
 from disttrain.errors import ConfigurationError, require_count, require_flag
 from disttrain.guards import SkipGuard
 from disttrain.loading import InitialWeights
+from disttrain.losses.chunked import has_chunked_loss
 from disttrain.losses.counting import TargetCounter
 from disttrain.losses.global_loss import GlobalLoss
 from disttrain.losses.model_loss import model_loss
@@ -152,6 +153,9 @@ def create_supervised_trainer(
     checks = Checks(skip_checks)
     if loss_fn is None:
         objective = Objective(adapter, model_loss, ModelLossCounter(model, count_fn))
+        objective.counter.knows_the_loss = count_fn is None and adapter.gives_chunked_loss(model)
+    elif has_chunked_loss(model) and model_fn is prepare_batch is None:
+        raise ConfigurationError("With chunked_loss the model returns no logits for a loss_fn. Leave one of them out.")
     elif isinstance(loss_fn, GlobalLoss):
         objective = Objective(adapter, loss_fn.function, WholeBatchCounter(loss_fn.function, count_fn))
     else:

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
 from disttrain import nested
@@ -10,6 +11,7 @@ from disttrain.data import MicroBatch
 from disttrain.data.batches import Keywords
 from disttrain.data.sizes import document_starts
 from disttrain.events import InnerEvents
+from disttrain.losses.chunked import has_chunked_loss
 from disttrain.runtime import comm, eager, rng
 from disttrain.supervised import Trainer
 from disttrain.supervised.dry_run import in_eval_mode, with_copies
@@ -57,13 +59,19 @@ def _second_document_changes(trainer: Trainer, micro: MicroBatch) -> bool:
     tokens = micro.x["input_ids"].clone()
     # The tokens stay within the vocabulary, and the special ones for images keep their number.
     tokens[0, :start] = tokens[0, :start].flip(0)
+    shape, compared = tokens.shape, slice(start, start + _POSITIONS)
+    if has_chunked_loss(backend.model):
+        # It returns logits only without labels, and all of them might not fit.
+        kept = torch.arange(shape[1])[compared]
+        x = Keywords({key: value for key, value in micro.x.items() if key != "labels"}, logits_to_keep=kept)
+        micro, shape, compared = dataclasses.replace(micro, x=x), (shape[0], len(kept)), slice(None)
     edited = dataclasses.replace(micro, x=Keywords(micro.x | {"input_ids": tokens}))
 
     def outputs_of(batch: MicroBatch) -> list[Tensor]:
         rng.seed_all(0, backend.device)
         outputs = nested.tensors(examiner.predict(with_copies(batch, backend.device), None).y_pred)
-        by_position = (found for found in outputs if found.is_floating_point() and found.shape[:2] == tokens.shape)
-        return [found[0, start : start + _POSITIONS].float().clone() for found in by_position]
+        by_position = (found for found in outputs if found.is_floating_point() and found.shape[:2] == shape)
+        return [found[0, compared].float().clone() for found in by_position]
 
     with examiner.dry_run(), eager.forced(), in_eval_mode(backend.model):
         before, after = outputs_of(micro), outputs_of(edited)

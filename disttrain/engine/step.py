@@ -48,6 +48,11 @@ class Step:
     trained_loss: Any = None
     combines_losses = False
 
+    @property
+    def loss_is_per_label(self) -> bool:
+        """For metrics: whether the model's own loss is known to be a mean over the labels of the next tokens."""
+        return False
+
     def __init__(self, sizer: Sizer, checks: Checks) -> None:
         self.sizer, self.checks = sizer, checks
 

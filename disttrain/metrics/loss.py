@@ -86,6 +86,8 @@ class Loss(_OrWholeLoss):
         self._has_chosen_tracer = False
         # Whether it averages the trainer's loss of each update, and sees no batch.
         self._reads_updates = False
+        # Whether the model's own loss needs no trace, since it is known to be a mean over the labels.
+        self._is_per_label = False
         # Whether `compute` is running on all ranks together.
         self._is_over_ranks = False
         self._checks = Checks()
@@ -111,7 +113,8 @@ class Loss(_OrWholeLoss):
         self._tracer, self._has_chosen_tracer = None, False
         # The weights change between updates, so there the model's own loss is the mean of theirs.
         self._reads_updates = self._loss_fn is model_loss and engine.step.trained_loss is model_loss
-        if self._loss_fn is model_loss and not self._reads_updates:
+        self._is_per_label = self._loss_fn is model_loss and engine.step.loss_is_per_label
+        if self._loss_fn is model_loss and not (self._reads_updates or self._is_per_label):
             self._tracer, self._has_chosen_tracer = engine.step.loss_tracer_for(model_loss, self._trace_of), True
             if self._tracer is None:
                 raise ConfigurationError(
@@ -126,6 +129,12 @@ class Loss(_OrWholeLoss):
 
     def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
         if self._reads_updates:
+            return
+        if self._is_per_label:
+            if not micro.is_filler:
+                self._add_mean(
+                    model_loss(micro.y_pred)[TOTAL], self._count(micro.y_pred, micro.y[:, 1:], micro.samples)
+                )
             return
         if not self._has_chosen_tracer and self._record is not None:
             self._has_chosen_tracer = True
@@ -284,7 +293,7 @@ class Loss(_OrWholeLoss):
 
     def _exact_terms(self) -> dict[str, float]:
         """Return the record's terms. If it has none and the counts may be wrong, stop or withhold the result."""
-        if self._record is None or self._reads_updates:
+        if self._record is None or self._reads_updates or self._is_per_label:
             return {}
         gather = self._gather if self._is_over_ranks else lambda value: [value]
         with torch.no_grad():

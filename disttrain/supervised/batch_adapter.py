@@ -15,6 +15,7 @@ from disttrain.data import MicroBatch
 from disttrain.data.batches import Keywords, call_model, input_and_target, require_accepted
 from disttrain.data.sizes import Origin, Sizer, is_empty, may_be_padding_free, origin_of
 from disttrain.errors import ConfigurationError
+from disttrain.losses.chunked import has_chunked_loss
 from disttrain.losses.loss_modules import LossModules
 from disttrain.losses.tracing import Trace
 from disttrain.models.pretrained import configs_in, without_cache
@@ -89,6 +90,10 @@ class BatchAdapter:
                 "the pair (x, y), or leave loss_fn out if the model computes its own loss."
             )
         return input_and_target(batch)
+
+    def gives_chunked_loss(self, model: Any) -> bool:
+        """Whether the output is that of `chunked_loss`, which confirms in every pass that it is a mean over labels."""
+        return self.model_fn is None and self.model_transform is None and has_chunked_loss(model)
 
     def _forward(self, backend: Runner, x: Any, tracing: tuple[LossModules, Trace] | None) -> Any:
         if tracing is None:

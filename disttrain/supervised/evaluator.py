@@ -37,6 +37,10 @@ class EvaluationStep(Step):
         self._tracers.append(LossTracer(self, loss_fn, compute))
         return self._tracers[-1]
 
+    @property
+    def loss_is_per_label(self) -> bool:
+        return self.adapter.gives_chunked_loss(self.model)
+
     def output_of(self, micro: MicroBatch) -> Any:
         transform = self._output_transform
         return transform(micro.x, micro.y, micro.y_pred) if transform else (micro.y_pred, micro.y)
