@@ -29,8 +29,15 @@ __all__ = ["BatchNormBase", "TorchDispatchMode", "outside_dispatch_modes", "tree
 without_subclasses = torch._C.DisableTorchFunctionSubclass
 PLAIN_RESULTS: Any = torch._C._disabled_torch_function_impl
 make_wrapper_subclass: Any = Tensor._make_wrapper_subclass
-# The multi-tensor kernels, which launch once for a whole list.
-foreach_multiply_, foreach_norm = torch._foreach_mul_, torch._foreach_norm
+
+
+def foreach_multiply_(tensors: list[Tensor], factor: float) -> None:
+    """One of the multi-tensor kernels, which launch once for a whole list."""
+    torch._foreach_mul_(tensors, factor)
+
+
+def foreach_norm(tensors: list[Tensor], p: float, dtype: torch.dtype | None) -> Any:
+    return torch._foreach_norm(tensors, p, dtype=dtype)
 
 
 def version_of(tensor: Tensor) -> int:
