@@ -244,7 +244,7 @@ class Formula:
         result = self.run(values, flow, _HOST)[self.terms[self.total]]
         if getattr(result, "requires_grad", False):
             for n, slope in zip(live, torch.autograd.grad(result, leaves, materialize_grads=True), strict=True):
-                slopes[self.slices[n]] = slope.reshape(-1).numpy()
+                slopes[self.slices[n]] = slope.detach().reshape(-1).numpy()
         # A mean over nothing has the slope 1 / 0, but torch gives it no gradient.
         return np.where(np.isfinite(slopes) | (numbers != 0), slopes, 0.0)
 
