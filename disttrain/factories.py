@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from disttrain import backends
 from disttrain.backends.optimizer_plan import as_list
-from disttrain.checks import attach_checks
+from disttrain.checks import attach_checks, attach_evaluator_checks
 from disttrain.errors import ConfigurationError, require_count, require_flag
 from disttrain.guards import SkipGuard
 from disttrain.loading import InitialWeights
@@ -229,6 +229,7 @@ def create_supervised_evaluator(
     if accelerator is None and (prepared := backends.backend_of(model)) is not None:
         accelerator = prepared.accelerator
     evaluator = Evaluator(step, seed=seed, accelerator=accelerator)
+    attach_evaluator_checks(evaluator)
     for name, metric in (metrics or {}).items():
         as_metric(metric).attach(evaluator, name)
     return evaluator

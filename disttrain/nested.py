@@ -235,3 +235,8 @@ def _add_to_checksum(leaf: Any, checksum: int) -> int:
 
 def _moves_itself(value: Any) -> bool:
     return callable(getattr(type(value), "to", None)) and not isinstance(value, nn.Module)
+
+
+def elements(value: Any) -> int:
+    """The number of elements in all tensors of `value`."""
+    return sum(tensor.numel() for tensor in tensors(value))

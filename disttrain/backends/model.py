@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from disttrain.backends import masters
 from disttrain.backends.model_info import ModelInfo
-from disttrain.backends.precision import LOW_PRECISION, LossScale, TorchLossScale, run_in
+from disttrain.backends.precision import LOW_PRECISION, LossScale, TorchLossScale, WideningOperands, run_in
 from disttrain.backends.usage import CallOrder, Usage
 from disttrain.errors import ConfigurationError
 from disttrain.models.modes import Modes
@@ -261,15 +261,18 @@ class DistributedModel:
 
     def compute_loss(self, loss_fn: LossFn, y_pred: Any, y: Any) -> Any:
         """Call the loss. It may read weights, which a sharded backend must gather for it."""
-        if not self.has_masters:
+        if self.low_dtype is None:
             return loss_fn(y_pred, y)
-        # The script's targets, and whatever else its loss reads, may be in the stored type.
-        with torch.autocast(self.device.type, self.low_dtype):
+        # With master weights, the script's targets and whatever else its loss reads may be in the stored type.
+        with torch.autocast(self.device.type, self.low_dtype) if self.has_masters else self._reading_weights():
             return loss_fn(y_pred, y)
+
+    def _reading_weights(self) -> AbstractContextManager[Any]:
+        return WideningOperands(self.low_dtype) if self.sharded and self.low_dtype is not None else nullcontext()
 
     def computing_metrics(self) -> AbstractContextManager[Any]:
         """Around an evaluator's metrics, which may read weights."""
-        return nullcontext()
+        return self._reading_weights()
 
     def backward(self, loss: Tensor, weight: float) -> None:
         """Add `weight` times this loss's gradient to the global gradient."""

@@ -1,18 +1,21 @@
 """Autocast and loss scaling."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from accelerate import Accelerator
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from disttrain.compat import torch_internals
 from disttrain.nested import map_tensors
 from disttrain.shards import Shard
 
 LOW_PRECISION = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MIXED_TYPES = re.compile(r"BFloat16|Half|float16")
 
 
 def run_in(dtype: torch.dtype, device: torch.device, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -20,6 +23,30 @@ def run_in(dtype: torch.dtype, device: torch.device, function: Callable[..., Any
     with torch.autocast(device.type, dtype):
         output = function(*args, **kwargs)
     return map_tensors(lambda tensor: tensor.float() if tensor.dtype == dtype else tensor, output)
+
+
+class WideningOperands(TorchFunctionMode):
+    """For a loss that reads weights, which a sharded backend has only in 16 bits while the outputs are in fp32.
+
+    Most operations promote such a pair by themselves. Products refuse it, and are repeated in fp32.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return function(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if not _MIXED_TYPES.search(str(error)):
+                raise
+        args, kwargs = map_tensors(self._widened, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+    def _widened(self, tensor: Tensor) -> Tensor:
+        # FSDP's shard is in fp32 and stands for a copy in 16 bits, so `float` is called on both types.
+        return tensor.float() if tensor.dtype in (self._dtype, torch.float32) else tensor
 
 
 class AutocastForward:

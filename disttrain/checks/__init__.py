@@ -11,9 +11,9 @@ from disttrain.checks.padding import PaddingCheck
 from disttrain.checks.ranks import PassCheck, ReplicaCheck
 from disttrain.events import BEFORE_ALL, InnerEvents
 from disttrain.runtime import comm
-from disttrain.supervised import Trainer
+from disttrain.supervised import Evaluator, Trainer
 
-__all__ = ["attach_checks"]
+__all__ = ["attach_checks", "attach_evaluator_checks"]
 
 
 def attach_checks(trainer: Trainer) -> None:
@@ -22,11 +22,15 @@ def attach_checks(trainer: Trainer) -> None:
     trainer.add_event_handler(InnerEvents.PREPARED(priority=BEFORE_ALL), max_norm.check_copies)
     trainer.add_event_handler(InnerEvents.ACCUMULATION_STARTED, batch_norm.check)
     trainer.add_event_handler(InnerEvents.ACCUMULATION_STARTED, _check_the_first_update)
-    DocumentCheck().attach(trainer)
+    DocumentCheck().attach(trainer, lambda: trainer.step.loss.examiner)
     PaddingCheck().attach(trainer)
     if comm.world.size > 1:
         PassCheck().attach(trainer)
         ReplicaCheck().attach(trainer)
+
+
+def attach_evaluator_checks(evaluator: Evaluator) -> None:
+    DocumentCheck().attach(evaluator, evaluator.step.examiner)
 
 
 def _check_the_first_update(trainer: Trainer) -> None:

@@ -1,6 +1,7 @@
 """Checks that the documents of a padding-free batch do not see each other, which not every model ensures."""
 
 import dataclasses
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,9 +14,9 @@ from disttrain.data.sizes import document_starts
 from disttrain.events import InnerEvents
 from disttrain.losses.chunked import has_chunked_loss
 from disttrain.runtime import comm, eager, rng
-from disttrain.supervised import Trainer
+from disttrain.supervised import Evaluator, Trainer
 from disttrain.supervised.dry_run import in_eval_mode, with_copies
-from disttrain.supervised.examiner import shared
+from disttrain.supervised.examiner import Examiner, shared
 
 # How many windows may pass until one has a row of several documents, and how many positions are compared.
 _WINDOWS, _POSITIONS = 8, 4
@@ -23,25 +24,29 @@ _TOLERANCE, _TOLERANCE_IN_16_BITS = 1e-3, 3e-2
 
 
 class DocumentCheck:
-    def attach(self, trainer: Trainer) -> None:
-        trainer.add_event_handler(InnerEvents.PREPARED | InnerEvents.DATA_CHANGED, self._follow_data)
-        trainer.add_event_handler(InnerEvents.WINDOW_READ, self._check)
+    """For a trainer or an evaluator. A model that has passed is not tried again."""
 
-    def _follow_data(self, trainer: Trainer) -> None:
-        self._windows_left = _WINDOWS if trainer.step.checks.is_on("padding") else 0
+    def attach(self, engine: Trainer | Evaluator, examiner: Callable[[], Examiner]) -> None:
+        self._examiner, self._has_passed = examiner, False
+        engine.add_event_handler(InnerEvents.PREPARED | InnerEvents.DATA_CHANGED, self._follow_data)
+        engine.add_event_handler(InnerEvents.WINDOW_READ, self._check)
 
-    def _check(self, trainer: Trainer) -> None:
+    def _follow_data(self, engine: Trainer | Evaluator) -> None:
+        self._windows_left = _WINDOWS if engine.step.checks.is_on("padding") and not self._has_passed else 0
+
+    def _check(self, engine: Trainer | Evaluator) -> None:
         if not self._windows_left:
             return
-        batches = trainer.window.local_batches
+        batches = engine.window.local_batches
         first = next((micro for micro in batches if not micro.is_filler and len(_starts_in(micro)) > 1), None)
         has_positions = any(_starts_in(micro) for micro in batches)
         any_found, any_positions = comm.merge("look for documents", [first is not None, has_positions], [max, max])
         self._windows_left = self._windows_left - 1 if any_positions and not any_found else 0
         if any_found and (found := shared(batches, lambda micro: micro is first)):
-            sees_the_other = _second_document_changes(trainer, found[0])
-            if comm.broadcast_object("judge the documents", sees_the_other):
-                trainer.step.checks.stop(
+            sees_the_other = _second_document_changes(self._examiner(), found[0])
+            self._has_passed = not comm.broadcast_object("judge the documents", sees_the_other)
+            if not self._has_passed:
+                engine.step.checks.stop(
                     "padding",
                     "The batches join several documents in one row, but this model lets each see the one before it. "
                     "Use a collator that pads, or an attention implementation that follows position_ids.",
@@ -53,9 +58,9 @@ def _starts_in(micro: MicroBatch) -> list[int]:
     return (document_starts(micro.x) or []) if has_tokens else []
 
 
-def _second_document_changes(trainer: Trainer, micro: MicroBatch) -> bool:
+def _second_document_changes(examiner: Examiner, micro: MicroBatch) -> bool:
     """Whether other tokens in the first document change the outputs for the second. All ranks give the same batch."""
-    backend, examiner, start = trainer.backend, trainer.step.loss.examiner, _starts_in(micro)[1]
+    backend, start = examiner.backend, _starts_in(micro)[1]
     tokens = micro.x["input_ids"].clone()
     # The tokens stay within the vocabulary, and the special ones for images keep their number.
     tokens[0, :start] = tokens[0, :start].flip(0)

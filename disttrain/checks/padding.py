@@ -66,8 +66,7 @@ class PaddingCheck:
         """Announce wrong lengths. They change no update, but cost the gain and the bound on memory."""
         if self._sizes is None or not micro.lengths:
             return
-        size = sum(tensor.numel() for tensor in nested.tensors(micro.batch))
-        self._sizes.append((micro.lengths, size / len(micro.lengths)))
+        self._sizes.append((micro.lengths, nested.elements(micro.batch) / len(micro.lengths)))
         # Whether a collate function pads or joins, samples that are all shorter cannot make much larger rows.
         pairs = itertools.permutations(self._sizes, 2)
         if any(short[0] <= long[-1] and row > 2 * other > 0 for (short, row), (long, other) in pairs):

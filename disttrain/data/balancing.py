@@ -4,6 +4,8 @@ The cut never depends on the number of ranks, so that every layout draws the sam
 """
 
 import bisect
+import copy
+import functools
 import heapq
 import itertools
 import math
@@ -16,13 +18,15 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
+from disttrain import nested
 from disttrain.data.batches import MicroBatch
 from disttrain.data.indexed import IndexedSource, checksum_of
 from disttrain.data.sizes import length_of
 from disttrain.data.sources import Sharded
 from disttrain.data.workers import is_plain_loader
 from disttrain.errors import ConfigurationError, require_positive
-from disttrain.runtime import comm
+from disttrain.runtime import comm, rng
+from disttrain.runtime.checks import Checks
 from disttrain.wording import shown
 
 _BISECTIONS = 16
@@ -64,8 +68,8 @@ def balanced(loader: Iterable[Any], lengths: Any, *, max_tokens: float | None = 
     Args:
         loader: A DataLoader with a `batch_size`, whose collate function pads each batch to its longest sample.
         lengths: `lengths[i]` is the length of `loader.dataset[i]`, in tokens or any other unit.
-        max_tokens: Micro-batches then vary in size, and none has more tokens than this, padding included. Default:
-            they keep the loader's batch size. Either way, that size still decides which samples make an update.
+        max_tokens: No micro-batch has more tokens than this, padding included. Default: an update has as many
+            micro-batches as the loader would give it, and none is larger than the largest of those.
 
     Example:
         lengths = [len(x) for x, _ in train_loader.dataset]
@@ -134,6 +138,29 @@ class BalancedSource(IndexedSource):
         super().__init__(data.loader, seed, declared_sharded)
         self._data = data
         self._shares: Iterator[_Share] = iter(())
+        self._cost = _tokens_of if _joins_samples(self.loader.collate_fn) else cost_of
+        # What a row costs beside its length, as an image beside its caption does. In the unit of the lengths.
+        self._row_cost = math.inf
+
+    def start(self, data_pass: int, checks: Checks) -> None:
+        super().start(data_pass, checks)
+        if self._data.max_tokens is None and self._cost is cost_of:
+            # One rank measures, since all must make the same cut.
+            self._row_cost = comm.broadcast_object("size the samples", None if comm.world.rank else self._measure_row())
+
+    def _measure_row(self) -> float:
+        """Return the part of a collated sample that does not grow with its length. Infinite if that cannot be told."""
+        lengths = self._data.lengths
+        if not len(lengths) or lengths.min() == lengths.max():
+            return math.inf
+        short, long = int(lengths.argmin()), int(lengths.argmax())
+        with rng.preserved(torch.device("cpu")):
+            try:
+                small, large = self.load_samples([short, long], functools.partial(_sizes_of, self.loader.collate_fn))
+            except Exception:  # A collate function need not work on one sample, and so is given none.
+                return math.inf
+        per_token = (large - small) / (float(lengths[long]) - float(lengths[short]))
+        return max(0.0, small / per_token - float(lengths[short])) if per_token > 0 else math.inf
 
     def describe(self) -> str:
         lengths = zlib.crc32(self._data.lengths.data)
@@ -166,16 +193,9 @@ class BalancedSource(IndexedSource):
                 return
             indices = list(itertools.chain.from_iterable(window))
             found = self._data.lengths[indices].astype(np.float64)
-            places = np.argsort(-found, kind="stable").tolist()
+            places, cut = self._cut(found, len(window))
             lengths = found[places].tolist()
-            cost = _tokens_of if _joins_samples(self.loader.collate_fn) else cost_of
-            if self._data.max_tokens is not None:
-                cut = cut_by_budget(lengths, self._data.max_tokens, len(window), cost)
-            elif cost is cost_of:
-                cut = cut_by_size(len(lengths), self.batch_size)
-            else:
-                cut = _cut_evenly(lengths, sum(lengths), len(window), cost)
-            shares = deal([cost(rows, lengths) for rows in cut], ranks, self.ranks_in_step)
+            shares = deal([self._cost(rows, lengths) for rows in cut], ranks, self.ranks_in_step)
             first = start + number * per_rank * world.size + (0 if self.shared else world.rank * per_rank)
             batches = [
                 MicroBatch(
@@ -190,6 +210,25 @@ class BalancedSource(IndexedSource):
                 for rows in map(cut.__getitem__, shares[(rank - number) % ranks])
             ]
             yield _Share(batches, len(window[rank::ranks]))
+
+    def _cut(self, found: np.ndarray, batches: int) -> tuple[list[int], list[range]]:
+        """Return an order of the window's samples, and its micro-batches. Each has its longest sample first."""
+        size, places = self.batch_size, np.argsort(-found, kind="stable").tolist()
+        lengths = found[places].tolist()
+        assert size is not None
+        if self._data.max_tokens is not None:
+            return places, cut_by_budget(lengths, self._data.max_tokens, batches, self._cost)
+        if self._cost is cost_of:
+            return places, cut_like_the_loader(lengths, size, self._row_cost)
+        cut = _cut_evenly(lengths, sum(lengths), batches, _tokens_of)
+        plain = [range(first, min(first + size, len(found))) for first in range(0, len(found), size)]
+        if max(_tokens_of(rows, lengths) for rows in cut) <= max(found[rows].sum() for rows in plain):
+            return places, cut
+        return sorted(places, key=lambda place: place // size), plain
+
+
+def _sizes_of(collate_fn: Callable[[Any], Any], samples: list[Any]) -> list[int]:
+    return [nested.elements(collate_fn([copy.deepcopy(sample)])) for sample in samples]
 
 
 def _joins_samples(collate_fn: Any) -> bool:
@@ -215,6 +254,16 @@ def _tokens_of(rows: range, lengths: Sequence[float]) -> float:
 def cut_by_size(samples: int, size: int) -> list[range]:
     """Cut micro-batches of `size` samples. If one is short, it gets the longest samples."""
     return [range(max(0, stop - size), stop) for stop in reversed(range(samples, 0, -size))]
+
+
+def cut_like_the_loader(lengths: Sequence[float], size: int, row_cost: float) -> list[range]:
+    """Cut as many micro-batches as a loader with this batch size, of equal cost and none above the loader's largest."""
+    cut = cut_by_size(len(lengths), size)
+    if row_cost == math.inf:
+        return cut
+    costs = [length + row_cost for length in lengths]
+    # The slack keeps rounding from pushing a row out.
+    return _cut_evenly(costs, max(cost_of(rows, costs) for rows in cut) * (1 + 1e-12), len(cut), cost_of)
 
 
 def cut_by_budget(lengths: Sequence[float], budget: float, batches: int, cost: Cost = cost_of) -> list[range]:

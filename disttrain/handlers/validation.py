@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from disttrain.checkpoint import load_weights
 from disttrain.checkpoint.serialization import is_serializable
+from disttrain.checks import attach_evaluator_checks
 from disttrain.engine import Collective
 from disttrain.errors import ConfigurationError, DisttrainError, require_count, require_flag
 from disttrain.events import Events, EventSpec, InnerEvents, Priority, expand
@@ -126,6 +127,7 @@ class Validation:
         adapter = dataclasses.replace(objective.adapter)
         step = EvaluationStep(trainer.model, adapter, None, Checks(trainer.step.checks.skipped))
         evaluator = Evaluator(step, seed=0, accelerator=trainer.accelerator)
+        attach_evaluator_checks(evaluator)
         metrics = dict(self._given)
         if "loss" not in metrics:
             loss_fn = None if trainer.loss_fn is model_loss else trainer.loss_fn

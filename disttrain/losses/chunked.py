@@ -89,6 +89,8 @@ class _Hooks:
         self._labels = kwargs.get("labels")
         if self._labels is None:
             return None
+        if kwargs.get("shift_labels") is not None:
+            raise ConfigurationError("chunked_loss shifts the labels itself. Leave shift_labels out of the batch.")
         return args, kwargs | {"labels": torch.arange(_POSITIONS, device=self._labels.device)[None]}
 
     @torch.compiler.disable

@@ -37,6 +37,10 @@ class EvaluationStep(Step):
         self._tracers.append(LossTracer(self, loss_fn, compute))
         return self._tracers[-1]
 
+    def examiner(self) -> Examiner:
+        """What runs the model for a check, during a run."""
+        return Examiner(self.backend, self.adapter, None, lambda micro, trace: None, is_own=True)
+
     @property
     def loss_is_per_label(self) -> bool:
         return self.adapter.gives_chunked_loss(self.model)

@@ -86,7 +86,26 @@ def test_shuffled_windows_keep_their_samples_and_lose_padding(ranks, max_tokens,
     assert indices(regrouped) == indices(plain) and indices(plain)[0] != indices(plain)[3]
     assert slowest_ranks_work(regrouped) < 0.8 * slowest_ranks_work(plain)
     batches = [batch for update in regrouped for own in update for batch in own]
-    assert max(size for _, size in batches) <= 120 if max_tokens else max(len(rows) for rows, _ in batches) == 4
+    assert max(size for _, size in batches) <= (max_tokens or math.inf)
+    for ours, theirs in [] if max_tokens else zip(regrouped, plain, strict=True):
+        ours, theirs = ([size for own in update for _, size in own] for update in (ours, theirs))
+        assert len(ours) == len(theirs) and max(ours) <= max(theirs)
+
+
+def with_images(samples):
+    return *text.pad(samples), torch.zeros(len(samples), 3, 32, 32)
+
+
+def only_of_several(samples):
+    assert len(samples) > 1
+    return text.pad(samples)
+
+
+@pytest.mark.parametrize(("collate", "rows_vary"), [(text.pad, True), (with_images, False), (only_of_several, False)])
+def test_short_samples_share_a_micro_batch_only_if_their_tokens_are_what_counts(collate, rows_vary):
+    trainer = trainer_of(Tagger(), global_batch_size=64, prepare_batch=lambda batch: batch[:2])
+    trainer.run(balanced_loader(text.sequences(64), batch_size=8, collate_fn=collate))
+    assert ({micro.samples for micro in trainer.window.local_batches} != {8}) == rows_vary
 
 
 class Augmented(list):
@@ -295,14 +314,15 @@ def test_a_nan_is_traced_to_the_regrouped_batch(ranks):
 def test_the_share_of_padding_is_logged_with_balanced_and_without(ranks, collate):
     lengths = np.array(text.lengths_of(text.sequences(48))).reshape(2, WINDOW)
     options = {"prepare_batch": lambda b: (b["input_ids"], b["labels"])} if collate is as_keywords else {}
-    for name, make, windows in [("plain", text.loader_of, lengths), ("balanced", balanced_loader, np.sort(lengths))]:
+    for name, make in [("plain", text.loader_of), ("balanced", balanced_loader)]:
         trainer = trainer_of(Tagger(), **options)
         with TensorboardLogger(ranks.tmp / name) as logger:
             logger.watch(trainer, norms_every=1, histograms_every=None)
-            trainer.run(make(text.sequences(48), batch_size=4, collate_fn=collate))
-        expected = [1 - window.sum() / (4 * window.reshape(-1, 4).max(1).sum()) for window in windows]
+            updates = batches_run(ranks, trainer, make(text.sequences(48), batch_size=4, collate_fn=collate))
+        sizes = [sum(size for own in update for _, size in own) for update in updates]
+        expected = 1 - lengths.sum(1) / sizes
         assert list(read_log(ranks, ranks.tmp / name).scalars["speed/padding_share"].values()) == pytest.approx(
-            expected
+            expected.tolist()
         )
 
 

@@ -5,7 +5,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from disttrain.data.balancing import cost_of, cut_by_budget, cut_by_size, deal
+from disttrain.data.balancing import cost_of, cut_by_budget, cut_by_size, cut_like_the_loader, deal
 
 LENGTHS = st.lists(st.integers(0, 300), min_size=1, max_size=90).map(lambda found: sorted(found, reverse=True))
 
@@ -20,6 +20,16 @@ def test_a_cut_by_size_has_the_loaders_sizes(samples, size):
     cut = cut_by_size(samples, size)
     assert rows_in(cut) == list(range(samples))
     assert len(cut) == -(-samples // size) and {len(rows) for rows in cut[1:]} <= {size}
+
+
+@given(LENGTHS.flatmap(st.permutations), st.integers(1, 12), st.sampled_from([0, 0.3, 7, 1e4]))
+def test_the_default_cut_has_the_loaders_count_and_no_larger_batch(lengths, size, row_cost):
+    plain = [lengths[first : first + size] for first in range(0, len(lengths), size)]
+    falling = sorted(lengths, reverse=True)
+    cut = cut_like_the_loader(falling, size, row_cost)
+    assert rows_in(cut) == list(range(len(lengths))) and len(cut) == len(plain)
+    largest = max(len(batch) * (max(batch) + row_cost) for batch in plain)
+    assert max(len(rows) * (falling[rows.start] + row_cost) for rows in cut) <= largest * (1 + 1e-9)
 
 
 @given(LENGTHS, st.integers(0, 3000), st.sampled_from([1, 2, 6, 8, 12]))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import DataLoader
 
 import disttrain
@@ -9,10 +10,10 @@ from disttrain import Events, create_supervised_evaluator, create_supervised_tra
 from disttrain.checkpoint import export_pretrained, load_weights
 from disttrain.handlers import Checkpoint
 from disttrain.metrics import Loss
-from tests.layouts import CPU, FSDP, ZERO3
+from tests.layouts import BF16, CPU, FSDP, FSDP1, ZERO3, ZERO3_TIGHT
 from tests.ranks import on_ranks
 from tests.reference import copies_of, named_parameters, plain_updates
-from tests.support import record, sgd, stops, update_error, weights_of
+from tests.support import record, sgd, stops, update_error, warns, weights_of
 
 VOCABULARY, WINDOW = 40, 8
 
@@ -85,6 +86,74 @@ def test_a_model_that_lets_documents_see_each_other_stops():
     )
     with stops("lets each see the one before"):
         create_supervised_trainer(model, sgd(model)).run(flattened(documents()))
+    with stops("lets each see the one before"):
+        create_supervised_evaluator(model, {"loss": Loss()}).run(flattened(documents()))
+
+
+def test_padding_free_batches_never_grow_beyond_the_loader_s():
+    model, lengths = llama(), [9, 2, 9, 2]
+    trainer = create_supervised_trainer(model, sgd(model), global_batch_size=4)
+    trainer.run(disttrain.balanced(flattened([{"input_ids": [1] * n} for n in lengths]), lengths))
+    assert [micro.y.numel() for micro in trainer.window.local_batches] == [11, 11]
+
+
+def assert_trains_like(ranks, model, plain, loss_of, bound=1e-5, **options):
+    samples, start = documents(24), copies_of(named_parameters(model))
+    windows = [padded(samples[n : n + WINDOW]) for n in range(0, len(samples), WINDOW)]
+    expected = list(plain_updates(named_parameters(plain), [sgd(plain, 0.1)], loss_of, windows))
+    with warns():
+        trainer = create_supervised_trainer(model, sgd(model, 0.1), global_batch_size=WINDOW, **options)
+        trainer.run(DataLoader(samples, 2, collate_fn=padded))
+    assert update_error(start, weights_of(trainer), expected[-1].weights) < bound
+
+
+def hidden_states(model, batch):
+    return model.model(batch["input_ids"], batch["attention_mask"]).last_hidden_state
+
+
+def through_the_head(model, kind):
+    def loss_fn(hidden, y):
+        hidden, weight, y = hidden[:, :-1].flatten(0, 1), model.lm_head.weight, y[:, 1:].flatten()
+        if kind == "fused" and hasattr(F, "linear_cross_entropy"):
+            return F.linear_cross_entropy(hidden, weight, y)
+        return F.cross_entropy(hidden @ weight.T, y)
+
+    return loss_fn
+
+
+@pytest.mark.per_backend
+@on_ranks([layout for layout in BF16 if layout.config != "ddp"], kind=["fused", "product"], tied=[False, True])
+def test_a_loss_that_applies_the_head_in_bf16(ranks, kind, tied):
+    model, plain, batch = llama(tied), llama(tied).double(), padded(documents(4))
+    loss_fn = through_the_head(model, kind)
+
+    def loss_of(x):
+        return through_the_head(plain, kind)(hidden_states(plain, x), x["labels"])
+
+    assert_trains_like(ranks, model, plain, loss_of, 5e-2, loss_fn=loss_fn, model_fn=hidden_states)
+    evaluator = create_supervised_evaluator(model, {"loss": Loss(loss_fn)}, model_fn=hidden_states)
+    assert evaluator.run([batch]).metrics["loss"] == pytest.approx(loss_of(batch).item(), rel=2e-2)
+
+
+def experts_with_lora():
+    from peft import LoraConfig, get_peft_model
+    from transformers import MixtralConfig, MixtralForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = MixtralConfig(
+        vocab_size=VOCABULARY, num_hidden_layers=2, initializer_range=0.3, experts_implementation="eager", **sizes
+    )
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    lora = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False)
+    return get_peft_model(MixtralForCausalLM(config), lora)
+
+
+@pytest.mark.per_backend
+@on_ranks([CPU, FSDP, FSDP1, ZERO3, ZERO3_TIGHT])
+def test_lora_on_the_weights_of_experts(ranks):
+    plain = experts_with_lora().double()
+    assert_trains_like(ranks, experts_with_lora(), plain, lambda x: plain(**x).loss)
 
 
 def with_lora(model, **settings):

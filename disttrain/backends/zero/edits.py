@@ -194,6 +194,10 @@ class WatchedParameter(nn.Parameter):
     data = property(_get_data, _set_data)
     grad = property(_get_grad, _GRAD.__set__, _GRAD.__delete__)
 
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        # Registering a parametrization sets the weight to itself, which autograd would count as a write.
+        return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
+
 
 class WatchedTensor(Tensor):
     # As for nn.Parameter, results are plain tensors.

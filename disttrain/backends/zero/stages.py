@@ -1,8 +1,9 @@
 """Where the stages of ZeRO differ."""
 
+import functools
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import deepspeed
@@ -129,13 +130,15 @@ class Zero3(Zero):
             self._gathering.gather_for_metrics()
         return output
 
-    def computing_metrics(self) -> AbstractContextManager[Any]:
-        return WeightReads(refuse_freed_weight)
+    @contextmanager
+    def computing_metrics(self) -> Iterator[None]:
+        with super().computing_metrics(), WeightReads(refuse_freed_weight):
+            yield
 
     def compute_loss(self, loss_fn: LossFn, y_pred: Any, y: Any) -> Any:
         comm.serve_the_others()
         with _naming_freed_weights():
-            return self._gathering.call_loss(loss_fn, y_pred, y)
+            return super().compute_loss(functools.partial(self._gathering.call_loss, loss_fn), y_pred, y)
 
     def _backward(self, loss: Tensor, factor: float) -> None:
         self._gathering.in_our_backward = True
