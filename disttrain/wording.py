@@ -55,3 +55,7 @@ def shown(argument: Any) -> str:
     if all(part is None or isinstance(part, numbers.Number) for part in parts):
         return repr(argument)
     return f"a {type(argument).__name__}"
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.3g} GiB"

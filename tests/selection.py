@@ -17,6 +17,7 @@ _ALL = [
     replace(DDP, precision="fp16", sim=True),
     replace(FSDP1, offload=True, sim=True),
     replace(OFFLOAD2, sim=True),
+    replace(ZERO2, sim=True),
 ]
 LAYOUTS = {"quick": _QUICK, "all": _ALL}
 SUITES = [*LAYOUTS, "matrix"]

@@ -63,6 +63,11 @@ class DistributedModel:
     fills_from_first_rank: ClassVar[bool] = False
     # The norms for which accelerator.clip_grad_norm_ is right. Others over- or underflow in fp32.
     accelerate_clips: ClassVar[tuple[float, ...]] = (1.0, 2.0, math.inf)
+    # What it would hold to communicate less, in words, and whether that includes a gradient that it otherwise reduces.
+    what_is_kept = ""
+    can_reduce_once = False
+    # Whether the trainer has found room for that, and whether this window's gradient is to be reduced only at its end.
+    may_keep = reduces_once = False
     # Whether it has compiled the model by itself.
     compiles = False
     name: str
@@ -222,6 +227,18 @@ class DistributedModel:
         """Why a rank has no room to accumulate the whole gradient, if so. All ranks call this."""
         return None
 
+    def bytes_to_keep(self) -> int:
+        """The memory that `keeping_weights` and `reduces_once` take on a rank."""
+        return 0
+
+    def _bytes_in_a_pass(self, names: Iterable[str]) -> int:
+        """Those of whole tensors, in the type that the model computes in."""
+        return sum(self.specs[n].numel * (self.low_dtype or self.parameters[n].dtype).itemsize for n in names)
+
+    def keeping_weights(self) -> AbstractContextManager[Any]:
+        """Around passes between which no weight changes, on all ranks. With `may_keep`, they gather only once."""
+        return nullcontext()
+
     def ways_to_save_memory(self, syncs_each_batch: bool) -> list[str]:
         """The settings by which a rank would hold less of the weights, the gradient and the optimizer's state."""
         ways = ["spread the model over more ranks" if self.sharded else "shard the model, with an FSDP config"]
@@ -229,6 +246,8 @@ class DistributedModel:
             ways.append("shard the weights too, with ZeRO-3 or FSDP")
         if self.accumulates_whole_gradients and not syncs_each_batch:
             ways.insert(0, "pass sync_each_batch=True, so that no rank keeps the whole gradient")
+        elif self.may_keep:
+            ways.insert(0, f"pass sync_each_batch=True, so that no rank keeps {self.what_is_kept}")
         if self.sharded and self.device.type != "cpu" and not self.is_offloaded:
             ways.append("offload to the host in the config")
         ways.append("freeze layers, or use an optimizer with less state")

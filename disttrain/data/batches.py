@@ -60,6 +60,7 @@ class Window:
     sizes_are_known: bool = True
     # How long this rank waited for the others to have their batches.
     waited_seconds: float = 0.0
+    lack_of_room: float = 0.0
 
 
 class Keywords(dict[str, Any]):

@@ -49,6 +49,7 @@ class _Totals(NamedTuple):
     read_so_far: Annotated[float, comm.common]
     found_length: Annotated[float, max]
     lacks_a_filler: Annotated[float, max]
+    lack_of_room: Annotated[float, max]
 
 
 _RULES = [get_args(hint)[1] for hint in get_type_hints(_Totals, include_extras=True).values()]
@@ -78,6 +79,8 @@ class BatchIterator:
         sizer.learn(())
         self.source = _source_for(data, seed, sizer, may_regroup)
         self.drops_last_window = False
+        # How short this rank is of memory for its batches. The window gets the worst verdict of all ranks.
+        self.judge_room: Callable[[list[MicroBatch]], float] = lambda batches: 0
         # Whether the run of the checkpoint that is resumed had reached its limits.
         self.follows_a_finished_run = False
         # The positions in this pass, if known, and how many the data claimed to have when the pass began.
@@ -189,6 +192,7 @@ class BatchIterator:
             read_so_far=self.source.read_so_far,
             found_length=self.source.found_length(),
             lacks_a_filler=self._latest is None,
+            lack_of_room=self.judge_room(real),
         )
         return _Totals(*comm.merge("go on to the next batches", own, _RULES))
 
@@ -236,6 +240,7 @@ class BatchIterator:
             collated_samples=int(total.collated_samples),
             sizes_are_known=not total.guessed_a_size,
             waited_seconds=waited,
+            lack_of_room=total.lack_of_room,
         )
 
     # Runs and passes

@@ -4,11 +4,12 @@ import functools
 import inspect
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -19,7 +20,7 @@ from torch import Tensor
 from disttrain import nested
 from disttrain.runtime import comm, progress
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CONTROL_GROUPS, _OWN_GROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The makers' figures for dense matrix products in 16 bits, in TFLOP/s. The first whose words are all in a name holds.
 _PEAKS = {
     "GB200": 2500,
@@ -54,10 +55,57 @@ def memory_of(device: torch.device) -> int | None:
     """Return the total bytes, free or not, so that every start decides alike. Ranks on the CPU share the host's."""
     if device.type != "cpu":
         return getattr(properties_of(device), "total_memory", None)
-    total = psutil.virtual_memory().total
-    if _CONTAINER_LIMIT.exists() and (limit := _CONTAINER_LIMIT.read_text().strip()).isdigit():
-        total = min(total, int(limit))
+    total = min([psutil.virtual_memory().total, *_limits_of_control_groups()])
     return int(total // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+@functools.cache
+def _limits_of_control_groups() -> list[int]:
+    """Those of a container or a batch job, in either version of cgroups. Every group above ours has its own."""
+    files = []
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers in ("", "memory"):
+            name, own = "memory.limit_in_bytes" if controllers else "memory.max", Path(path.lstrip("/"))
+            files += [_CONTROL_GROUPS / controllers / folder / name for folder in (own, *own.parents)]
+    texts = (file.read_text().strip() for file in files if os.access(file, os.R_OK))
+    return [int(text) for text in texts if text.isdigit()]
+
+
+class MemoryUse(NamedTuple):
+    """In bytes, of this process."""
+
+    used: int
+    peak: int
+    # How much more it could get.
+    free: int
+
+
+def memory_use(device: torch.device) -> MemoryUse | None:
+    """None if the device does not say. It never waits for the device."""
+    if device.type == "cpu":
+        return _use_of_the_host()
+    module = torch.get_device_module(device)
+    if not hasattr(module, "mem_get_info"):
+        return None
+    (free, total), used = module.mem_get_info(device), torch.accelerator.memory_allocated(device)
+    most = free + torch.accelerator.memory_reserved(device)
+    if hasattr(module, "get_per_process_memory_fraction"):
+        most = min(most, int(total * module.get_per_process_memory_fraction(device)))
+    return MemoryUse(used, torch.accelerator.max_memory_allocated(device), most - used)
+
+
+def _use_of_the_host() -> MemoryUse | None:
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    own, ranks = psutil.Process().memory_info(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    free = min(psutil.virtual_memory().available // ranks, (memory_of(torch.device("cpu")) or 0) - own.rss)
+    if (addresses := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        free = min(free, addresses - own.vms)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return MemoryUse(own.rss, peak, free)
 
 
 def peak_flops_of(device: torch.device, precision: str) -> float | None:

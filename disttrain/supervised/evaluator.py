@@ -65,6 +65,8 @@ class EvaluationStep(Step):
                 module.training = training
 
         loop.resources.callback(restore)
+        if not self.detaches:
+            loop.resources.enter_context(self.backend.keeping_weights())
         self.model.eval()
 
     def measure(self, micro: MicroBatch, seed: int, data_pass: int) -> None:

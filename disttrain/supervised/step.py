@@ -30,6 +30,7 @@ from disttrain.supervised import batching, memory_advice
 from disttrain.supervised.objective import Objective
 from disttrain.supervised.options import Options
 from disttrain.supervised.side_effects import SideEffects
+from disttrain.supervised.spare_memory import SpareMemory
 from disttrain.supervised.views import Gradients
 from disttrain.supervised.window_loss import WindowLoss
 
@@ -61,6 +62,7 @@ class TrainingStep(Step):
         self.gradients = Gradients(self.parameters)
         self.side_effects = SideEffects(self.backend, objective, options.sync_batchnorm)
         self.loss = WindowLoss(self.parameters, objective, self.side_effects, checks, options.norm_type)
+        self.spare_memory = SpareMemory(self.backend, options)
         self.trained_loss, self.combines_losses = objective.loss_fn, not objective.is_declared
         # Whether the window is running for a second time, and whether each batch's gradient is reduced at once.
         self.is_repeating = self.sync_each_batch = False
@@ -85,7 +87,8 @@ class TrainingStep(Step):
     def run(self, loop: Loop, window: Window) -> None:
         state = loop.state
         self.optimizers.begin_update()
-        with loop.seeds.batches_drawing(state, loop.has_handlers(Events.ITERATION_STARTED)):
+        drawing = loop.seeds.batches_drawing(state, loop.has_handlers(Events.ITERATION_STARTED))
+        with drawing, self.spare_memory.spent_on(window):
             self.loss.choose_reduction(loop, window)
             loop.fire_event(InnerEvents.ACCUMULATION_STARTED)
             self.accumulate(loop, window)
@@ -212,6 +215,8 @@ class TrainingStep(Step):
     def follow_data(self, iterator: BatchIterator) -> None:
         self.loss.follow_data(iterator)
         self.sync_each_batch = batching.syncs_each_batch(self.backend, self.options, iterator)
+        self.spare_memory.follow_data(self.sync_each_batch)
+        iterator.judge_room = self.spare_memory.room_for
         iterator.source.ranks_in_step = self.backend.sharded or self.sync_each_batch
 
     def size_windows(self, iterator: BatchIterator) -> None:
@@ -227,7 +232,7 @@ class TrainingStep(Step):
 
     def parts(self) -> list[Part]:
         weights = [ModelPart(self.backend), LossPart(self.parameters), self._loss_state, self.loss.router]
-        return [*weights, *self.schedule.parts(), *optimizer_parts(self.optimizers)]
+        return [*weights, self.spare_memory, *self.schedule.parts(), *optimizer_parts(self.optimizers)]
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | vars(self.options)

@@ -35,10 +35,18 @@ def test_only_a_gradient_that_would_not_fit_is_reduced_after_every_batch(ranks, 
     assert update_error(start, weights_of(trainer), expected[-1].weights) < 1e-5
 
 
-def test_ranks_on_the_cpu_share_the_containers_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr(devices, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+@pytest.mark.parametrize(
+    ("groups", "file"),
+    [("0::/", "memory.max"), ("0::/job/step", "job/memory.max"), ("4:memory:/job\n0::/", "memory/job/memory.limit_in_bytes")],
+)
+def test_ranks_on_the_cpu_share_the_memory_of_their_container_or_job(tmp_path, monkeypatch, groups, file):
+    monkeypatch.setattr(devices, "_CONTROL_GROUPS", tmp_path)
+    monkeypatch.setattr(devices, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(devices, "_limits_of_control_groups", devices._limits_of_control_groups.__wrapped__)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    (tmp_path / "memory.max").write_text("max\n")
+    (tmp_path / "own").write_text(groups)
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).write_text("max\n")
     assert devices.memory_of(torch.device("cpu")) == pytest.approx(devices.psutil.virtual_memory().total / 4)
-    (tmp_path / "memory.max").write_text("4000\n")
-    assert devices.memory_of(torch.device("cpu")) == 1000
+    (tmp_path / file).write_text("4000\n")
+    assert devices.memory_of(torch.device("cpu")) == 1000 and devices.memory_use(torch.device("cpu")).free < 0

@@ -17,6 +17,11 @@ void sim_report_waits_to(sim::WaitCallback callback) { sim::wait_callback = call
 int sim_current_device() { return sim::current_index; }
 void sim_set_device(int index) { sim::current_index = index; }
 unsigned sim_used_devices() { return sim::used_devices; }
+size_t sim_allocated() { return sim::allocated; }
+size_t sim_peak() { return sim::peak; }
+size_t sim_capacity() { return sim::capacity; }
+void sim_set_capacity(size_t bytes) { sim::capacity = bytes; }
+void sim_reset_peak() { sim::peak = sim::allocated.load(); }
 size_t sim_pinned_bytes_ever() { return sim::pinned_bytes_ever; }
 }
 

@@ -30,12 +30,29 @@ inline void check_type(at::ScalarType type) {
 
 inline void* allocate_bytes(size_t size) { return size ? aligned_alloc(64, (size + 63) / 64 * 64) : nullptr; }
 
+inline std::atomic<size_t> capacity = size_t(1) << 36, allocated = 0, peak = 0;
+
+struct Block {
+  void* data;
+  size_t size;
+};
+
+inline at::DataPtr allocate_on(at::Device device, size_t size) {
+  bool fits = allocated + size <= capacity;
+  void* data = fits ? allocate_bytes(size) : nullptr;
+  TORCH_CHECK_WITH(OutOfMemoryError, data || !size, "The simulated device is out of memory.");
+  peak = std::max<size_t>(peak, allocated += size);
+  auto release = [](void* context) {
+    auto* block = static_cast<Block*>(context);
+    allocated -= block->size;
+    free(block->data);
+    delete block;
+  };
+  return {data, new Block{data, size}, release, device};
+}
+
 struct DeviceMemory : c10::Allocator {
-  at::DataPtr allocate(size_t size) override {
-    void* data = allocate_bytes(size);
-    TORCH_CHECK_WITH(OutOfMemoryError, data || !size, "The simulated device is out of memory.");
-    return {data, data, free, use(current_device())};
-  }
+  at::DataPtr allocate(size_t size) override { return allocate_on(use(current_device()), size); }
   void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
 };
 inline DeviceMemory device_memory;
@@ -76,9 +93,9 @@ inline bool is_pinned(const void* pointer) {
 }
 
 inline void resize_storage(const at::Storage& storage, size_t size) {
-  void* data = allocate_bytes(size);
-  if (size && storage.nbytes()) memcpy(data, storage.data(), std::min(size, storage.nbytes()));
-  storage.set_data_ptr_noswap({data, data, free, storage.device()});
+  at::DataPtr data = allocate_on(storage.device(), size);
+  if (size && storage.nbytes()) memcpy(data.get(), storage.data(), std::min(size, storage.nbytes()));
+  storage.set_data_ptr_noswap(std::move(data));
   storage.set_nbytes(size);
 }
 

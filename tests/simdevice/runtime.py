@@ -28,12 +28,15 @@ def load(device_count=4, has_float64=True):
     torch.utils.rename_privateuse1_backend("sim")
     _native = ctypes.CDLL(str(library()))
     _native.sim_configure(device_count, has_float64)
-    _native.sim_pinned_bytes_ever.restype = ctypes.c_size_t
+    for name in ("pinned_bytes_ever", "allocated", "peak", "capacity"):
+        getattr(_native, f"sim_{name}").restype = ctypes.c_size_t
     atexit.register(_native.sim_report_waits_to, None)
     torch._register_device_module("sim", _device_module(device_count))
     torch.utils.generate_methods_for_privateuse1_backend()
     # These would ask a caching allocator, which the device does not have.
-    torch.accelerator.max_memory_allocated = torch.accelerator.memory_allocated = lambda device=None: 2**20
+    torch.accelerator.memory_reserved = torch.accelerator.memory_allocated = lambda device=None: _native.sim_allocated()
+    torch.accelerator.max_memory_allocated = lambda device=None: _native.sim_peak()
+    torch.accelerator.reset_peak_memory_stats = lambda device=None: _native.sim_reset_peak()
     torch.accelerator.empty_cache = lambda: None
     _add_operations()
 
@@ -45,6 +48,17 @@ def used_devices():
 
 def pinned_bytes_ever():
     return _native.sim_pinned_bytes_ever()
+
+
+@contextmanager
+def with_room_for(size):
+    """Meanwhile, the device is full once it holds `size` bytes more than now."""
+    before = _native.sim_capacity()
+    _native.sim_set_capacity(ctypes.c_size_t(_native.sim_allocated() + int(size)))
+    try:
+        yield
+    finally:
+        _native.sim_set_capacity(ctypes.c_size_t(before))
 
 
 @dataclass(frozen=True)
@@ -126,6 +140,7 @@ def _device_module(device_count):
         Event=lambda **settings: torch.Event("sim", **settings),
         synchronize=lambda device=None: _stream(device).synchronize(),
         empty_cache=lambda: None,
+        mem_get_info=lambda device=None: (_native.sim_capacity() - _native.sim_allocated(), _native.sim_capacity()),
         manual_seed=_manual_seed,
         manual_seed_all=_manual_seed,
         get_rng_state=lambda device=None: torch.ops.sim.get_rng_state(),

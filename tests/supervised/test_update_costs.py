@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from disttrain import Events, create_supervised_trainer, frozen, predict
 from disttrain.compat import torch_versions
-from tests.layouts import CPU, DDP, FSDP, FSDP1, SHIPPED, ZERO1, ZERO2, ZERO3
+from tests.layouts import CPU, DDP, FSDP, FSDP1, HSDP, SHIPPED, ZERO1, ZERO2, ZERO3
 from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, sgd
 
@@ -100,10 +100,10 @@ def backend_collectives(ranks, **options):
     return sum(count for name, count in collections.Counter(names).items() if "reduce" in name)
 
 
-@on_ranks([DDP, FSDP, FSDP1, ZERO1, ZERO2])
-def test_one_gradient_synchronisation_per_window_where_the_backend_allows(ranks):
+@on_ranks([DDP, FSDP, FSDP1, HSDP, ZERO1, ZERO2, ZERO3])
+def test_one_gradient_synchronisation_per_window(ranks):
     once, accumulated = backend_collectives(ranks, steps=1), backend_collectives(ranks, steps=4)
-    assert once > 0 and (accumulated > once if ranks.layout == ZERO2 else accumulated == once)
+    assert once > 0 and accumulated == once
 
 
 @on_ranks([DDP, FSDP, FSDP1])

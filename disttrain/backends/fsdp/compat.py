@@ -6,6 +6,7 @@ Private: FSDP drives a unit from the inputs and outputs of its `forward`, and of
 elsewhere. tests/backends/test_fsdp_passes.py and test_private_apis.py pin what this module uses.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -17,7 +18,7 @@ from torch.distributed.fsdp import _runtime_utils as runtime
 from torch.distributed.fsdp._common_utils import HandleTrainingState
 
 from disttrain.backends.model_info import plain_name
-from disttrain.compat.torch_internals import uncompiled
+from disttrain.compat.torch_internals import uncompiled, version_of
 from disttrain.compat.torch_versions import release
 from disttrain.errors import ConfigurationError
 from disttrain.runtime import backend_code
@@ -35,6 +36,27 @@ class Unit:
         self.state = state
         # A zero that the loss must include, for FSDP to notice the end of this unit's backward pass.
         self.anchor: Tensor | None = None
+        # Whether freeing only puts the shards back on the modules, and leaves the whole weights in memory.
+        self.keeps = False
+
+    def stop_keeping(self) -> None:
+        """Free the whole weights, except frozen ones if the unit can gather the others without them."""
+        self.keeps = False
+        self.drop_kept()
+
+    def drop_kept(self) -> None:
+        """Really free the whole weights."""
+        raise NotImplementedError
+
+    def holds_frozen_weights(self) -> bool:
+        return False
+
+    def note_edit(self) -> None:
+        """Learn that the script has written to a shard."""
+
+    def frozen_weights_changed(self) -> bool:
+        """Whether those in memory no longer match this rank's shards."""
+        return False
 
     def hook(self, before: Hook, entered: Hook, leaving: Hook, after: Hook) -> None:
         """Hook each call of the unit, on both sides of FSDP's gathering and of its freeing."""
@@ -87,8 +109,30 @@ class Unit2(Unit):
         self._members = [member for group in self._groups for member in group.fsdp_params]
         # Otherwise ranks that take different branches would reduce different parameters into each other.
         _reduce_unused_parameters(state)
+        self._kept = [_KeptWeights(self, group) for group in self._groups]
         for group in self._groups:
             backend_code.mark_methods(group, "unshard", "post_backward")
+
+    def stop_keeping(self) -> None:
+        self.free()
+        self.keeps = False
+        for kept in self._kept:
+            kept.drop(but_frozen=True)
+
+    def drop_kept(self) -> None:
+        self.free()
+        for kept in self._kept:
+            kept.drop(but_frozen=False)
+
+    def holds_frozen_weights(self) -> bool:
+        return any(kept.versions for kept in self._kept)
+
+    def note_edit(self) -> None:
+        for kept in self._kept:
+            kept.was_edited = bool(kept.versions)
+
+    def frozen_weights_changed(self) -> bool:
+        return any(kept.is_stale() for kept in self._kept)
 
     @classmethod
     def find(cls, root: nn.Module) -> dict[str, Unit]:
@@ -155,6 +199,73 @@ class Unit2(Unit):
                 member.unsharded_accumulated_grad = begun.new_zeros(member.sharded_param.shape)
 
 
+class _KeptWeights:
+    """Leaves an FSDP2 group's whole weights in memory when it reshards, and then gathers only those that are missing.
+
+    FSDP's own settings would leave them on the modules too, where handlers expect shards, and cannot tell frozen ones.
+    """
+
+    def __init__(self, unit: Unit, group: Any) -> None:
+        self._unit, self._group, self._members = unit, group, group.fsdp_params
+        # For each member that is in memory, the version of the shard that it was gathered from.
+        self.versions: dict[Any, int] = {}
+        self.was_edited = False
+        self._free = {member: member.free_unsharded_param for member in self._members}
+        for member in self._members:
+            member.free_unsharded_param = functools.partial(self._free_or_keep, member)
+        self._unshard, self._wait = group.unshard, group.wait_for_unshard
+        group.unshard, group.wait_for_unshard = self._start_gathering, self._finish_gathering
+        # Those that the gather under way is for.
+        self._missing: list[Any] = self._members
+
+    def _free_or_keep(self, member: Any) -> None:
+        if not self._unit.keeps:
+            self.versions.pop(member, None)
+            self._free[member]()
+        elif member not in self.versions:
+            self.versions[member] = _version_of_shard(member)
+
+    def _start_gathering(self, *args: Any, **kwargs: Any) -> None:
+        group = self._group
+        if group._all_gather_result is None:
+            # After a partial resharding, FSDP gathers within a smaller group of ranks, and all members together.
+            is_usable = self._unit.keeps and self.versions and group.is_sharded
+            self._missing = [m for m in self._members if m not in self.versions] if is_usable else self._members
+        if self._missing:
+            self._for_the_missing(self._unshard, *args, **kwargs)
+
+    def _finish_gathering(self) -> None:
+        group = self._group
+        if self._missing is self._members:
+            self._wait()
+        elif not group.is_unsharded:
+            self._for_the_missing(self._wait)
+            for member in self.versions:
+                member.to_unsharded()
+            group._to_unsharded()
+
+    def _for_the_missing(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        self._group.fsdp_params = self._missing
+        try:
+            method(*args, **kwargs)
+        finally:
+            self._group.fsdp_params = self._members
+
+    def is_stale(self) -> bool:
+        changed = (m.sharded_param.requires_grad or _version_of_shard(m) != v for m, v in self.versions.items())
+        return self.was_edited or any(changed)
+
+    def drop(self, but_frozen: bool) -> None:
+        for member in [m for m in self.versions if m.sharded_param.requires_grad or not but_frozen]:
+            del self.versions[member]
+            self._free[member]()
+        self.was_edited &= but_frozen
+
+
+def _version_of_shard(member: Any) -> int:
+    return version_of(member.sharded_param._local_tensor)
+
+
 def _has_gradient(member: Any) -> bool:
     return hasattr(member, "_unsharded_param") and member._unsharded_param.grad is not None
 
@@ -173,9 +284,18 @@ class Unit1(Unit):
         backend_code.mark_methods(state._exec_order_data, "record_pre_forward")
         if self._handle is not None:
             backend_code.mark_methods(self._handle, "unshard")
+            self._reshard, self._handle.reshard = self._handle.reshard, self._free_or_keep
         if self._handle is not None and self._handle._offload_params:
             # FSDP has just copied the shard to pinned memory. An edit to the original, or a resume, would be lost.
             self._handle._use_sharded_flat_param()
+
+    def _free_or_keep(self, free_unsharded_flat_param: bool) -> None:
+        self._reshard(free_unsharded_flat_param and not self.keeps)
+
+    def drop_kept(self) -> None:
+        keeps, self.keeps = self.keeps, False
+        self.free()
+        self.keeps = keeps
 
     @classmethod
     def find(cls, root: nn.Module) -> dict[str, Unit]:

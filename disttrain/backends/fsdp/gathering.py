@@ -132,6 +132,25 @@ class FsdpGathering:
             for unit in self.weights:
                 unit.free()
 
+    @contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Gather each unit only once in the block. Frozen weights stay in memory for the next such block."""
+        self.reshard()
+        for unit in self.weights:
+            unit.keeps = True
+        try:
+            yield
+        finally:
+            with self.unwatched():
+                for unit in self.weights:
+                    unit.stop_keeping()
+
+    def drop_kept(self) -> None:
+        self.reshard()
+        with self.unwatched():
+            for unit in self.weights:
+                unit.drop_kept()
+
     def reset(self) -> None:
         """Start from the shards, whatever a handler or an exception left gathered."""
         self._awaits_backward = self.in_window = False
@@ -141,9 +160,12 @@ class FsdpGathering:
         self.reshard()
 
     def shard_changed(self, unit: Unit) -> None:
+        unit.note_edit()
         # In a window, handlers skip the ranks that have a filler, and only the others would gather again.
         if not (self.in_window or unit.shards_are_whole()):
             self._free(unit)
+            if unit.keeps:
+                unit.drop_kept()
 
     # The forward pass and the loss
 

@@ -6,7 +6,7 @@ import math
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ from disttrain.errors import CheckpointError, ConfigurationError, DisttrainError
 from disttrain.runtime import backend_code, comm, devices
 from disttrain.runtime.checks import Checks, is_due
 from disttrain.shards import Shard
+from disttrain.wording import gibibytes
 
 
 class Fsdp(DistributedModel):
@@ -37,6 +38,7 @@ class Fsdp(DistributedModel):
     sharded = accumulates_whole_gradients = fills_from_first_rank = True
     # Through Accelerate, the inf-norm raises on a rank with an empty shard while the others hang.
     accelerate_clips = (2.0,)
+    what_is_kept = "the gathered weights"
 
     def __init__(self, accelerator: Accelerator, info: ModelInfo) -> None:
         super().__init__(accelerator, info)
@@ -200,6 +202,7 @@ class Fsdp(DistributedModel):
                 yield
             finally:
                 self.gathering.reset()
+                self.gathering.drop_kept()
 
     def _check_other_optimizer(self, optimizer: Optimizer, *_: Any) -> None:
         if optimizer in trainers_optimizers or not self.checks.is_on("optimizers"):
@@ -234,7 +237,26 @@ class Fsdp(DistributedModel):
         # The activations and the gathered weights need the other half.
         if comm.world.size == 1 or whole <= room / 2:
             return None
-        return f"the whole gradient takes {whole / 2**30:.3g} GiB, and a rank has {max(room, 0) / 2**30:.3g} GiB left"
+        return f"the whole gradient takes {gibibytes(whole)}, and a rank has {gibibytes(max(room, 0))} left"
+
+    def bytes_to_keep(self) -> int:
+        return self._bytes_in_a_pass(self._weights)
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        units = self.gathering.weights
+        is_stale = not self.may_keep
+        if self.may_keep and any(unit.holds_frozen_weights() for unit in units):
+            # An edit may have reached only one rank's shard.
+            own = any(unit.frozen_weights_changed() for unit in units)
+            is_stale = bool(comm.merge("look for edits to frozen weights", [own], [max])[0])
+        if is_stale:
+            self.gathering.drop_kept()
+        with self.gathering.keeping() if self.may_keep else nullcontext():
+            yield
+
+    def weights_changed(self) -> None:
+        self.gathering.drop_kept()
 
     def begin_window(self, length: int, sync_each_batch: bool) -> None:
         super().begin_window(length, sync_each_batch)

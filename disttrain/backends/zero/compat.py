@@ -107,6 +107,13 @@ class Partitions:
     def scaler_attributes(self) -> dict[str, Any]:
         return vars(self.zero.loss_scaler)
 
+    def can_reduce_once(self) -> bool:
+        """Whether it reduces every batch, and summing in `.grad` until the last would lose no precision."""
+        raise NotImplementedError
+
+    def _sums_in_the_model_s_type(self) -> bool:
+        return bool(self.zero.gradient_accumulation_dtype == self.zero.dtype)
+
     def masters(self) -> list[Tensor]:
         """The flat tensors that the optimizer steps. An engine without an optimizer has none."""
         raise NotImplementedError
@@ -172,6 +179,10 @@ class Partitions12(Partitions):
     def masters(self) -> list[Tensor]:
         return list(getattr(self.zero, "single_partition_of_fp32_groups", ()))
 
+    def can_reduce_once(self) -> bool:
+        zero = self.zero
+        return bool(self.masters()) and zero.partition_gradients and not zero.cpu_offload and self._sums_in_the_model_s_type()
+
     def group_of(self, master: int) -> int:
         return master
 
@@ -236,6 +247,9 @@ class Partitions3(Partitions):
     def masters(self) -> list[Tensor]:
         return list(getattr(self.zero, "fp32_partitioned_groups_flat", ()))
 
+    def can_reduce_once(self) -> bool:
+        return bool(self.masters()) and not self.zero.offload_optimizer and self._sums_in_the_model_s_type()
+
     def group_of(self, master: int) -> int:
         return self.zero.sub_group_to_group_id[master]
 
@@ -291,6 +305,11 @@ class Partitions3(Partitions):
                 self.zero.module.ds_inflight_param_registry.pop(parameter).wait()
             elif is_freed(parameter):
                 parameter.all_gather()
+            parameter.ds_active_sub_modules.add(_KEPT)
+
+    def keep_once_gathered(self, parameters: Iterable[Any]) -> None:
+        """Let ZeRO-3 gather these as it would, but not free them until the step."""
+        for parameter in parameters:
             parameter.ds_active_sub_modules.add(_KEPT)
 
     def mark_backend_code(self) -> None:

@@ -100,6 +100,7 @@ class Zero(DistributedModel):
     def _attach(self, engine: Any) -> None:
         self.module, self.partitions = engine, compat.partitions_of(engine)
         self.name = f"DeepSpeed ZeRO-{engine.zero_optimization_stage()}"
+        self.can_reduce_once = self.partitions.can_reduce_once()
         self.loss_scale = compat.ZeroLossScale(self.partitions.zero, is_fp16=self.precision == "fp16")
         # The engine's own forward is skipped: it would halve the gradients that torch.autograd.grad returns.
         self._runs = self.model
@@ -146,11 +147,15 @@ class Zero(DistributedModel):
     def _call(self, model_fn: ModelFn, x: Any) -> Any:
         return model_fn(self._runs, x)
 
+    def bytes_to_keep(self) -> int:
+        return self._bytes_in_a_pass(self.stepped) if self.can_reduce_once else 0
+
     def _forget_unfinished_update(self) -> None:
         self._drop_gradients()
 
     def _backward(self, loss: Tensor, factor: float) -> None:
         self._in_backward = True
+        self._order.defers = self.reduces_once and self.can_reduce_once and not self.accelerator.sync_gradients
         self._order.begin_pass(loss)
         try:
             compat.backward(self.module, loss * factor, ends_window=self.accelerator.sync_gradients)
@@ -162,7 +167,7 @@ class Zero(DistributedModel):
                 "checkpointing of a layer that is used twice does this: pass use_reentrant=False."
             ) from error
         finally:
-            self._in_backward = False
+            self._in_backward = self._order.defers = False
             self._order.begin_pass(None)
 
     def begin_window(self, length: int, sync_each_batch: bool) -> None:

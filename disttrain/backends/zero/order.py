@@ -34,11 +34,15 @@ class ReductionOrder:
             self._members[name.rpartition(".")[0]].append(name)
         # The arguments with which ZeRO would have reduced each gradient.
         self._held: dict[str, tuple[Tensor | int, ...]] = {}
+        # Whether this pass leaves its gradients whole, for a later one to add to, and those that wait so.
+        self.defers = False
+        self._deferred: dict[str, tuple[Tensor | int, ...]] = {}
         self._reduce, self._finish = partitions.intercept_reduction(self._take, self._end_pass)
 
     def clear(self) -> None:
         self.checksum = 0
         self._held.clear()
+        self._deferred.clear()
 
     def begin_pass(self, loss: Tensor | None) -> None:
         pass
@@ -48,8 +52,11 @@ class ReductionOrder:
             parameter.grad = None  # As the zero_grad before this model's own backward pass would.
             return
         name = self._names[id(parameter)]
-        self._held[name] = (parameter, *group)
-        self._arrived(name)
+        if self.defers:
+            self._deferred[name] = (parameter, *group)
+        else:
+            self._held[name] = (parameter, *group)
+            self._arrived(name)
 
     def _arrived(self, name: str) -> None:
         members = self._members[name.rpartition(".")[0]]
@@ -59,13 +66,15 @@ class ReductionOrder:
     def _hand_over(self, names: list[str]) -> None:
         for name in names:
             self.checksum = zlib.crc32(f"{name}\n".encode(), self.checksum)
+            self._deferred.pop(name, None)
             self._reduce(*self._held.pop(name))
 
     def _flush(self) -> None:
+        self._held |= self._deferred
         self._hand_over(sorted(self._held))
 
     def _end_pass(self) -> None:
-        if self._is_ours():
+        if self._is_ours() and not self.defers:
             self._flush()
             self.checksum = zlib.crc32(b"end", self.checksum)
             self._finish()
@@ -123,7 +132,7 @@ class FullOrder(ReductionOrder):
         self._held[name] = parameter, self._groups[id(parameter)]
 
     def _flush(self) -> None:
-        if self._has_arrivals:
+        if self._has_arrivals or self._deferred:
             self._advance(lambda _: True)
         # What is left has come twice, which ZeRO itself reports.
         super()._flush()

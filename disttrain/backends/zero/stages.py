@@ -31,6 +31,7 @@ class Zero12(Zero):
     """Stages 1 and 2: the model is whole on every rank, and its master weights are sharded."""
 
     whole_weights = True
+    what_is_kept = "the whole gradient"
     partitions: compat.Partitions12
 
     def _model_for_engine(self) -> nn.Module:
@@ -59,7 +60,9 @@ class Zero12(Zero):
 class Zero3(Zero):
     """Stage 3: the model's own weights are sharded too."""
 
+    what_is_kept = "the gathered weights and the whole gradient"
     partitions: compat.Partitions3
+    _keeps = False
 
     def _model_for_engine(self) -> nn.Module:
         if self.module is None:
@@ -123,7 +126,22 @@ class Zero3(Zero):
             master.grad = gradient
         super().begin_window(length, sync_each_batch)
 
+    def bytes_to_keep(self) -> int:
+        return self._bytes_in_a_pass(self.parameters) + super().bytes_to_keep()
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        before, self._keeps = self._keeps, self.may_keep
+        try:
+            yield
+        finally:
+            if self._keeps:
+                self.reshard()
+            self._keeps = before
+
     def _call(self, model_fn: ModelFn, x: Any) -> Any:
+        if self._keeps:
+            self.partitions.keep_once_gathered(self.parameters.values())
         with _naming_freed_weights():
             output = self._gathering.call_model(model_fn, self._runs, x)
         if not torch.is_grad_enabled():
