@@ -52,6 +52,7 @@ nav:
       - optimizers.md
       - models.md
       - large-models.md
+      - chat.md
   - Run:
       - launching.md
       - checkpoints.md

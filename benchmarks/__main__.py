@@ -9,9 +9,11 @@ import sys
 # Each runs in processes of its own, under these configs. None is plain python.
 SUITES = {
     "small": [None],
-    "distributed": ["ddp", "fsdp", "deepspeed_zero2"],
+    "features": [None],
+    "distributed": ["ddp", "fsdp", "fsdp1", "deepspeed_zero2", "deepspeed_zero3"],
     "overlap": [None],
-    "ragged": [None, "ddp"],
+    "ragged": [None, "ddp", "fsdp"],
+    "chat": ["ddp"],
     "losses": [None],
     "caching": [None],
     "logits": [None],

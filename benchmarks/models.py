@@ -26,13 +26,13 @@ def blocks(layers: int = 12, width: int = 256) -> nn.Sequential:
 
 
 class Transformer(nn.Module):
-    """10.0M parameters."""
+    """By default 10.0M parameters."""
 
     _no_split_modules = ("TransformerEncoderLayer",)
 
-    def __init__(self) -> None:
+    def __init__(self, layers: int = 12) -> None:
         super().__init__()
-        self.blocks = blocks()
+        self.blocks = blocks(layers)
         self.embed, self.head = nn.Embedding(VOCABULARY, 256), nn.Linear(256, VOCABULARY)
 
     def forward(self, tokens: Tensor) -> Tensor:

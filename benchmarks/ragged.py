@@ -1,7 +1,8 @@
 """Ragged text, with `balanced` and without: 8 updates of 64 sequences of log-normal length, in batches of 8.
 
 One process trains a small transformer against a hand-written loop. Two ranks fine-tune a pretrained model against
-Transformers' Trainer. Every time includes creating the trainer.
+Transformers' Trainer under DDP, and with LoRA against a hand-written loop under FSDP. Every time includes creating the
+trainer.
 """
 
 import functools
@@ -23,11 +24,11 @@ from disttrain import balanced, create_accelerator, create_supervised_trainer
 UPDATES, WINDOW, BATCH = 8, 64, 8
 PRETRAINED = "sentence-transformers/all-MiniLM-L6-v2"
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
-MEDIAN_LENGTH, SIGMA, MAX_TOKENS = (32, 0.8, 512) if RANKS == 1 else (16, 0.8, 256)
+MEDIAN_LENGTH, SIGMA, LONGEST = (32, 0.8, 512) if RANKS == 1 else (16, 0.8, 256)
 
 generator = torch.Generator().manual_seed(0)
 drawn = MEDIAN_LENGTH * (SIGMA * torch.randn(UPDATES * WINDOW, generator=generator)).exp()
-LENGTHS = drawn.long().clamp(4, MAX_TOKENS).tolist()
+LENGTHS = drawn.long().clamp(4, LONGEST).tolist()
 SAMPLES = [torch.randint(1, VOCABULARY, (length,), generator=generator) for length in LENGTHS]
 
 
@@ -68,7 +69,7 @@ def by_hand() -> float:
 
 def ours(model: nn.Module, loss_fn: Any, collate: Any, settings: dict[str, Any] | None, **options: Any) -> float:
     began, loader = clock(), DataLoader(SAMPLES, BATCH, collate_fn=collate, shuffle=RANKS > 1)
-    optimizer = torch.optim.AdamW(model.parameters(), **options)
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad], **options)
     trainer = create_supervised_trainer(model, optimizer, loss_fn, global_batch_size=WINDOW, max_grad_norm=1.0)
     trainer.run(loader if settings is None else balanced(loader, LENGTHS, **settings))
     seconds, trained["ours"] = clock() - began, model
@@ -116,14 +117,40 @@ def with_their_trainer(**settings: Any) -> float:
     return clock() - began
 
 
+def with_lora() -> nn.Module:
+    from peft import LoraConfig, get_peft_model
+
+    torch.manual_seed(0)
+    return get_peft_model(pretrained(), LoraConfig(target_modules=["query", "value"], task_type="SEQ_CLS"))
+
+
+def lora_by_hand() -> float:
+    model, steps = with_lora(), WINDOW // BATCH // RANKS
+    began, accelerator = clock(), create_accelerator(gradient_accumulation_steps=steps)
+    loader = DataLoader(SAMPLES, BATCH, collate_fn=with_classes, shuffle=True)
+    optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
+    model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
+    for batch in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**batch).loss)
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    return clock() - began
+
+
 trained: dict[str, nn.Module] = {}
-OURS = {"disttrain": None, "disttrain, `balanced`": {}, "disttrain, `max_tokens`": {"max_tokens": MAX_TOKENS}}
+OURS = {"disttrain": None, "disttrain, `balanced`": {}}
 if RANKS == 1:
     contenders = {"Hand-written loop": by_hand}
     for name, settings in OURS.items():
         contenders[name] = lambda settings=settings: ours(Tagger(), nn.CrossEntropyLoss(), with_tags, settings)
+elif create_accelerator().distributed_type == "FSDP":
+    contenders = {"disttrain, `balanced`": lambda: ours(with_lora(), None, with_classes, {})}
+    contenders = {"Hand-written loop, LoRA": lora_by_hand} | contenders
+    fine_tune_briefly()
 else:
-    create_accelerator()
     contenders = {"Transformers' Trainer": with_their_trainer}
     contenders["Trainer, by length"] = lambda: with_their_trainer(train_sampling_strategy="group_by_length")
     contenders |= {name: functools.partial(fine_tune, found) for name, found in OURS.items() if found is not None}

@@ -108,6 +108,8 @@ def _leaves(value: Any, in_objects: bool, depth: int, seen: set[int]) -> Iterato
 
 
 def tensors(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        return iter((value,))
     return (leaf for leaf in leaves(value, in_objects=True) if isinstance(leaf, Tensor))
 
 
@@ -202,7 +204,10 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def detached(value: Any) -> Any:
-    return value.detach() if type(value) is Tensor else map_tensors(Tensor.detach, value)
+    # The usual outputs skip the general walk, which would cost a small model a tenth of its evaluation.
+    if type(value) is Tensor:
+        return value.detach()
+    return tuple(map(detached, value)) if type(value) is tuple else map_tensors(Tensor.detach, value)
 
 
 def fingerprint(value: Any) -> int:

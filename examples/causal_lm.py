@@ -18,10 +18,9 @@ from transformers import (
     get_linear_schedule_with_warmup,
 )
 
-from disttrain import Events, create_supervised_evaluator, create_supervised_trainer, empty_weights
+from disttrain import Events, create_supervised_trainer, empty_weights
 from disttrain.checkpoint import export_pretrained
-from disttrain.handlers import Checkpoint, ProgressBar, TensorboardLogger
-from disttrain.metrics import Loss
+from disttrain.handlers import Checkpoint, ProgressBar, TensorboardLogger, Validation
 
 
 def read_lines(path: Path) -> list[str]:
@@ -96,26 +95,20 @@ def main(argv: list[str] | None = None) -> float:
         max_grad_norm=args.max_grad_norm,
         lr_scheduler=lambda optimizer, total: get_linear_schedule_with_warmup(optimizer, total // 10, total),
     )
-    evaluator = create_supervised_evaluator(model, metrics={"loss": Loss()})
-
-    def evaluate() -> float:
-        perplexity = math.exp(evaluator.run(validation_loader).metrics["loss"])
-        trainer.accelerator.print(f"update {trainer.state.iteration}: perplexity {perplexity:.2f}")
-        return perplexity
-
-    trainer.add_event_handler(Events.STARTED | Events.EPOCH_COMPLETED, evaluate)
     ProgressBar().attach(trainer)
     saves = Events.ITERATION_COMPLETED(every=args.save_every) | Events.COMPLETED
     Checkpoint(args.out / "checkpoints", only_trainable=bool(args.lora)).attach(trainer, saves)
     with TensorboardLogger(args.out) as logger:
         logger.watch(trainer)
-        logger.attach_output_handler(evaluator, Events.COMPLETED, tag="validation", metric_names="all")
+        validation = Validation(validation_loader, logger=logger).attach(trainer)
         trainer.run(train_loader, max_epochs=args.epochs)
 
     export_pretrained(trainer, logger.log_dir / "model")
     if trainer.accelerator.is_main_process:
         tokenizer.save_pretrained(logger.log_dir / "model")
-    return math.exp(evaluator.state.metrics["loss"])
+    perplexity = math.exp(validation.metrics["loss"])
+    trainer.accelerator.print(f"held-out perplexity: {perplexity:.2f}")
+    return perplexity
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, DataCollatorWithPadding
 
 import disttrain
-from disttrain.metrics import Accuracy, Loss
+from disttrain.handlers import Validation
+from disttrain.metrics import Accuracy
 
 PACKAGES = ("asyncio", "email", "logging", "unittest")
 
@@ -47,14 +48,10 @@ def main(argv: list[str] | None = None) -> float:
     # The file has no classifier, so that is initialised from the seed.
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5)
     trainer = disttrain.create_supervised_trainer(model, optimizer, weights=args.model, global_batch_size=32, seed=0)
+    validation = Validation(DataLoader(rows[:held_out], 32, collate_fn=collator), {"accuracy": Accuracy()})
+    validation.attach(trainer)
     trainer.run(DataLoader(rows[held_out:], 16, shuffle=True, collate_fn=collator), max_epochs=args.epochs)
-
-    evaluator = disttrain.create_supervised_evaluator(model, {"accuracy": Accuracy(), "loss": Loss()})
-    metrics = evaluator.run(DataLoader(rows[:held_out], 32, collate_fn=collator)).metrics
-    trainer.accelerator.print(
-        f"of {held_out} docstrings: accuracy {metrics['accuracy']:.3f}, loss {metrics['loss']:.3f}"
-    )
-    return metrics["loss"]
+    return validation.metrics["loss"]
 
 
 if __name__ == "__main__":

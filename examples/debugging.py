@@ -11,8 +11,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
-from disttrain.handlers import TensorboardLogger
+from disttrain import create_supervised_trainer
+from disttrain.handlers import TensorboardLogger, Validation
 from disttrain.metrics import Accuracy
 
 TRAINING_SAMPLES = 1500
@@ -58,18 +58,16 @@ def main(argv: list[str] | None = None) -> None:
     arguments = parser.parse_args(argv)
 
     torch.manual_seed(0)
-    training, validation = load_data(arguments.fixed)
+    training, held_out = load_data(arguments.fixed)
     model = FixedNet() if arguments.fixed else BrokenNet()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
     trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), global_batch_size=32)
-    evaluator = create_supervised_evaluator(model, metrics={"accuracy": Accuracy()})
-    trainer.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(DataLoader(validation, batch_size=128)))
 
     with TensorboardLogger(arguments.run_dir) as logger:
         logger.watch(trainer, norms_every=5)
-        logger.attach_output_handler(evaluator, Events.COMPLETED, tag="validation", metric_names=["accuracy"])
+        validation = Validation(DataLoader(held_out, 128), {"accuracy": Accuracy()}, logger=logger).attach(trainer)
         trainer.run(DataLoader(training, batch_size=16, shuffle=True), max_epochs=5)
-    trainer.accelerator.print(f"validation accuracy: {evaluator.state.metrics['accuracy']:.3f}")
+    trainer.accelerator.print(f"validation accuracy: {validation.metrics['accuracy']:.3f}")
 
 
 if __name__ == "__main__":

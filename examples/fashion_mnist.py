@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from disttrain import Events, create_supervised_evaluator, create_supervised_trainer
+from disttrain import create_supervised_trainer
+from disttrain.handlers import Validation
 from disttrain.metrics import Accuracy
 
 
@@ -72,15 +73,9 @@ def main(argv: list[str] | None = None) -> float:
         global_batch_size=256,
         lr_scheduler=lambda optimizer, total: torch.optim.lr_scheduler.OneCycleLR(optimizer, 8e-3, total),
     )
-    evaluator = create_supervised_evaluator(model, metrics={"accuracy": Accuracy()})
-
-    @trainer.on(Events.EPOCH_COMPLETED)
-    def evaluate() -> None:
-        accuracy = evaluator.run(test_loader).metrics["accuracy"]
-        trainer.accelerator.print(f"epoch {trainer.state.epoch}: test accuracy {accuracy:.4f}")
-
+    validation = Validation(test_loader, {"accuracy": Accuracy()}).attach(trainer)
     trainer.run(train_loader, max_epochs=args.epochs)
-    return evaluator.state.metrics["accuracy"]
+    return validation.metrics["accuracy"]
 
 
 if __name__ == "__main__":

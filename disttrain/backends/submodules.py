@@ -1,8 +1,8 @@
 """Modules that are a part of a sharded model, or that hold one."""
 
 import functools
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -79,6 +79,13 @@ class SubmoduleRunner:
 
     def computing_metrics(self) -> AbstractContextManager[Any]:
         return self.owners[0].computing_metrics()
+
+    @contextmanager
+    def keeping_weights(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for owner in self.owners:
+                stack.enter_context(owner.keeping_weights())
+            yield
 
     def forward(self, model_fn: ModelFn, x: Any) -> Any:
         call: Callable[[Any], Any] = functools.partial(model_fn, self.model)

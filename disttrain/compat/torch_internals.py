@@ -36,6 +36,10 @@ def foreach_multiply_(tensors: list[Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def foreach_lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
 def foreach_norm(tensors: list[Tensor], p: float, dtype: torch.dtype | None) -> Any:
     return torch._foreach_norm(tensors, p, dtype=dtype)
 

@@ -109,10 +109,8 @@ def refuse_shared_rates(optimizer: Optimizer) -> None:
     Each step then overwrites what the schedule starts from, until a resume parts the two. Later releases are left
     alone, since other schedulers, such as timm's, share the tensor without writing to it.
     """
-    if release() >= (2, 10):
-        return
     for group in optimizer.param_groups:
-        if isinstance(group.get("lr"), Tensor) and group["lr"] is group.get("initial_lr"):
+        if isinstance(group.get("lr"), Tensor) and group["lr"] is group.get("initial_lr") and release() < (2, 10):
             raise ConfigurationError(
                 "The optimizer's lr and initial_lr are one tensor, so each step of the scheduler overwrites the rate "
                 "that it starts from. SequentialLR does that in torch 2.9. Give the optimizer a float as lr."

@@ -146,7 +146,7 @@ class BalancedSource(IndexedSource):
         super().start(data_pass, checks)
         if self._data.max_tokens is None and self._cost is cost_of:
             # One rank measures, since all must make the same cut.
-            self._row_cost = comm.broadcast_object("size the samples", None if comm.world.rank else self._measure_row())
+            self._row_cost = comm.broadcast_object("size the samples", 0.0 if comm.world.rank else self._measure_row())
 
     def _measure_row(self) -> float:
         """Return the part of a collated sample that does not grow with its length. Infinite if that cannot be told."""

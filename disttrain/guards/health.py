@@ -17,8 +17,8 @@ _LEAST_SPREAD = 0.05
 
 def mean_and_limit(values: Collection[float], sigmas: float) -> tuple[float, float]:
     """A curve's recent mean, and the value that counts as far above it."""
-    mean = statistics.fmean(values)
-    deviation = statistics.fmean([(value - mean) ** 2 for value in values]) ** 0.5
+    mean = math.fsum(values) / len(values)
+    deviation = math.dist(tuple(values), (mean,) * len(values)) / math.sqrt(len(values))
     return mean, mean + sigmas * max(deviation, _LEAST_SPREAD * abs(mean))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from disttrain import backends
 from disttrain.backends.read_only import EmaTeacher
+from disttrain.compat.torch_internals import foreach_lerp_
 from disttrain.errors import ConfigurationError, require_flag, require_positive
 from disttrain.events import Events, EventSpec
 from disttrain.runtime import comm
@@ -134,8 +135,15 @@ class EMAHandler:
         return pairs
 
     def __call__(self) -> None:
+        alike: tuple[list[Tensor], list[Tensor]] = [], []
         for average, weight in self._pairs():
-            average.lerp_(weight.to(average.dtype), self.momentum)
+            if weight.dtype == average.dtype:
+                alike[0].append(average)
+                alike[1].append(weight)
+            else:  # One at a time, since each needs a wider copy.
+                average.lerp_(weight.to(average.dtype), self.momentum)
+        if alike[0]:
+            foreach_lerp_(*alike, self.momentum)
         self._update_the_teacher(self._averages)
 
     @contextmanager

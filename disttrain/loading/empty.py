@@ -18,7 +18,9 @@ from disttrain.models.tensors import replace_memory
 from disttrain.runtime import private_names
 
 _ORIGIN = "_disttrain_origin"
-_thread = threading.local()
+# A full collection takes about as long as computing this many bytes of random numbers.
+_WORTH_A_COLLECTION = 2**24
+_thread, _one_block_at_a_time = threading.local(), threading.Lock()
 # How the buffers got their values, in case that was from a weight which is loaded later.
 _filled: weakref.WeakKeyDictionary[UntypedStorage, Memory] = weakref.WeakKeyDictionary()
 
@@ -40,27 +42,46 @@ def empty_weights() -> Iterator[None]:
         yield
         return
     recording, _thread.is_recording = Recording(), True
+    made: list[weakref.ref[nn.Parameter]] = []
     try:
-        with private_names.explained(), recording.active():
+        with private_names.explained(), _noting_parameters(made), recording.active():
             yield
     finally:
         _thread.is_recording = False
         # Also after an exception, since no tensor may be left with memory that was never written.
-        _empty_the_parameters(recording)
+        _empty_the_parameters(recording, made)
         _filled.update(recording.materialise_the_rest())
 
 
-def _empty_the_parameters(recording: Recording) -> None:
-    """Move the block's parameters to the meta device.
+@contextmanager
+def _noting_parameters(made: list[weakref.ref[nn.Parameter]]) -> Iterator[None]:
+    """torch's hooks report a parameter only when a module registers it, and so miss those of a `copy.deepcopy`."""
+    with _one_block_at_a_time:
+        original = vars(nn.Parameter)["__new__"]
 
-    They are looked for among all objects, once per block. torch's hooks report a parameter only when a module
-    registers it, and so miss those of a `copy.deepcopy`, which would then take their full memory on every rank.
-    """
-    gc.collect()  # Otherwise tensors that are garbage would be computed.
-    for parameter in [item for item in gc.get_objects() if type(item) is nn.Parameter]:
+        def new(kind: type, *args: Any, **kwargs: Any) -> nn.Parameter:
+            parameter = original(kind, *args, **kwargs)
+            if type(parameter) is nn.Parameter and getattr(_thread, "is_recording", False):
+                made.append(weakref.ref(parameter))
+            return parameter
+
+        nn.Parameter.__new__ = staticmethod(new)  # type: ignore[method-assign,assignment]
+        try:
+            yield
+        finally:
+            nn.Parameter.__new__ = original  # type: ignore[method-assign]
+
+
+def _empty_the_parameters(recording: Recording, made: list[weakref.ref[nn.Parameter]]) -> None:
+    """Move the block's parameters to the meta device."""
+    parameters = [parameter for reference in made if (parameter := reference()) is not None]
+    made.clear()  # torch cannot replace the memory of a tensor that has weak references.
+    for parameter in parameters:
         if (view := recording.view_of(parameter)) is not None:
             replace_memory(parameter, torch.empty_like(parameter, device="meta"))
             _mark(parameter, view)
+    if recording.deferred_bytes() > _WORTH_A_COLLECTION:
+        gc.collect()  # Otherwise tensors that are garbage would be computed.
 
 
 @dataclass

@@ -76,6 +76,9 @@ class Recording(TorchDispatchMode):
         with self._paused():
             self._materialise(_tensors_in(arguments))
 
+    def deferred_bytes(self) -> int:
+        return sum(storage.nbytes() for storage in list(self._memories))
+
     def materialise_the_rest(self) -> dict[UntypedStorage, Memory]:
         rest = dict(self._memories)
         for storage in rest:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -21,6 +21,7 @@ from disttrain.runtime.devices import has_float64
 
 # In a state from a device: the attributes that the metric kept on the host.
 _ON_HOST = "$on_host"
+_NOTHING = nullcontext()
 
 
 class TrainingPair(tuple[Any, Any]):
@@ -116,9 +117,10 @@ class Metric:
 
     def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
         transform = getattr(self, "_output_transform", None)
+        if transform is None:
+            return nested.detached(output)
         with torch.no_grad():
-            output = nested.detached(output)
-            return output if transform is None else transform(output)
+            return transform(nested.detached(output))
 
     def end_iteration(self, engine: Engine) -> None:
         pass
@@ -185,7 +187,7 @@ def _add_by_name(parts: list[dict[str, Any]]) -> dict[str, Any]:
 def _without_graph(update: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(update)
     def guarded(self: Metric, output: Any) -> None:
-        with torch.no_grad():
+        with torch.no_grad() if torch.is_grad_enabled() else _NOTHING:
             update(self, nested.detached(output))
 
     return guarded

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -57,9 +58,15 @@ class Accuracy(Metric):
             self._got_scores = self._got_scores | (y_pred != y_pred.round()).any()
             if y_pred.is_cpu:  # On a device, looking now would wait for it in every batch.
                 self._refuse_scores()
-        counted = y == y if self._ignore_index is None else y.long() != self._ignore_index
-        self.correct = self.correct + ((y_pred == y) & counted).sum()
-        self.counted = self.counted + counted.sum()
+        self._add(y_pred, y.long() if y.dtype != torch.int64 and not y.is_floating_point() else y)
+
+    def _add(self, y_pred: Any, y: Any) -> None:
+        count: Any = torch.count_nonzero
+        if y_pred.is_cpu and y.is_cpu and y_pred.dtype == y.dtype == torch.int64:
+            # On so few numbers, NumPy is several times as fast.
+            y_pred, y, count = y_pred.numpy(), y.numpy(), lambda found: int(np.count_nonzero(found))
+        counted = y == y if self._ignore_index is None else y != self._ignore_index
+        self.correct, self.counted = self.correct + count((y_pred == y) & counted), self.counted + count(counted)
 
     def _refuse_scores(self) -> None:
         if self._got_scores:

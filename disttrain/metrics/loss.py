@@ -4,7 +4,6 @@
 computes the result, and wins where it has one.
 """
 
-import itertools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -204,8 +203,9 @@ class Loss(_OrWholeLoss):
         origin = Origin(micro.samples) if micro is not None and micro.size_is_known else None
         samples = self._sizer.of_parts((y_pred, y), origin).samples
         count = self._count(y_pred, y, samples)
-        model, first = getattr(engine, "model", None), next(nested.tensors(y_pred), None)
-        if isinstance(self._loss_fn, nn.Module) and not self._batches and first is not None:
+        model = getattr(engine, "model", None)
+        first = None if self._batches else next(nested.tensors(y_pred), None)
+        if first is not None and isinstance(self._loss_fn, nn.Module):
             move_loss(self._loss_fn, model, first.device)
         self._batches += 1
         if self._record is not None:
@@ -235,7 +235,10 @@ class Loss(_OrWholeLoss):
         record.add(trace)
 
     def _add_mean(self, loss: Tensor, count: Any) -> None:
-        self.total, self.count = self.total + _times(loss.reshape(()), count), self.count + count
+        if loss.is_cpu and not isinstance(count, Tensor):
+            self.total, self.count = self.total + (loss.item() * count if count else 0.0), self.count + count
+        else:
+            self.total, self.count = self.total + _times(loss.reshape(()), count), self.count + count
 
     def _add_terms(self, y_pred: Any, y: Any, counts: dict[str, Any], trace: Trace) -> None:
         results = []
@@ -383,7 +386,8 @@ def _with_a_graph(tensor: Tensor) -> Tensor:
 
 
 def _is_on_host(y_pred: Any) -> bool:
-    return all(tensor.is_cpu for tensor in itertools.islice(nested.tensors(y_pred), 1))
+    first = next(nested.tensors(y_pred), None)
+    return first is None or first.is_cpu
 
 
 def _times(loss: Tensor, count: float | Tensor) -> Tensor:

@@ -319,6 +319,8 @@ def failing_together(purpose: str, error_type: type[DisttrainError]) -> Iterator
         yield
     except Exception as error:  # Whatever it is, the other ranks must learn of it.
         failure = error
+    if failure is None and world.size == 1:
+        return
     message = None
     if failure is not None:
         known = isinstance(failure, DisttrainError)

@@ -78,10 +78,10 @@ class EvaluationStep(Step):
         # The last batch's outputs must not stay in memory beside these.
         state.output = None
         self.waiting, self.trace, tracing = waiting, None, None
-        if tracer := next((tracer for tracer in self._tracers if tracer.traces_model), None):
-            self.trace = Trace(waiting.y, waiting.samples)
-            tracing = tracer.examiner.modules, self.trace
         if self._tracers:
+            if tracer := next((tracer for tracer in self._tracers if tracer.traces_model), None):
+                self.trace = Trace(waiting.y, waiting.samples)
+                tracing = tracer.examiner.modules, self.trace
             waiting = with_copies(waiting, self.backend.device)
         micro = state.micro_batch = self.adapter.predict(self.backend, waiting, tracing)
         if not micro.is_filler:

@@ -1,8 +1,9 @@
 """A model's output for each sample, in the data's order."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -93,24 +94,42 @@ class _PredictionStep(EvaluationStep):
     def run(self, loop: Loop, window: Window) -> None:
         micro = self.adapter.predict(self._runner, self.enter_only_batch(loop, window))
         with comm.failing_together("split the output into samples", ConfigurationError):
-            entries = [] if micro.is_filler else _per_sample(micro.y_pred, micro.samples, "The output")
-        batches = comm.gather_on_first("collect the outputs", (micro.position, entries))
+            own = None if micro.is_filler else _by_sample(micro.y_pred, micro.samples, "The output")
+        # Whole batches travel, since pickling each row would take far longer.
+        batches = comm.gather_on_first("collect the outputs", (micro.position, own))
         with comm.failing_together("hand the outputs to the callback", DisttrainError):
-            for _, entries in sorted(batches, key=lambda batch: batch[0]):
-                if entries:
+            for _, found in sorted(batches, key=lambda batch: batch[0]):
+                if found is not None and (entries := found.entries()):
                     self._deliver(entries)
 
 
-def _per_sample(output: Any, samples: int, name: str) -> list[Any]:
+class _Batch(NamedTuple):
+    """The parts of an output that have a row for each sample, on the host."""
+
+    # The rows; or with `join`, a `_Batch` for each part, of whose rows `join` makes one sample's entry.
+    values: Any
+    join: Callable[[Iterable[Any]], Any] | None = None
+
+    def entries(self) -> list[Any]:
+        if self.join is None:
+            return list(self.values.unbind() if isinstance(self.values, Tensor) else self.values)
+        return list(map(self.join, zip(*(part.entries() for part in self.values), strict=True)))
+
+
+def _as_dict(keys: list[Any], row: Iterable[Any]) -> dict[Any, Any]:
+    return dict(zip(keys, row, strict=True))
+
+
+def _by_sample(output: Any, samples: int, name: str) -> _Batch:
     if isinstance(output, Mapping) or dataclasses.is_dataclass(output):
         members = output if isinstance(output, Mapping) else vars(output)
         # A loss or a cache belongs to the batch, and to no sample.
-        columns = {key: _per_sample(value, samples, repr(key)) for key, value in members.items() if _has_rows(value)}
+        columns = {key: _by_sample(value, samples, repr(key)) for key, value in members.items() if _has_rows(value)}
         if columns:
-            return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+            return _Batch(list(columns.values()), functools.partial(_as_dict, list(columns)))
     elif isinstance(output, tuple) and any(map(_has_rows, output)):
-        parts = [_per_sample(part, samples, name) if _has_rows(part) else [None] * samples for part in output]
-        return [getattr(type(output), "_make", tuple)(row) for row in zip(*parts, strict=True)]
+        parts = [_by_sample(part, samples, name) if _has_rows(part) else _Batch([None] * samples) for part in output]
+        return _Batch(parts, getattr(type(output), "_make", tuple))
     elif _has_rows(output) and not isinstance(output, tuple):
         if len(output) != samples:
             raise ConfigurationError(
@@ -118,8 +137,8 @@ def _per_sample(output: Any, samples: int, name: str) -> list[Any]:
                 "returns one row per sample: unflatten(0, (samples, -1)) groups several, and tensors go in a tuple, "
                 "not in a list."
             )
-        # A row is copied, since pickling a view would send the whole batch with it.
-        return [nested.map_tensors(lambda tensor: tensor.to("cpu", copy=True), row) for row in output]
+        # It is copied, since a view would keep all of a larger tensor in memory.
+        return _Batch(nested.map_tensors(lambda tensor: tensor.to("cpu", copy=True), output))
     raise ConfigurationError(
         f"{name} is a {type(output).__name__} with nothing per sample. Pass a model_transform that returns a tensor or "
         "a list with one row per sample."

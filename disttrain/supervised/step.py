@@ -87,7 +87,7 @@ class TrainingStep(Step):
     def run(self, loop: Loop, window: Window) -> None:
         state = loop.state
         self.optimizers.begin_update()
-        drawing = loop.seeds.batches_drawing(state, loop.has_handlers(Events.ITERATION_STARTED))
+        drawing = loop.seeds.batches_drawing(state, loop.has_user_handlers([Events.ITERATION_STARTED]))
         with drawing, self.spare_memory.spent_on(window):
             self.loss.choose_reduction(loop, window)
             loop.fire_event(InnerEvents.ACCUMULATION_STARTED)

@@ -49,7 +49,9 @@ def counting_bytes():
 
 def bytes_in_the_third_update(ranks, model, **options):
     trainer, stack, found = trainer_of(model, **options), ExitStack(), []
-    trainer.add_event_handler(Events.ITERATION_COMPLETED(once=2), lambda: found.append(stack.enter_context(counting_bytes())))
+    trainer.add_event_handler(
+        Events.ITERATION_COMPLETED(once=2), lambda: found.append(stack.enter_context(counting_bytes()))
+    )
     trainer.add_event_handler(Events.ITERATION_COMPLETED(once=3), stack.close)
     trainer.run(loader_of(*data_for(ranks, 3)))
     return found[0]
@@ -85,7 +87,9 @@ def test_frozen_weights_are_not_gathered_again(ranks):
 
 
 EDITS = {
-    "view": lambda trainer, weight: trainer.weights.set("blocks.0.fc.weight", 2 * trainer.weights.full("blocks.0.fc.weight")),
+    "view": lambda trainer, weight: trainer.weights.set(
+        "blocks.0.fc.weight", 2 * trainer.weights.full("blocks.0.fc.weight")
+    ),
     "parameter": lambda trainer, weight: weight.mul_(2),
     "data": lambda trainer, weight: weight.data.mul_(2),
     "local": lambda trainer, weight: weight.to_local().mul_(2),
@@ -100,7 +104,9 @@ def test_an_edit_reaches_frozen_weights_that_were_kept(ranks, edit, event):
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         trainer = create_supervised_trainer(model, optimizer, nn.CrossEntropyLoss(), **options)
         evaluator = create_supervised_evaluator(model, {"loss": Loss(nn.CrossEntropyLoss())})
-        trainer.add_event_handler(event(once=3), torch.no_grad()(lambda: EDITS[edit](trainer, model.blocks[0].fc.weight)))
+        trainer.add_event_handler(
+            event(once=3), torch.no_grad()(lambda: EDITS[edit](trainer, model.blocks[0].fc.weight))
+        )
         losses = record(trainer, "loss")
         trainer.add_event_handler(
             Events.ITERATION_COMPLETED(once=[3, 5]), lambda: losses.append(evaluator.run(batches[:2]).metrics["loss"])
@@ -117,11 +123,11 @@ def test_an_evaluation_gathers_once(ranks):
     model, found = Net(WIDTH), []
     trainer_of(model).run(loader_of(*data_for(ranks, 2)))
     evaluator = create_supervised_evaluator(model, {"loss": Loss(nn.CrossEntropyLoss())})
-    for batches in (1, 6):
+    for batches in (1, 1, 6):  # ZeRO-3 has gathered its small weights after the step.
         with counting_bytes() as counts:
             evaluator.run(loader_of(*ragged_data(2 * batches * ranks.size)))
         found.append(counts["gather"])
-    assert BYTES / 8 < found[1] <= 1.01 * found[0]
+    assert BYTES / 8 < found[2] <= 1.01 * found[1]
 
 
 @on_ranks([ZERO2, ZERO3], stop=[1, 2])

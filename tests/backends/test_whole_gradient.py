@@ -37,7 +37,11 @@ def test_only_a_gradient_that_would_not_fit_is_reduced_after_every_batch(ranks, 
 
 @pytest.mark.parametrize(
     ("groups", "file"),
-    [("0::/", "memory.max"), ("0::/job/step", "job/memory.max"), ("4:memory:/job\n0::/", "memory/job/memory.limit_in_bytes")],
+    [
+        ("0::/", "memory.max"),
+        ("0::/job/step", "job/memory.max"),
+        ("4:memory:/job\n0::/", "memory/job/memory.limit_in_bytes"),
+    ],
 )
 def test_ranks_on_the_cpu_share_the_memory_of_their_container_or_job(tmp_path, monkeypatch, groups, file):
     monkeypatch.setattr(devices, "_CONTROL_GROUPS", tmp_path)

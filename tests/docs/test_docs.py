@@ -18,7 +18,7 @@ from tools import messages
 # test_tutorial.py and test_migration.py run the first two, and the tests below the others.
 OWN_TESTS = ["tutorial.md", "migration.md", "long-runs.md", "debugging.md"]
 # A block with a title is a part of a script, which is launched as the reader would.
-PAGES_WITH_SCRIPTS = {"tutorial.md", "development.md", "large-models.md"}
+PAGES_WITH_SCRIPTS = {"tutorial.md", "development.md", "large-models.md", "chat.md", "migration.md"}
 
 
 def what_the_reader_has():

@@ -114,11 +114,11 @@ def test_the_shipped_fsdp_config_wraps_each_block(ranks, variant):
     class Created(Exception):
         pass
 
-    def stop(model, **_):
-        raise Created(model)
+    def stop(_, trainer):
+        raise Created(trainer.model)
 
     arguments = prepare(ranks.tmp / str(ranks.rank)) + ["--lora", "4"] * (variant == "lora")
-    with patch.object(example(), "create_supervised_evaluator", stop), pytest.raises(Created) as created:
+    with patch.object(example().ProgressBar, "attach", stop), pytest.raises(Created) as created:
         example().main(arguments)
     (model,) = created.value.args
     units = [name for name, module in model.named_modules() if isinstance(module, FSDPModule)]

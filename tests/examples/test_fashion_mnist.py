@@ -42,7 +42,7 @@ def test_it_learns(ranks):
     ranks.barrier()
     accuracy = fashion_mnist.main(["--data", str(ranks.tmp), "--epochs", "5"])
     assert accuracy > 0.9
-    assert ranks.stdout.getvalue().count("test accuracy") == (5 if ranks.rank == 0 else 0)
+    assert ranks.stdout.getvalue().count("validation after update") == (5 if ranks.rank == 0 else 0)
 
 
 VALUES = torch.arange(24, dtype=torch.uint8).view(2, 3, 4)

@@ -39,7 +39,7 @@ def test_t5_learns_to_rewrite_dates_and_is_exported(tmp_path):
 def test_distilbert_gets_a_new_head_and_beats_chance(tmp_path):
     output = output_of("classify", "deepspeed_zero3", "--samples", 600, "--epochs", 1, cwd=tmp_path)
     assert "initialised afresh: pre_classifier.weight" in output
-    assert float(re.search(r"accuracy (\S+),", output)[1]) > 0.4
+    assert float(re.search(r"accuracy (\S+)", output)[1]) > 0.4
 
 
 def test_the_student_comes_closer_to_its_teacher(tmp_path):

@@ -181,7 +181,12 @@ class Partitions12(Partitions):
 
     def can_reduce_once(self) -> bool:
         zero = self.zero
-        return bool(self.masters()) and zero.partition_gradients and not zero.cpu_offload and self._sums_in_the_model_s_type()
+        return (
+            bool(self.masters())
+            and zero.partition_gradients
+            and not zero.cpu_offload
+            and self._sums_in_the_model_s_type()
+        )
 
     def group_of(self, master: int) -> int:
         return master

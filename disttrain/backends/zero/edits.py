@@ -194,7 +194,7 @@ class WatchedParameter(nn.Parameter):
     data = property(_get_data, _set_data)
     grad = property(_get_grad, _GRAD.__set__, _GRAD.__delete__)
 
-    def set_(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
         # Registering a parametrization sets the weight to itself, which autograd would count as a write.
         return self if len(args) == 1 and args[0] is self else super().set_(*args, **kwargs)
 
