@@ -98,8 +98,8 @@ def create_supervised_trainer(
             where an error or the log asks for it.
         on_nonfinite: Whether a NaN or infinite loss or gradient skips the update or raises.
         max_consecutive_skips: This many skipped updates in a row raise.
-        sync_each_batch: Reduce gradients after every micro-batch; under FSDP that saves memory. False does so
-            only where the whole gradient would not fit, and "never" forbids even that.
+        sync_each_batch: Put memory first: reduce gradients after every micro-batch, and keep no gathered weights.
+            False spends spare memory on less traffic, and "never" reduces once per update even without it.
         seed: Decides the data order, augmentation, dropout and the values of empty weights. Default: rank 0's
             `torch.initial_seed()`.
         prepare_batch: `(batch, device, non_blocking) -> (x, y)` or a dict. Runs on the host.

@@ -18,7 +18,7 @@ from disttrain.backends.usage import CallOrder, Usage
 from disttrain.errors import ConfigurationError
 from disttrain.models.modes import Modes
 from disttrain.models.tensors import copy_from_first_rank, reserve
-from disttrain.runtime import backend_code, comm
+from disttrain.runtime import backend_code, comm, devices
 from disttrain.runtime.checks import Checks
 from disttrain.shards import Shard, ShardSpec, locate
 from disttrain.shards.norms import ACCURATE_CPU_NORM_SIZE
@@ -93,7 +93,7 @@ class DistributedModel:
         # The update whose weights `load_weights` has put in, until the next step.
         self.loaded_update: int | None = None
         self.in_window = False
-        self._retired = False
+        self._retired = self._is_training = False
         self._progress = UpdateStage.BETWEEN_UPDATES
         info.require_same_on_all_ranks()
         self._unfilled = self._find_unfilled()
@@ -196,8 +196,11 @@ class DistributedModel:
         self.checks = checks
         self.require_unchanged()
         self.keep_masters()
-        self.in_window = False
-        yield
+        self.in_window, self._is_training = False, True
+        try:
+            yield
+        finally:
+            self._is_training = False
 
     # An update
 
@@ -237,6 +240,14 @@ class DistributedModel:
 
     def keeping_weights(self) -> AbstractContextManager[Any]:
         """Around passes between which no weight changes, on all ranks. With `may_keep`, they gather only once."""
+        if self.may_keep and not self._is_training:
+            # The room was found during a run, and the script may have used it since.
+            memory = devices.memory_use(self.device)
+            has_room = memory is not None and memory.free > 2 * self.bytes_to_keep()
+            self.may_keep = bool(comm.merge("look at the memory", [has_room], [min])[0])
+        return self._keeping_weights()
+
+    def _keeping_weights(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def ways_to_save_memory(self, syncs_each_batch: bool) -> list[str]:

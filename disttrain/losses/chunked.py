@@ -167,7 +167,7 @@ def _summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Te
         return of_chunk(hidden, labels)
     # torch's own function needs no second product, but rounds its result to the inputs' type.
     if hasattr(F, "linear_cross_entropy") and hidden.itemsize >= 4:
-        options = nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None)
+        options = nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None, acc_policy="compact")
         return F.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, reduction="sum", options=options)
     chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
     return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()

@@ -97,12 +97,12 @@ def test_padding_free_batches_never_grow_beyond_the_loader_s():
     assert [micro.y.numel() for micro in trainer.window.local_batches] == [11, 11]
 
 
-def assert_trains_like(ranks, model, plain, loss_of, bound=1e-5, **options):
-    samples, start = documents(24), copies_of(named_parameters(model))
-    windows = [padded(samples[n : n + WINDOW]) for n in range(0, len(samples), WINDOW)]
+def assert_trains_like(model, plain, loss_of, bound=1e-5, **options):
+    samples, start = documents(36), copies_of(named_parameters(model))
+    windows = [padded(samples[n : n + 12]) for n in (0, 12, 24)]
     expected = list(plain_updates(named_parameters(plain), [sgd(plain, 0.1)], loss_of, windows))
     with warns():
-        trainer = create_supervised_trainer(model, sgd(model, 0.1), global_batch_size=WINDOW, **options)
+        trainer = create_supervised_trainer(model, sgd(model, 0.1), global_batch_size=12, **options)
         trainer.run(DataLoader(samples, 2, collate_fn=padded))
     assert update_error(start, weights_of(trainer), expected[-1].weights) < bound
 
@@ -130,12 +130,12 @@ def test_a_loss_that_applies_the_head_in_bf16(ranks, kind, tied):
     def loss_of(x):
         return through_the_head(plain, kind)(hidden_states(plain, x), x["labels"])
 
-    assert_trains_like(ranks, model, plain, loss_of, 5e-2, loss_fn=loss_fn, model_fn=hidden_states)
+    assert_trains_like(model, plain, loss_of, 5e-2, loss_fn=loss_fn, model_fn=hidden_states)
     evaluator = create_supervised_evaluator(model, {"loss": Loss(loss_fn)}, model_fn=hidden_states)
     assert evaluator.run([batch]).metrics["loss"] == pytest.approx(loss_of(batch).item(), rel=2e-2)
 
 
-def experts_with_lora():
+def experts_with_lora(modules):
     from peft import LoraConfig, get_peft_model
     from transformers import MixtralConfig, MixtralForCausalLM
 
@@ -145,15 +145,15 @@ def experts_with_lora():
         vocab_size=VOCABULARY, num_hidden_layers=2, initializer_range=0.3, experts_implementation="eager", **sizes
     )
     targets = ["experts.gate_up_proj", "experts.down_proj"]
-    lora = LoraConfig(r=2, target_modules=["q_proj"], target_parameters=targets, init_lora_weights=False)
+    lora = LoraConfig(r=2, target_modules=modules, target_parameters=targets, init_lora_weights=False)
     return get_peft_model(MixtralForCausalLM(config), lora)
 
 
 @pytest.mark.per_backend
-@on_ranks([CPU, FSDP, FSDP1, ZERO3, ZERO3_TIGHT])
-def test_lora_on_the_weights_of_experts(ranks):
-    plain = experts_with_lora().double()
-    assert_trains_like(ranks, experts_with_lora(), plain, lambda x: plain(**x).loss)
+@on_ranks([CPU, FSDP, FSDP1, ZERO3, ZERO3_TIGHT], modules=[[], ["q_proj"]])
+def test_lora_on_the_weights_of_experts(ranks, modules):
+    plain = experts_with_lora(modules).double()
+    assert_trains_like(experts_with_lora(modules), plain, lambda x: plain(**x).loss)
 
 
 def with_lora(model, **settings):

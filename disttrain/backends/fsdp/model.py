@@ -243,7 +243,7 @@ class Fsdp(DistributedModel):
         return self._bytes_in_a_pass(self._weights)
 
     @contextmanager
-    def keeping_weights(self) -> Iterator[None]:
+    def _keeping_weights(self) -> Iterator[None]:
         units = self.gathering.weights
         is_stale = not self.may_keep
         if self.may_keep and any(unit.holds_frozen_weights() for unit in units):
@@ -252,8 +252,12 @@ class Fsdp(DistributedModel):
             is_stale = bool(comm.merge("look for edits to frozen weights", [own], [max])[0])
         if is_stale:
             self.gathering.drop_kept()
-        with self.gathering.keeping() if self.may_keep else nullcontext():
-            yield
+        try:
+            with self.gathering.keeping() if self.may_keep else nullcontext():
+                yield
+        finally:
+            if not self._is_training:
+                self.gathering.drop_kept()
 
     def weights_changed(self) -> None:
         self.gathering.drop_kept()

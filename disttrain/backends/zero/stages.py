@@ -130,7 +130,7 @@ class Zero3(Zero):
         return self._bytes_in_a_pass(self.parameters) + super().bytes_to_keep()
 
     @contextmanager
-    def keeping_weights(self) -> Iterator[None]:
+    def _keeping_weights(self) -> Iterator[None]:
         before, self._keeps = self._keeps, self.may_keep
         try:
             yield
