@@ -19,7 +19,7 @@ from disttrain.checkpoint.weights import names_behind
 from disttrain.compat import transformers_internals
 from disttrain.compat.torch_internals import uncompiled
 from disttrain.errors import CheckpointError
-from disttrain.models.pretrained import is_peft, is_pretrained
+from disttrain.models.pretrained import generating_part, is_peft, is_pretrained
 from disttrain.runtime import comm
 from disttrain.wording import some
 
@@ -39,6 +39,8 @@ def describe(info: ModelInfo, weights: Mapping[str, Tensor]) -> dict[str, Any]:
     with plain_model.holding(info, tensors):
         state = model.state_dict()
         files, saved = _of_adapters(model, state, is_resized) if is_peft(model) else _of_model(model, state)
+    if (settings := getattr(generating_part(model), "generation_config", None)) is not None:
+        files[GENERATION_CONFIG] = settings.to_json_string()
     keys = names_behind(saved, tensors)
     if computed := [key for key in saved if key not in keys]:
         raise CheckpointError(
@@ -60,8 +62,6 @@ def _of_model(model: Any, state: dict[str, Tensor]) -> tuple[dict[str, str], dic
     kinds = (kind for kind in type(model).__mro__ if not kind.__module__.startswith("torch."))
     config.architectures = [next(kinds).__name__]
     files = {CONFIG: config.to_json_string()}
-    if model.can_generate() and model.generation_config is not None:
-        files[GENERATION_CONFIG] = model.generation_config.to_json_string()
     # from_pretrained ties these again. A tie of the script's own is written under both names.
     tied = {
         copied

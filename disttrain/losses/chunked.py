@@ -48,10 +48,10 @@ def chunked_loss(model: Model, *, max_logits: int = 2**23) -> Model:
     head = generating_part(model).get_output_embeddings()
     # peft's `modules_to_save` holds the head beside its copies, and calls one of them.
     layers = [] if head is None else [module for module in head.modules() if type(module) is nn.Linear]
-    if not layers or hasattr(head, "get_base_layer"):
+    if not layers or any(hasattr(module, "get_base_layer") for module in head.modules()):
         raise ConfigurationError(
             "chunked_loss needs a head that is a plain nn.Linear. Name the head in modules_to_save, and not among an "
-            "adapter's targets."
+            "adapter's targets or its trainable tokens."
         )
     hooks = _Hooks(max_logits)
     uncompiled(model).register_forward_pre_hook(hooks.take_labels, with_kwargs=True)

@@ -380,7 +380,7 @@ def test_a_look_at_the_device_or_type_gathers_nothing(ranks):
             return super().forward(x)
 
     def gathers(kind):
-        trainer, profile = trainer_of(kind(), skip_checks="all"), torch.profiler.profile()
+        trainer, profile = trainer_of(kind(), skip_checks="all", sync_each_batch=True), torch.profiler.profile()
         # The loss is examined in the first two updates, and the third is short.
         trainer.add_event_handler(Events.ITERATION_STARTED(once=4), lambda: profile.start())
         trainer.add_event_handler(Events.GRADIENTS_COMPUTED(once=4), lambda: profile.stop())

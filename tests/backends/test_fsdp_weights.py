@@ -472,3 +472,19 @@ def test_a_handler_s_use_of_dot_grad_is_exact_or_stops(ranks, edit):
     with stops("flat piece of the gradient of head.weight") if must_stop else warns():
         trainer.run(loader_of(x, y))
     assert must_stop or update_error(Net().state_dict(), weights_of(trainer), plain.state_dict()) < 1e-5
+
+
+@on_ranks([FSDP, FSDP1], event=[Events.STARTED, Events.ITERATION_COMPLETED(once=1), Events.COMPLETED])
+def test_a_loop_over_the_parameters_in_an_evaluator_s_handler_edits_them_all(ranks, event):
+    model, batches = Net(), list(loader_of(*ragged_data(8)))
+    trainer = create_supervised_trainer(model, sgd(model), nn.CrossEntropyLoss())
+    trainer.run(batches)
+    before, evaluator = weights_of(trainer), create_supervised_evaluator(model)
+
+    @evaluator.on(event)
+    def halve():
+        for parameter in model.parameters():
+            parameter.data.mul_(0.5)
+
+    evaluator.run(batches)
+    torch.testing.assert_close(weights_of(trainer), {name: weight / 2 for name, weight in before.items()})

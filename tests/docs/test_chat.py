@@ -36,7 +36,7 @@ def test_it_is_no_longer_than_under_trainer():
 
 @pytest.mark.slow
 def test_it_trains_resumes_on_another_backend_and_exports_the_best(folder):
-    from transformers import AutoModelForCausalLM
+    from peft import AutoPeftModelForCausalLM
 
     (folder / "cut_short.py").write_text(SHARED + TRAINING.replace("train_rows]))", "train_rows]), max_iters=1)"))
     first = run(launch_command("fsdp", "cut_short.py"), cwd=folder, timeout=400).output
@@ -51,7 +51,7 @@ def test_it_trains_resumes_on_another_backend_and_exports_the_best(folder):
     assert answers == "Arr, 0!<|im_end|>\nArr, 40!<|im_end|>\n"
     batch = names["collator"](names["held_out"])
     with torch.no_grad():
-        tuned = AutoModelForCausalLM.from_pretrained("chat-adapter", dtype=torch.float32)(**batch).loss.item()
+        tuned = AutoPeftModelForCausalLM.from_pretrained("chat-adapter", dtype=torch.float32)(**batch).loss.item()
         assert len(losses) == 2 and tuned == pytest.approx(min(losses), rel=1e-3)
         assert tuned < 0.95 * names["model"](**batch).loss.item()
 

@@ -35,7 +35,7 @@ def parsed_by(program, monkeypatch):
 
 
 def check_script(words, monkeypatch):
-    if words[0] == "train.py":  # The reader's own.
+    if words[0] in ("train.py", "chat.py"):  # The reader's own.
         return
     if words[:2] == ["-m", "disttrain"]:
         return check(words[1:], monkeypatch)

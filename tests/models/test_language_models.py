@@ -162,6 +162,34 @@ def with_lora(model, **settings):
     return get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"], **settings))
 
 
+@pytest.mark.per_backend
+@on_ranks([FSDP, FSDP1, ZERO3, ZERO3_TIGHT], tied=[False, True])
+def test_trainable_tokens_on_padding_free_batches(ranks, tied):
+    model, plain = (with_lora(llama(tied), trainable_token_indices=[3, 5]) for _ in range(2))
+    samples, start = documents(36), copies_of(named_parameters(model))
+    windows = [padded(samples[n : n + 12]) for n in (0, 12, 24)]
+    plain.double()
+    expected = list(plain_updates(named_parameters(plain), [sgd(plain, 0.1)], lambda x: plain(**x).loss, windows))
+    trainer = create_supervised_trainer(model, sgd(model, 0.1), global_batch_size=12)
+    trainer.run(flattened(samples))
+    assert update_error(start, weights_of(trainer), expected[-1].weights) < 1e-5
+    found = create_supervised_evaluator(model, {"loss": Loss()}).run(flattened(samples, 3)).metrics["loss"]
+    assert found == pytest.approx(plain(**padded(samples)).loss.item(), rel=1e-5)
+
+
+@on_ranks([FSDP, FSDP1])
+def test_generate_outside_an_engine_names_predict(ranks):
+    model = with_lora(llama())
+    create_supervised_trainer(model, sgd(model))
+    with stops("disttrain.predict"):
+        model.generate(input_ids=torch.tensor([[1, 2]]), max_new_tokens=1)
+
+
+def test_chunked_loss_refuses_a_head_with_trainable_tokens():
+    with stops("plain nn.Linear"):
+        disttrain.chunked_loss(with_lora(llama(tied=True), trainable_token_indices=[3]))
+
+
 def assert_same_model(first, second, vocabulary):
     batch = padded(documents(4, vocabulary))
     assert first.eval()(**batch).loss.item() == pytest.approx(second.eval()(**batch).loss.item(), rel=1e-6)
@@ -176,7 +204,7 @@ def assert_same_model(first, second, vocabulary):
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings=True`")
 def test_an_export_reloads_to_the_same_loss_and_generations(tmp_path, tied, added, kind, is_empty):
     from peft import PeftModel
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
     def resized(model):
         if added:
@@ -204,6 +232,7 @@ def test_an_export_reloads_to_the_same_loss_and_generations(tmp_path, tied, adde
         loaded = PeftModel.from_pretrained(resized(AutoModelForCausalLM.from_pretrained(folder)), tmp_path / "out")
     assert_same_model(loaded, model, VOCABULARY + added)
     assert loaded.generation_config.eos_token_id == model.generation_config.eos_token_id == [2, 7]
+    assert GenerationConfig.from_pretrained(tmp_path / "out").eos_token_id == [2, 7]
     if kind == "lora" and not added:
         assert (tmp_path / "out" / "adapter_model.safetensors").stat().st_size < 1000
 

@@ -49,9 +49,11 @@ def test_in_a_pass(plant, phase):
 
 
 def test_under_balanced_the_budget_is_named():
-    trainer, longest = text.trainer_of(text.Tagger(), skip_checks="all"), max(text.lengths_of(text.sequences(24)))
+    trainer, sizes = text.trainer_of(text.Tagger(), skip_checks="all"), []
+    trainer.model.head.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[:2].numel()))
     trainer.model.head.register_forward_hook(allocate)
-    assert f"a max_tokens below this one's {2 * longest}" in note_of(trainer, text.balanced_loader())
+    note = note_of(trainer, text.balanced_loader(max_tokens=200))
+    assert f"a max_tokens below this one's {sizes[-1]};" in note
 
 
 def test_in_the_step_a_smaller_batch_is_not_advised():

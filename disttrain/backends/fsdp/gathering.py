@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 
 from disttrain import graphs, nested
 from disttrain.backends.fsdp.compat import Unit, is_freed, start_gradient
-from disttrain.backends.fsdp.weights import Finding, Role, Weight, weight_behind
+from disttrain.backends.fsdp.weights import RUN_ON_SHARDS, Finding, Role, Weight, protect_loops_over, weight_behind
 from disttrain.backends.usage import Usage
 from disttrain.compat import torch_internals
 from disttrain.errors import ConfigurationError
@@ -163,6 +163,7 @@ class FsdpGathering:
         unit.note_edit()
         # In a window, handlers skip the ranks that have a filler, and only the others would gather again.
         if not (self.in_window or unit.shards_are_whole()):
+            protect_loops_over(self.weights[unit])
             self._free(unit)
             if unit.keeps:
                 unit.drop_kept()
@@ -217,7 +218,10 @@ class FsdpGathering:
             for unit in self.weights:
                 self._watch(unit, gathered_too=True)
 
-    def _before_call(self, unit: Unit, *_: Any) -> None:
+    def _before_call(self, unit: Unit, module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        # peft's `generate` passes the root by, so that the root's layers have computed with their shards.
+        if not self.in_pass and any(isinstance(item, DTensor) for item in inputs):
+            raise ConfigurationError(RUN_ON_SHARDS)
         self.on_call(unit)
         self._unwatch(unit)
         unit.close()

@@ -31,6 +31,11 @@ _ALIASES = ("data", "detach")
 # DTensor would give a copy for these, in which an edit is lost.
 _SELECTIONS = ("__getitem__", "select", "narrow", "diagonal")
 _COPIES = ("clone", "cpu", "detach", "double", "float", "half", "bfloat16", "to")
+_LAYERS = ("embedding", "linear", "conv1d", "conv2d", "conv3d")
+RUN_ON_SHARDS = (
+    "The script runs the model where each rank holds only shards of its weights. Run it in the model_fn of "
+    "disttrain.predict or of an evaluator, which gather them."
+)
 _GET_GRADIENT = Tensor.grad.__get__  # type: ignore[union-attr]
 
 
@@ -90,9 +95,7 @@ class Weight:
     def gather(self) -> None:
         """Hold the unit from the middle of the script's code, which may be in a loop over `parameters()`."""
         siblings = self.host.weights[self.unit]
-        for module in {module for weight in siblings for module, _ in weight.owners}:
-            # FSDP1 deletes and adds the entries, which would break that loop.
-            torch_internals.detach_parameter_table(module)
+        protect_loops_over(siblings)
         self.host.hold(self.unit)
         for weight in siblings:
             # The loop knows a tied weight by its identity, and would count the shard and the whole as two.
@@ -153,6 +156,12 @@ class Weight:
             return False
         own = self.own_part(current)
         return not torch.allclose(own, self.local().to(own.dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def protect_loops_over(weights: list[Weight]) -> None:
+    """FSDP1 deletes and adds a module's entries as it gathers or frees, which would break a loop over them."""
+    for module in {module for weight in weights for module, _ in weight.owners}:
+        torch_internals.detach_parameter_table(module)
 
 
 def _own(hooks: Any) -> OrderedDict[int, Callable[[Tensor], Any]]:
@@ -234,6 +243,8 @@ def _dispatch(function: Any, args: Any, kwargs: Any) -> Any:
     weight = marked[0].disttrain_weight
     if weight.host.in_pass:
         return _call(function, *nested.map_tensors(_gathered, (args, kwargs)))
+    if name in _LAYERS and marked[0].disttrain_role is Role.SHARD and not weight.unit.shards_are_whole():
+        raise ConfigurationError(RUN_ON_SHARDS)
     targets = kwargs.get("out")
     if operations.is_in_place(name) or name == "data=":
         targets = args[0] if args else kwargs.get("tensor")  # nn.init passes the tensor by keyword.

@@ -6,6 +6,7 @@ one engine, and ends with it. This module can be imported without DeepSpeed.
 """
 
 import functools
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -316,6 +317,14 @@ class Partitions3(Partitions):
         """Let ZeRO-3 gather these as it would, but not free them until the step."""
         for parameter in parameters:
             parameter.ds_active_sub_modules.add(_KEPT)
+
+    def hide_external_parameters(self) -> None:
+        """ZeRO-3 notes on each module the weights that it reads from others, and then prefetches them.
+
+        A dry run puts back the dicts on a module, after which such a weight would be used while it is still in flight.
+        """
+        for module in self.zero.module.modules():
+            module._external_params = UserDict(module._external_params)
 
     def mark_backend_code(self) -> None:
         """Mark the methods by which ZeRO-3 gathers and frees weights in the middle of the script's code."""

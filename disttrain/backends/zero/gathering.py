@@ -42,6 +42,7 @@ class ZeroGathering:
         # The weights that the trainer's loss has read, in an order that all ranks share.
         self._read_by_loss: dict[nn.Parameter, None] = {}
         partitions.mark_backend_code()
+        partitions.hide_external_parameters()
         partitions.intercept_module_hooks(
             self._before_forward, self._after_forward, self._before_backward, self._after_backward
         )
