@@ -135,8 +135,7 @@ def test_a_loss_that_applies_the_head_in_bf16(ranks, kind, tied):
     assert evaluator.run([batch]).metrics["loss"] == pytest.approx(loss_of(batch).item(), rel=2e-2)
 
 
-def experts_with_lora(modules):
-    from peft import LoraConfig, get_peft_model
+def mixtral():
     from transformers import MixtralConfig, MixtralForCausalLM
 
     torch.manual_seed(0)
@@ -144,16 +143,39 @@ def experts_with_lora(modules):
     config = MixtralConfig(
         vocab_size=VOCABULARY, num_hidden_layers=2, initializer_range=0.3, experts_implementation="eager", **sizes
     )
+    return MixtralForCausalLM(config)
+
+
+def experts_with_lora(modules):
+    from peft import LoraConfig, get_peft_model
+
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     lora = LoraConfig(r=2, target_modules=modules, target_parameters=targets, init_lora_weights=False)
-    return get_peft_model(MixtralForCausalLM(config), lora)
+    return get_peft_model(mixtral(), lora)
 
 
 @pytest.mark.per_backend
-@on_ranks([CPU, FSDP, FSDP1, ZERO3, ZERO3_TIGHT], modules=[[], ["q_proj"]])
+@on_ranks([CPU, FSDP, ZERO3, ZERO3_TIGHT], modules=[[], ["q_proj"]])
 def test_lora_on_the_weights_of_experts(ranks, modules):
     plain = experts_with_lora(modules).double()
     assert_trains_like(experts_with_lora(modules), plain, lambda x: plain(**x).loss)
+
+
+@on_ranks([FSDP1])
+def test_fsdp1_refuses_lora_on_the_weights_of_experts(ranks):
+    model = experts_with_lora([])
+    with stops("fsdp_version: 2"):
+        create_supervised_trainer(model, sgd(model)).run(DataLoader(documents(), 2, collate_fn=padded))
+
+
+@pytest.mark.per_backend
+@on_ranks([FSDP, ZERO3, ZERO3_TIGHT], part=["experts", "gate."])
+def test_only_a_part_of_the_expert_blocks_trains(ranks, part):
+    """The first block's input then needs no gradient."""
+    model, plain = mixtral(), mixtral().double()
+    for name, parameter in (*model.named_parameters(), *plain.named_parameters()):
+        parameter.requires_grad_(part in name)
+    assert_trains_like(model, plain, lambda x: plain(**x).loss)
 
 
 def with_lora(model, **settings):

@@ -369,6 +369,13 @@ class FsdpGathering:
 def _explained() -> Iterator[None]:
     try:
         yield
+    except AssertionError as error:
+        if "already has an attribute named" not in str(error):
+            raise
+        raise ConfigurationError(
+            "The model registers a parametrization while it runs, as peft's target_parameters do. FSDP1 then shows it "
+            "views in place of parameters. Set fsdp_version: 2."
+        ) from error
     except RuntimeError as error:
         if not any(sign in str(error) for sign in ("and DTensor", "storage of size 0", "data is not allocated")):
             raise

@@ -71,9 +71,15 @@ def slice_of(parameter: Any) -> Tensor:
 
 def parameters_gathered_with(module: nn.Module) -> Iterable[nn.Parameter]:
     from deepspeed.runtime.zero.partitioned_param_coordinator import iter_params
+
+    return iter_params(module, recurse=is_gathered_whole(module))
+
+
+def is_gathered_whole(module: nn.Module) -> bool:
+    """Whether it is one of ZeRO-3's "leaf modules", as blocks of experts are by default."""
     from deepspeed.utils import z3_leaf_module
 
-    return iter_params(module, recurse=z3_leaf_module(module))
+    return bool(z3_leaf_module(module))
 
 
 def whole_copy_of(parameter: nn.Parameter) -> Tensor:

@@ -138,6 +138,26 @@ def _hides_tensors(output: Any) -> bool:
     return not isinstance(output, (torch.Tensor, numbers.Number, str))
 
 
+def delay_leaf_reductions(model: nn.Module) -> None:
+    """ZeRO-3 reduces a leaf module's gradients when that of its input arrives, and without one before they exist."""
+    for module in filter(compat.is_gathered_whole, model.modules()):
+        if any(parameter.requires_grad for parameter in module.parameters()):
+            module.register_forward_pre_hook(_with_a_gradient, prepend=True)
+
+
+@torch.compiler.disable
+def _with_a_gradient(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    floats = [item for item in inputs if isinstance(item, Tensor) and item.is_floating_point()]
+    if not torch.is_grad_enabled() or any(item.requires_grad for item in floats):
+        return None
+    if not floats:
+        raise ConfigurationError(
+            f"{type(module).__name__} is a leaf module of ZeRO-3, which loses its gradients unless it is given a "
+            "floating-point tensor by position. Call it so, or take it out of zero_optimization.leaf_module."
+        )
+    return tuple(item.detach().requires_grad_() if item is floats[0] else item for item in inputs)
+
+
 class _WithoutNestedTensors:
     """Keeps a `TransformerEncoder` from evaluating padded batches as nested tensors, which ZeRO-3's hooks break.
 

@@ -15,7 +15,13 @@ from disttrain.backends.model_info import compile_in_place
 from disttrain.backends.zero import compat
 from disttrain.backends.zero.config import without_auto
 from disttrain.backends.zero.edits import FIX
-from disttrain.backends.zero.gathering import WeightReads, ZeroGathering, keep_encoders_plain, refuse_freed_weight
+from disttrain.backends.zero.gathering import (
+    WeightReads,
+    ZeroGathering,
+    delay_leaf_reductions,
+    keep_encoders_plain,
+    refuse_freed_weight,
+)
 from disttrain.backends.zero.model import Zero
 from disttrain.backends.zero.order import FullOrder, ReductionOrder
 from disttrain.compat import torch_internals
@@ -113,6 +119,7 @@ class Zero3(Zero):
 
         compiled = any(torch_internals.compiled_call(module) is not None for module in self._runs.modules())
         self._gathering = ZeroGathering(self.partitions, compiled, note_call)
+        delay_leaf_reductions(self._runs)
         self._slice_versions = {name: self._slice_version(name) for name in self.parameters}
         self.note_gradient_buffers()
 
