@@ -129,6 +129,8 @@ def lora_by_hand() -> float:
     began, accelerator = clock(), create_accelerator(gradient_accumulation_steps=steps)
     loader = DataLoader(SAMPLES, BATCH, collate_fn=with_classes, shuffle=True)
     optimizer = torch.optim.AdamW([parameter for parameter in model.parameters() if parameter.requires_grad])
+    # Accelerate would shard the word embeddings twice, since they lie in a module that is a unit already.
+    model.get_input_embeddings = lambda: None
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     for batch in loader:
         with accelerator.accumulate(model):

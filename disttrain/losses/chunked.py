@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.utils.checkpoint import checkpoint
 
 from disttrain.compat.torch_internals import forward_hooks, uncompiled
@@ -168,6 +169,10 @@ def _summed_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Te
     # torch's own function needs no second product, but rounds its result to the inputs' type.
     if hasattr(F, "linear_cross_entropy") and hidden.itemsize >= 4:
         options = nn.LinearCrossEntropyOptions(batch_chunk_size=rows, chunking_method=None, acc_policy="compact")
-        return F.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, reduction="sum", options=options)
+        total = F.linear_cross_entropy(hidden, weight, labels, linear_bias=bias, reduction="sum", options=options)
+        if isinstance(total.grad_fn, FunctionCtx):
+            # The head's gradient is a hidden output, for which autograd would make as many zeros at the peak.
+            total.grad_fn.set_materialize_grads(False)
+        return total
     chunks = zip(hidden.split(rows), labels.split(rows), strict=True)
     return torch.stack([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]).sum()

@@ -187,7 +187,7 @@ def _differs(holder: Holder, then: Any) -> bool:
     if isinstance(value, Tensor):
         if _version_of(value) != then[1] or value.shape != then[0].shape:
             return True
-        return value.is_cpu and not bool(torch.isclose(value, then[0], 0, 0, equal_nan=True).all())
+        return value.is_cpu and not (torch.equal(value, then[0]) or torch.allclose(value, then[0], 0, 0, True))
     if isinstance(value, dict):
         now = _entries(holder)
         return now.keys() != then.keys() or any(now[key] is not item for key, item in then.items())

@@ -155,7 +155,8 @@ class Weight:
         if (current := self.current()) is self.shard:
             return False
         own = self.own_part(current)
-        return not torch.allclose(own, self.local().to(own.dtype), rtol=0, atol=0, equal_nan=True)
+        local = self.local().to(own.dtype)
+        return not (torch.equal(own, local) or torch.allclose(own, local, rtol=0, atol=0, equal_nan=True))
 
 
 def protect_loops_over(weights: list[Weight]) -> None:
