@@ -43,6 +43,14 @@ class _Attachment:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     takes_engine: bool = False
+    is_unfiltered: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_unfiltered = self.when == FilteredEvent(self.when.event, priority=self.when.priority)
+
+    def is_due(self, engine: Any, count: int) -> bool:
+        when = self.when
+        return when.may_pass(count) and (when.event_filter is None or when.event_filter(engine, count))
 
     def __str__(self) -> str:
         return f"the handler {_name_of(self.handler)} of {self.when.event.name}"
@@ -202,7 +210,7 @@ class Dispatcher:
         """Call the handlers of an event that gives them a value. This is no heartbeat, so the watchdog may call it."""
         count = self.state.iteration
         for found in self._attached.get(event, ()):
-            if found.when.may_pass(count) and (found.when.event_filter is None or found.when.event_filter(self, count)):
+            if found.is_due(self, count):
                 place = 1 if found.takes_engine else 0
                 found.handler(*found.args[:place], value, *found.args[place:], **found.kwargs)
 
@@ -217,8 +225,7 @@ class Dispatcher:
         count = self.state.epoch if event_name in COUNTED_IN_EPOCHS else self.state.iteration
         phase = progress.now.phase
         for found in attached:
-            when = found.when
-            if when.may_pass(count) and (when.event_filter is None or when.event_filter(self, count)):
+            if found.is_unfiltered or found.is_due(self, count):
                 self.last_event_name = event_name
                 progress.enter(found)
                 found.handler(*found.args, **found.kwargs)

@@ -22,6 +22,28 @@ _FIXED = {field.name for field in dataclasses.fields(Options) if field.name != "
 }
 
 
+class _Fixed:
+    """Refuses to be assigned once the trainer stands. A `__setattr__` would slow every other assignment."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, trainer: Any, _: Any = None) -> Any:
+        if trainer is None:
+            return self
+        if self._name not in vars(trainer):
+            raise AttributeError(f"A trainer has no attribute {self._name}.")
+        return vars(trainer)[self._name]
+
+    def __set__(self, trainer: Any, value: Any) -> None:
+        if hasattr(trainer, "weights"):
+            raise ConfigurationError(
+                f"{self._name} is fixed when the trainer is created, so assigning it would do nothing. Create a new "
+                "trainer for the same model and optimizer."
+            )
+        vars(trainer)[self._name] = value
+
+
 class Trainer(Engine):
     """What `create_supervised_trainer` returns: an `Engine` whose iteration is one update.
 
@@ -46,14 +68,6 @@ class Trainer(Engine):
         self.add_event_handler(InnerEvents.DATA_CHANGED(priority=BEFORE_ALL), lambda: step.follow_data(self.iterator))
         step.schedule.attach(self)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in _FIXED and hasattr(self, "weights"):
-            raise ConfigurationError(
-                f"{name} is fixed when the trainer is created, so assigning it would do nothing. Create a new trainer "
-                "for the same model and optimizer."
-            )
-        super().__setattr__(name, value)
-
     @property
     def run_dir(self) -> Location | None:
         """Where incident records go. A TensorboardLogger sets it to its folder."""
@@ -75,3 +89,7 @@ class Trainer(Engine):
     def full_state_dict(self) -> dict[str, Tensor]:
         """Call on all ranks. Rank 0 gets the whole model on the CPU, in master precision; the others get {}."""
         return self.weights.state_dict()
+
+
+for _name in _FIXED:
+    setattr(Trainer, _name, _Fixed(_name))
