@@ -93,7 +93,7 @@ class TargetCounter:
             return self._from_count_fn(y, _checked)
         if (count := self._from_the_shape(y, samples)) is not None:
             return count
-        labels = y.cpu().numpy()
+        labels = y.numpy(force=True)
         counted = labels != self._ignore_index()
         if (class_weights := self._class_weights()) is None:
             return int(np.count_nonzero(counted))

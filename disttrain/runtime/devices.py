@@ -177,7 +177,7 @@ def read_flat(tensors: Sequence[Tensor]) -> list[np.ndarray]:
 def read_together(tensors: Sequence[Tensor]) -> list[Any]:
     """The `tolist()` of tensors of one shape, with one wait for each device that holds any."""
     if tensors and all(tensor.is_cpu for tensor in tensors):
-        return [tensor.tolist() for tensor in tensors]
+        return torch.stack(list(tensors)).tolist()
     positions: dict[torch.device, list[int]] = defaultdict(list)
     for position, tensor in enumerate(tensors):
         positions[tensor.device].append(position)
