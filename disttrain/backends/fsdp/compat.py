@@ -3,7 +3,7 @@
 A unit is a set of parameters that FSDP gathers and reduces together.
 
 Private: FSDP drives a unit from the inputs and outputs of its `forward`, and offers no public way to drive it from
-elsewhere. tests/backends/test_fsdp_passes.py and test_private_apis.py pin what this module uses.
+elsewhere. In tests/backends, test_fsdp_passes.py, test_spare_memory.py and test_private_apis.py pin what it uses.
 """
 
 import functools
