@@ -61,6 +61,24 @@ class Part:
         """Load this part's state."""
 
 
+class Choices(Part):
+    """What a run has chosen that decides its rounding. It is plain data, so an engine's `state_dict` holds it too."""
+
+    def chosen(self) -> dict[str, Any]:
+        """Entries under keys of this part's own. This must not communicate."""
+        raise NotImplementedError
+
+    def choose_as(self, stored: Mapping[str, Any]) -> None:
+        """Take those entries from among others. If they are missing, choose afresh."""
+        raise NotImplementedError
+
+    def capture(self, contents: Contents) -> None:
+        contents.state.update(self.chosen())
+
+    def restore(self, stored: Stored) -> None:
+        self.choose_as(stored.state)
+
+
 def capture(parts: Sequence[Part]) -> Contents:
     contents = Contents()
     for part in parts:

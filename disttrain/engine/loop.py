@@ -396,6 +396,8 @@ class Engine(Controls):
         step.start(self, iterator)
         if loaded:
             self.restore(loaded)
+            for choices in step.choices():
+                choices.choose_as(loaded)
             self.fire_event(InnerEvents.STATE_LOADED)
             self.meters.reset()
 
@@ -464,6 +466,8 @@ class Engine(Controls):
             )
         limits = {name: getattr(self.state, name) for name in (*LIMITS, "epoch_length")}
         stored = self._position.capture() | self.reading.capture(alone=True) | limits
+        for choices in self.step.choices():
+            stored |= choices.chosen()
         if self._cut:
             stored["cut"] = int(self._cut)
         return copy.deepcopy(stored | {"fixed_length": self._position.fixed_length})

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 from accelerate import Accelerator
 
 from disttrain.checkpoint.model_state import NoModelPart
-from disttrain.checkpoint.part import Part
+from disttrain.checkpoint.part import Choices, Part
 from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.iterator import GlobalBatch
 from disttrain.data.sizes import Sizer, origin_of
@@ -99,6 +99,10 @@ class Step:
     def parts(self) -> list[Part]:
         """What a checkpoint holds of this step, in the order of restoring."""
         return [NoModelPart()]
+
+    def choices(self) -> list[Choices]:
+        """Those of the parts that the engine's `state_dict` holds too."""
+        return []
 
     def settings(self) -> dict[str, Any]:
         """What must be equal on all ranks."""

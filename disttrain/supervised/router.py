@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from disttrain import nested
 from disttrain.backends.precision import computes_in_16_bits
-from disttrain.checkpoint.part import Contents, Part
-from disttrain.checkpoint.reading import Stored
+from disttrain.checkpoint.part import Choices
 from disttrain.data import MicroBatch, Window
 from disttrain.engine import Loop
 from disttrain.errors import ConfigurationError
@@ -45,7 +45,7 @@ class NotFinite(MeanLoss):
         return Outcome(terms={TOTAL: math.nan})
 
 
-class Router(Part):
+class Router(Choices):
     """All ranks make the same calls. A checkpoint holds only what decides an update's rounding."""
 
     def __init__(self, context: LossContext, checks: Checks) -> None:
@@ -237,11 +237,11 @@ class Router(Part):
                 "count", f"count_fn is taken on trust, since the loss could not be tried on parts of a batch{error}"
             )
 
-    def capture(self, contents: Contents) -> None:
-        contents.state["loss_route"] = {"stage": int(self._stage), "surveys": self._first_passes_left}
+    def chosen(self) -> dict[str, Any]:
+        return {"loss_route": {"stage": int(self._stage), "surveys": self._first_passes_left}}
 
-    def restore(self, stored: Stored) -> None:
-        state = stored.state.get("loss_route", {"stage": 0, "surveys": 1})
+    def choose_as(self, stored: Mapping[str, Any]) -> None:
+        state = stored.get("loss_route", {"stage": 0, "surveys": 1})
         self._stage, self._first_passes_left = Stage(state["stage"]), state["surveys"]
         self.forget()
 

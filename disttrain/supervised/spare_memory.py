@@ -3,6 +3,7 @@
 The first update of a run holds nothing extra, and shows how much memory an update needs.
 """
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from enum import IntEnum
@@ -10,8 +11,7 @@ from typing import Any
 
 from disttrain import nested
 from disttrain.backends import DistributedModel
-from disttrain.checkpoint.part import Contents, Part
-from disttrain.checkpoint.reading import Stored
+from disttrain.checkpoint.part import Choices
 from disttrain.data import MicroBatch, Window
 from disttrain.runtime import comm, devices
 from disttrain.supervised.options import Options
@@ -44,7 +44,7 @@ class _Record:
     has_given_way: bool = False
 
 
-class SpareMemory(Part):
+class SpareMemory(Choices):
     """A checkpoint holds the record, since reducing once per window changes the order of sums."""
 
     def __init__(self, backend: DistributedModel, options: Options) -> None:
@@ -104,12 +104,11 @@ class SpareMemory(Part):
     def _layout(self) -> list[Any]:
         return [self._backend.name, comm.world.size, self._backend.placement, self._backend.precision]
 
-    def capture(self, contents: Contents) -> None:
-        if self._cost:
-            contents.state["spare_memory"] = {"layout": self._layout(), "record": asdict(self._record)}
+    def chosen(self) -> dict[str, Any]:
+        return {"spare_memory": {"layout": self._layout(), "record": asdict(self._record)}} if self._cost else {}
 
-    def restore(self, stored: Stored) -> None:
-        state = stored.state.get("spare_memory")
+    def choose_as(self, stored: Mapping[str, Any]) -> None:
+        state = stored.get("spare_memory")
         self._record = _Record(**state["record"]) if state and state["layout"] == self._layout() else _Record()
 
 

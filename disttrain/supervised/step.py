@@ -13,7 +13,7 @@ from disttrain.backends import Optimizers
 from disttrain.checkpoint.loss_state import LossPart, LossStatePart
 from disttrain.checkpoint.model_state import ModelPart
 from disttrain.checkpoint.optimizer_state import optimizer_parts
-from disttrain.checkpoint.part import Part
+from disttrain.checkpoint.part import Choices, Part
 from disttrain.compat.torch_internals import packing_by_device_lengths
 from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.data.iterator import GlobalBatch
@@ -231,8 +231,11 @@ class TrainingStep(Step):
         self.objective.measure(micro, seed, data_pass)
 
     def parts(self) -> list[Part]:
-        weights = [ModelPart(self.backend), LossPart(self.parameters), self._loss_state, self.loss.router]
-        return [*weights, self.spare_memory, *self.schedule.parts(), *optimizer_parts(self.optimizers)]
+        weights = [ModelPart(self.backend), LossPart(self.parameters), self._loss_state]
+        return [*weights, *self.choices(), *self.schedule.parts(), *optimizer_parts(self.optimizers)]
+
+    def choices(self) -> list[Choices]:
+        return [self.loss.router, self.spare_memory]
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | vars(self.options)

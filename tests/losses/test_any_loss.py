@@ -356,6 +356,23 @@ def test_with_dropout_a_resume_ends_on_the_same_bits(ranks, loss):
     assert distance(resumed[1], unbroken[1]) == 0 and resumed[0] == pytest.approx(unbroken[0], rel=1e-12)
 
 
+def test_the_engine_s_state_dict_resumes_on_the_same_bits():
+    x, y = ragged_data(96)
+    y = (y + 1).clamp(0, CLASSES - 1)
+    y[:36] = y[:36].clamp(min=3)
+
+    def run(model, updates, state=None):
+        trainer = create_supervised_trainer(model, sgd(model), ignoring, global_batch_size=12, seed=0)
+        if state:
+            trainer.load_state_dict(state)
+        trainer.run(loader_of(x, y, 3), max_iters=updates)
+        return trainer
+
+    unbroken, model = run(Net(), 8), Net()
+    resumed = run(model, 8, run(model, 3).state_dict())
+    assert distance(weights_of(resumed), weights_of(unbroken)) == 0
+
+
 @on_ranks([CPU, DDP, ZERO3])
 def test_a_survey_draws_the_masks_of_the_real_pass(ranks):
     def run(loss_fn, **options):
