@@ -33,6 +33,8 @@ class Header:
     # By key: the tensor's shape and type on the meta device, and the offset of its first byte in the file.
     tensors: dict[str, Tensor]
     starts: dict[str, int]
+    # Whether it has the spaces of `write_header`. The library writes none, so they are gone once a file is saved anew.
+    is_spaced: bool
 
 
 def read_header(file: Location) -> Header:
@@ -42,8 +44,9 @@ def read_header(file: Location) -> Header:
     if not 0 < length <= min(size - 8, _LONGEST_HEADER):
         raise ValueError("its header is longer than the file")
     try:
-        entries = json.loads(read_range(file, 8, 8 + length))
-        header, end = Header(dict(entries.pop("__metadata__", None) or {}), {}, {}), 0
+        text = read_range(file, 8, 8 + length)
+        entries, is_spaced = json.loads(text), text.startswith(b'{"__metadata__": {')
+        header, end = Header(dict(entries.pop("__metadata__", None) or {}), {}, {}, is_spaced), 0
         for key, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             tensor = torch.empty(entry["shape"], dtype=_dtype_of(entry["dtype"]), device="meta")
             if entry["data_offsets"] != [end, end + tensor.nbytes]:

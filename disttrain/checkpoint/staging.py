@@ -152,7 +152,9 @@ class Staging:
 
 def _mark_of(file: Location) -> dict[str, int] | None:
     with suppress(ValueError, KeyError, TypeError, IsADirectoryError, FileNotFoundError):
-        return dict(json.loads(read_header(file).metadata[_MARK]))
+        # Scripts that edit weights often carry the metadata over.
+        if (header := read_header(file)).is_spaced:
+            return dict(json.loads(header.metadata[_MARK]))
     return None
 
 

@@ -11,6 +11,7 @@ import fsspec
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim.lr_scheduler import MultiStepLR
@@ -56,6 +57,17 @@ def test_an_export_leaves_other_files_alone_unless_told_to_overwrite(tmp_path, t
     assert files_in(tmp_path) == before
     export_pretrained(trainer, tmp_path, overwrite=True)
     assert names_in(tmp_path) == ["config.json", "generation_config.json", "model.safetensors"]
+
+
+def test_edited_weights_are_left_alone_though_they_kept_the_metadata_of_an_export(tmp_path):
+    trainer, file = toy_trainer(), tmp_path / "model.safetensors"
+    export_weights(trainer, file)
+    with safe_open(file, "pt") as exported:
+        edited, metadata = {"w": exported.get_tensor("w") + 1}, exported.metadata()
+    save_file(edited, file, metadata)
+    with pytest.raises(CheckpointError, match=r"model\.safetensors.*overwrite=True"):
+        export_weights(trainer, file)
+    assert torch.equal(load_file(file)["w"], edited["w"])
 
 
 @on_ranks(MAIN)
