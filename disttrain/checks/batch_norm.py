@@ -1,11 +1,8 @@
 """Checks that no layer takes statistics of a batch which differs from one layout to another."""
 
-from torch import nn
-
+from disttrain.models.batch_norm import uses_its_batch
 from disttrain.runtime import comm
 from disttrain.supervised import Trainer
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def check(trainer: Trainer) -> None:
@@ -18,7 +15,7 @@ def check(trainer: Trainer) -> None:
 
 def _check_regrouped(trainer: Trainer) -> None:
     for name, module in trainer.backend.info.modules.items():
-        sees_its_batch = isinstance(module, _BATCH_NORMS) and (module.training or module.running_mean is None)
+        sees_its_batch = uses_its_batch(module, module.training)
         is_synchronised = module in trainer.step.side_effects.norms
         if (sees_its_batch and not is_synchronised) or getattr(module, "scale_grad_by_freq", False):
             trainer.step.checks.stop(

@@ -44,6 +44,7 @@ class _PositionPart(Part):
     def capture(self, contents: Contents) -> None:
         engine, iterator = self._engine, self._engine.iterator
         contents.state["engine"] = engine.capture() | {"global_batch": list(engine.reading.first_global_batch)}
+        contents.state["normalises_each_batch"] = engine.step.normalises_each_batch()
         batches = iterator.global_batch().batches
         contents.summary["global_batch_size"] = iterator.source.batch_size and iterator.source.batch_size * batches
 
@@ -56,6 +57,7 @@ class _PositionPart(Part):
         if then is None or stored.is_rollback or engine.is_past_its_limits(stored.state["engine"]):
             return
         if then.samples and now.samples:
+            self._compare_batch_sizes(stored, then.samples // then.batches, now.samples // now.batches)
             sizes, fix = (then.samples, now.samples), f"global_batch_size={then.samples}"
         else:
             sizes = f"{then.batches} batches", f"{now.batches} batches"  # type: ignore[assignment]
@@ -74,6 +76,20 @@ class _PositionPart(Part):
                 "batch_size",
                 f"{difference}, as after a restart on another number of ranks. {fix} to keep it, or let the script's "
                 "win with Checkpoint(..., prefer_script=True).",
+                CheckpointError,
+            )
+
+    def _compare_batch_sizes(self, stored: Stored, then: int, now: int) -> None:
+        if then == now or not stored.state.get("normalises_each_batch"):
+            return
+        difference = f"{stored.path} was trained on batches of {then}, and this run has batches of {now}"
+        if stored.prefer_script:
+            comm.announce(f"{difference}, which win")
+        else:
+            self._engine.step.checks.stop(
+                "batchnorm",
+                f"{difference}. BatchNorm normalises each batch by itself, so the updates would change. Give the "
+                f"loader batch_size={then}, or let the script's win with Checkpoint(..., prefer_script=True).",
                 CheckpointError,
             )
 

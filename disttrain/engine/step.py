@@ -108,6 +108,10 @@ class Step:
         """What must be equal on all ranks."""
         return {"skip_checks": self.checks.skipped}
 
+    def normalises_each_batch(self) -> bool:
+        """Whether a BatchNorm makes the update depend on the loader's batch size."""
+        return False
+
     def hyperparameters(self) -> dict[str, Any]:
         """What shapes the updates, and no other part of a checkpoint compares."""
         return {}

@@ -16,6 +16,13 @@ from disttrain.errors import ConfigurationError
 from disttrain.runtime import backend_code, comm
 from disttrain.runtime.devices import in_widest_float
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def uses_its_batch(module: nn.Module, training: bool) -> bool:
+    """Whether `module` is a BatchNorm that, in this mode, normalises by the statistics of its batch."""
+    return isinstance(module, BATCH_NORMS) and (training or module.running_mean is None)
+
 
 class SyncBatchNorms:
     """Synchronises all BatchNorms in `modules` if `wanted`, and otherwise those that are torch's `SyncBatchNorm`.

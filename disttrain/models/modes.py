@@ -32,6 +32,10 @@ class Modes:
         self.train()
         self._in_last_window = self._in_eval_mode()
 
+    def trained(self) -> set[str]:
+        """The modules that were in training mode in the last window."""
+        return self._modules.keys() - self._in_last_window
+
     def changed_in_run(self) -> dict[str, bool]:
         """The modes that a checkpoint must keep, since the handler that set them may not fire after a resume."""
         now = set(self._in_last_window)

@@ -48,7 +48,7 @@ def _for_activations(
     if micro.lengths and micro.samples > 1:
         ways.append(f"give balanced a max_tokens below this one's {len(micro.lengths) * micro.lengths[0]:g}")
     elif micro.samples > 1:
-        ways.append("halve the loader's batch_size, which leaves the update as it is if you pass global_batch_size")
+        ways.append("halve the loader's batch_size, which with global_batch_size and no BatchNorm keeps the update")
         if iterator.source.dataset is not None and len({shapes_in(found.x) for found in window.local_batches}) > 1:
             ways.append("bound the size of ragged batches with disttrain.balanced(loader, lengths, max_tokens=...)")
     else:

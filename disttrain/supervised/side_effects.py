@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from disttrain.backends import DistributedModel, submodules
 from disttrain.data import MicroBatch
-from disttrain.models.batch_norm import SyncBatchNorms
+from disttrain.models.batch_norm import SyncBatchNorms, uses_its_batch
 from disttrain.models.buffers import Buffers
 from disttrain.models.loss_parameters import LossParameters
 from disttrain.models.running_statistics import RunningStatistics
@@ -57,6 +57,10 @@ class SideEffects:
         """Those that it owns. A loss may also hold the model, to read its weights."""
         loss_fn = self._objective.loss_fn
         return self._backend.foreign(submodules.own_parameters(loss_fn)) if isinstance(loss_fn, nn.Module) else []
+
+    def normalises_each_batch(self) -> bool:
+        trained, modules = self._backend.modes.trained(), self._backend.info.modules
+        return any(uses_its_batch(norm, name in trained) for name, norm in modules.items() if norm not in self.norms)
 
     @contextmanager
     def training(self) -> Iterator[None]:

@@ -240,6 +240,9 @@ class TrainingStep(Step):
     def settings(self) -> dict[str, Any]:
         return super().settings() | vars(self.options)
 
+    def normalises_each_batch(self) -> bool:
+        return self.side_effects.normalises_each_batch()
+
     def hyperparameters(self) -> dict[str, Any]:
         return self._hyperparameters
 

@@ -20,10 +20,10 @@ from disttrain import nested
 from disttrain.backends.precision import LOW_PRECISION
 from disttrain.compat.torch_internals import TorchDispatchMode
 from disttrain.events import Events, Priority
+from disttrain.models.batch_norm import BATCH_NORMS
 from disttrain.runtime import eager, rng
 from disttrain.supervised.trainer import Trainer
 
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 _attention = nn.functional.scaled_dot_product_attention
 _ROW = 4099

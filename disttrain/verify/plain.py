@@ -19,6 +19,7 @@ from disttrain import graphs, nested
 from disttrain.data import MicroBatch
 from disttrain.data.batches import call_model
 from disttrain.data.sizes import may_be_padding_free
+from disttrain.models.batch_norm import BATCH_NORMS
 from disttrain.models.pretrained import configs_in, without_cache
 from disttrain.models.snapshot import Holder, Snapshot, holders_in_loss, holders_in_model
 from disttrain.models.stateful_layers import PowerIteration
@@ -27,7 +28,7 @@ from disttrain.runtime.placement import MovingOperands
 from disttrain.supervised.dry_run import dry_run, in_eval_mode
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify.batches import SampleAxes, Samples, copied, pair_of, possible_axes
-from disttrain.verify.determinism import BATCH_NORMS, fixed_draws, widened
+from disttrain.verify.determinism import fixed_draws, widened
 from disttrain.verify.measure import TOLERANCES
 from disttrain.verify.record import DEPENDS_ON_THE_BATCH, RANDOM, Gradient, Request, Sketches
 from disttrain.verify.sketch import sketch_all

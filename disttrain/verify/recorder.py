@@ -9,18 +9,17 @@ from typing import Any, NoReturn
 from unittest.mock import patch
 
 import torch
-from torch import nn
 
 from disttrain import backends, nested
 from disttrain.data import MicroBatch
 from disttrain.errors import ConfigurationError
 from disttrain.events import Events, Priority
+from disttrain.models.batch_norm import uses_its_batch
 from disttrain.runtime import comm, rng, verifying
 from disttrain.shards import Shard
 from disttrain.supervised.trainer import Trainer
 from disttrain.verify import added, determinism, sketch
 from disttrain.verify.batches import SampleFinder, Samples
-from disttrain.verify.determinism import BATCH_NORMS
 from disttrain.verify.plain import as_one_batch, plain_gradient
 from disttrain.verify.record import (
     NOT_ONE_PROCESS,
@@ -242,7 +241,7 @@ class _Recorder:
 
     def _note_batch_norms(self, record: RunRecord) -> None:
         step = self._trainer.step
-        norms = {name: module for name, module in step.backend.info.modules.items() if _uses_the_batch(module)}
+        norms = {name: norm for name, norm in step.backend.info.modules.items() if uses_its_batch(norm, norm.training)}
         if norms and record.ranks > 1:
             record.spans_batch_norms = all(map(step.side_effects.norms.spans_all_ranks, norms.values()))
             record.normalises_whole_windows = record.spans_batch_norms and record.global_batches == record.ranks
@@ -348,7 +347,3 @@ def _describe(micro: MicroBatch, samples: Samples | None, sizes: list[int]) -> B
         samples=micro.samples,
         loss=float("nan"),
     )
-
-
-def _uses_the_batch(module: nn.Module) -> bool:
-    return isinstance(module, BATCH_NORMS) and (module.training or module.running_mean is None)

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
-from disttrain import DisttrainWarning, Events, create_supervised_trainer
+from disttrain import CheckpointError, DisttrainWarning, Events, create_supervised_trainer
 from disttrain.checkpoint import export_weights
 from disttrain.handlers import Checkpoint
 from tests.exactness import no_warning
@@ -191,6 +191,39 @@ def test_batchnorm_stays_frozen_after_a_resume_within_the_epoch(tmp_path):
         updates = record(trainer, "iteration")
         trainer.run(loader_of(*ragged_data(12)), max_iters=max_iters)
     assert updates == [3, 4] and model[0].num_batches_tracked == 0
+
+
+def train_normalised(folder, batch_size, max_epochs, frozen=False, prefer_script=None, **options):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.BatchNorm1d(TOKENS), Net())
+    trainer = trainer_of(model, global_batch_size=8, **options)
+    trainer.add_event_handler(Events.EPOCH_STARTED, lambda: model[0].train(not frozen))
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: model.eval())
+    Checkpoint(folder, prefer_script=prefer_script).attach(trainer)
+    updates = record(trainer, "iteration")
+    trainer.run(loader_of(*ragged_data(16), batch_size=batch_size), max_epochs=max_epochs)
+    return updates, trainer.full_state_dict()
+
+
+@on_ranks([CPU, DDP], prefer_script=[None, False])
+def test_a_resume_stops_if_batchnorm_would_see_batches_of_another_size(ranks, prefer_script):
+    train_normalised(ranks.tmp, 4, 1)
+    with pytest.raises(CheckpointError, match=r"batches of 4.*BatchNorm.*batch_size=4"):
+        train_normalised(ranks.tmp, 2, 2, prefer_script=prefer_script)
+    assert train_normalised(ranks.tmp, 4, 2)[0] == [3, 4]
+
+
+@pytest.mark.parametrize("consent", [{"prefer_script": True}, {"skip_checks": ["batchnorm"]}])
+def test_a_script_can_ask_for_batchnorm_to_see_batches_of_another_size(tmp_path, consent):
+    train_normalised(tmp_path, 4, 1)
+    assert train_normalised(tmp_path, 2, 2, **consent)[0] == [3, 4]
+
+
+def test_frozen_batchnorm_resumes_with_batches_of_any_size(tmp_path):
+    train_normalised(tmp_path / "broken", 4, 1, frozen=True)
+    updates, resumed = train_normalised(tmp_path / "broken", 2, 2, frozen=True)
+    assert updates == [3, 4]
+    torch.testing.assert_close(resumed, train_normalised(tmp_path / "whole", 4, 2, frozen=True)[1])
 
 
 def test_batchnorm_can_be_frozen_in_a_later_epoch_after_a_handler_s_model_eval():
