@@ -86,7 +86,7 @@ row = (
     trainer.backend.name,
     milliseconds([update]),
     ratio(their_seconds, our_seconds),
-    f"{sum(their_bytes) / sum(our_bytes):.1f}" if DEVICE.type == "cpu" else "",
+    f"{sum(their_bytes) / sum(our_bytes):.1f}" if DEVICE.type == "cpu" and RANKS > 1 else "",
     f"{spent[0] / (WATCHED_UPDATES * update):.2%}" if spent[0] else "",
 )
 print_table("Transformer", ("Backend", "ms per update", "Times as fast", "Times fewer bytes", "Share of watch"), [row])
