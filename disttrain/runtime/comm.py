@@ -34,6 +34,7 @@ from disttrain import nested
 from disttrain.compat import torch_versions
 from disttrain.errors import DisttrainError, DisttrainWarning, RankMismatchError
 from disttrain.runtime import backend_code, messages, progress
+from disttrain.runtime.pickling import Pickler
 from disttrain.wording import masked
 
 T = TypeVar("T")
@@ -214,14 +215,14 @@ def merge_objects(purpose: str, value: T, rule: Callable[[list[T]], T], on: Worl
     parent, children = _place_in_tree(on.rank, on.size)
     merged: Any = value
     if children:
-        own = pickle.dumps(value)
+        own = Pickler.dumps(value)
         parts = [value, *(pickle.loads(_transfer(dist.recv, own, child, on)) for child in children)]
         merged = next((part for part in parts if isinstance(part, _Failure)), None)
         try:
             merged = merged or rule(parts)
         except Exception as error:  # The rule may be the user's, and the other ranks wait for this one.
             merged = _Failure(f"Could not {purpose}: {type(error).__name__}: {error}")
-    data = pickle.dumps(merged)
+    data = Pickler.dumps(merged)
     if parent is not None:
         _transfer(dist.send, data, parent, on)
     merged = pickle.loads(_transfer(dist.broadcast, data, 0, on))
@@ -234,7 +235,7 @@ def gather_objects(purpose: str, value: T) -> list[T]:
     """Return every rank's `value`, in rank order. If all are equal, none travels, and the entries are one object."""
     if world.size == 1:
         return [value]
-    data = pickle.dumps(value)
+    data = Pickler.dumps(value)
     # A float holds six bytes exactly.
     digest = hashlib.blake2b(data, digest_size=12).digest()
     summary = [len(data), int.from_bytes(digest[:6]), int.from_bytes(digest[6:])]
@@ -252,7 +253,7 @@ def gather_on_first(purpose: str, value: T, on: World = world) -> list[T]:
     if on.size == 1:
         return [value]
     meet(purpose, on)
-    own = pickle.dumps(value)
+    own = Pickler.dumps(value)
     if on.rank:
         _transfer(dist.send, own, 0, on)
         return []
@@ -263,7 +264,7 @@ def broadcast_object(purpose: str, value: T, source: int = 0) -> T:
     if world.size == 1:
         return value
     meet(purpose)
-    data = _transfer(dist.broadcast, pickle.dumps(value), source, world)
+    data = _transfer(dist.broadcast, Pickler.dumps(value), source, world)
     return value if world.rank == source else pickle.loads(data)
 
 

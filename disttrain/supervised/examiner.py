@@ -21,6 +21,7 @@ from disttrain.losses.tracing import Trace
 from disttrain.losses.trials import CollatedTrials, Example, Trials, example_of, state_in, tolerance_for
 from disttrain.models.snapshot import Holder, Snapshot, holders_in_loss, holders_in_model
 from disttrain.runtime import comm, eager, rng
+from disttrain.runtime.pickling import Pickler
 from disttrain.runtime.placement import MovingOperands
 from disttrain.runtime.user_collectives import noting_collectives
 from disttrain.supervised.batch_adapter import BatchAdapter
@@ -126,13 +127,11 @@ class Examiner:
 def shared(batches: Sequence[MicroBatch], chosen: Callable[[MicroBatch], bool]) -> list[MicroBatch]:
     """The chosen ones of all ranks' batches, in the data's order. Empty if they cannot travel."""
     own = [dataclasses.replace(m, batch=None, term_weights=None) for m in batches if not m.is_filler and chosen(m)]
-    # The tensors are cloned, since pickle would send a view's whole storage.
-    own = nested.map_all_tensors(Tensor.clone, own) if comm.world.size > 1 else own
     sent: bytes | None = None
     if comm.world.size == 1:
         return own
     with suppress(pickle.PicklingError, AttributeError, TypeError):
-        sent = pickle.dumps((comm.world.rank, own))
+        sent = Pickler.dumps((comm.world.rank, own))
     everyone = comm.gather_objects("share batches to examine", sent)
     found = [] if None in everyone else [micro for data in everyone if data for micro in pickle.loads(data)[1]]
     return sorted(found, key=lambda micro: micro.position)

@@ -5,7 +5,6 @@ that of the samples is a candidate (`SampleAxes`).
 """
 
 import inspect
-import io
 import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -26,6 +25,7 @@ from disttrain.data.batches import input_and_target
 from disttrain.data.indexed import IndexedSource
 from disttrain.data.sizes import Collate
 from disttrain.runtime import rng
+from disttrain.runtime.pickling import Pickler
 from disttrain.supervised.trainer import Trainer
 
 # What one pass over a loader may keep. Later batches are known only as wholes.
@@ -289,9 +289,7 @@ def lengths(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], int
 
 def pickled(value: Any) -> bytes:
     """Pickle a value, for a copy that no collate function or model can write to."""
-    file = io.BytesIO()
-    _Pickler(file).dump(value)
-    return file.getvalue()
+    return _Pickler.dumps(value)
 
 
 def copied(value: Any) -> Any:
@@ -301,11 +299,10 @@ def copied(value: Any) -> Any:
         return nested.map_tensors(Tensor.clone, value)
 
 
-class _Pickler(pickle.Pickler):
+class _Pickler(Pickler):
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is not Tensor or value.requires_grad:
-            return NotImplemented
-        # As torch pickles it, a row of a table would take the whole table with it. NumPy is also much faster.
-        with suppress(TypeError, RuntimeError):
-            return torch.from_numpy, (value.numpy().copy(),)
-        return value.clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        # NumPy is much faster on many small samples.
+        if type(value) is Tensor:
+            with suppress(TypeError, RuntimeError):
+                return torch.from_numpy, (value.numpy().copy(),)
+        return super().reducer_override(value)

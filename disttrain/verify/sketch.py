@@ -57,7 +57,8 @@ def _combine(specs: list[ShardSpec], local: list[Tensor]) -> Sketches:
     comm.meet("compare the update")
     comm.reduce_(table)
     rows = table[:, :-1] / table[:, -1:].round().clamp(min=1)
-    return {spec.name: row for spec, row in zip(specs, rows, strict=True)}
+    # As a view, each row would keep the whole table, and be pickled with it.
+    return {spec.name: row.clone() for spec, row in zip(specs, rows, strict=True)}
 
 
 def sketch_all(shards: list[Shard]) -> Sketches:

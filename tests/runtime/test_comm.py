@@ -26,6 +26,8 @@ from disttrain.runtime import comm
 from disttrain.shards import Shard, ShardSpec
 from tests.checkpoint.test_checkpoint_folder import files_limited_to
 from tests.forking import Forked
+from tests.layouts import DDP
+from tests.ranks import on_ranks
 from tests.support import Net, loader_of, ragged_data, record, reference_run, sgd, windows_of
 
 RANKS = 7
@@ -153,3 +155,13 @@ def train_until_a_rank_is_killed(victim):
 def test_all_ranks_end_when_one_is_killed(ranks, victim):
     statuses = Forked(train_until_a_rank_is_killed, victim, config="ddp", ranks=ranks).wait()
     assert statuses == [-signal.SIGKILL if rank == victim else 1 for rank in range(ranks)]
+
+
+@on_ranks([DDP])
+def test_a_slice_of_a_table_travels_without_the_table(ranks):
+    table = torch.arange(30_000.0).view(-1, 3)
+    own = {"x": table[ranks.rank :: 5000, 1:]}
+    (first, second), lent = comm.gather_objects("test", own), comm.broadcast_object("test", own, source=1)
+    assert torch.equal(first["x"], table[::5000, 1:]) and torch.equal(lent["x"], table[1::5000, 1:])
+    received = [second, lent] if ranks.rank == 0 else [first]
+    assert all(found["x"].untyped_storage().nbytes() == 16 for found in received)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -239,3 +240,10 @@ def test_the_scripts_checkpoints_and_logs_are_neither_read_nor_written(tmp_path)
     later = record(lambda: script(3), Request(9))
     assert files() == before
     assert [update.loss for update in later.updates[:2]] == [update.loss for update in fresh.updates]
+
+
+def test_a_record_grows_no_faster_than_the_number_of_tensors():
+    def size_with(tensors):
+        return len(pickle.dumps(sketch.sketch_all([sketch.whole(str(n), torch.ones(3)) for n in range(tensors)])))
+
+    assert size_with(200) < 11 * size_with(20)
