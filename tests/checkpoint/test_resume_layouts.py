@@ -177,7 +177,7 @@ def test_new_checkpoints_have_the_fixtures_fields(tmp_path, fixture, version, sa
     new, old = (json.loads((path / "manifest.json").read_text()) for path in (tmp_path / NAME, fixture))
     assert new.keys() == old.keys() | {"checksum"} and (old["format_version"], new["format_version"]) == (version, 3)
     new, old = (json.loads((path / "state.json").read_text()) for path in (tmp_path / NAME, fixture))
-    assert new.keys() == old.keys() | {"loss_route", "settings", "unsaved"}
+    assert new.keys() == old.keys() | {"loss_route", "normalises_each_batch", "settings", "unsaved"}
 
 
 def test_the_seeds_that_stored_runs_resume_on_are_fixed():
