@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 from disttrain import ConfigurationError, chunked_loss, create_supervised_evaluator, create_supervised_trainer
 from disttrain.metrics import Loss
-from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3
+from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO1, ZERO2, ZERO3
 from tests.models.test_language_models import VOCABULARY, documents, flattened, llama, padded, with_lora
 from tests.ranks import on_ranks
 from tests.reference import copies_of, named_parameters, plain_updates
@@ -32,7 +32,7 @@ def answers(samples):
 
 
 @pytest.mark.per_backend
-@on_ranks([CPU, DDP, FSDP, FSDP1, ZERO2, ZERO3, *IN_BF16], kind=MODELS)
+@on_ranks([CPU, DDP, FSDP, FSDP1, ZERO1, ZERO2, ZERO3, *IN_BF16], kind=MODELS)
 def test_the_updates_are_those_of_the_model_s_own_loss(ranks, kind):
     model, plain, samples = (
         chunked_loss(MODELS[kind](), max_logits=3 * VOCABULARY),
