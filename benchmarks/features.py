@@ -5,6 +5,7 @@ evaluator, and its checks. With SCALE=10, each run has ten times the batches.
 """
 
 import functools
+import gc
 import os
 import sys
 import tempfile
@@ -202,6 +203,8 @@ ROWS: dict[str, tuple[Callable[[], Any], Work, Work]] = {
 
 def seconds_of(make: Callable[[], Any], work: Work) -> float:
     subject = make()
+    # Otherwise a full collection, which takes longer than some rows, would fall to either contender by chance.
+    gc.collect()
     return timed(functools.partial(work, subject.to(DEVICE) if isinstance(subject, nn.Module) else subject))()
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum, IntEnum
@@ -35,6 +36,11 @@ class EventEnum(Enum):
 
     # Enum's own hash is a Python function, and an update looks up about twenty events.
     __hash__ = object.__hash__
+
+    @functools.cached_property
+    def text(self) -> str:
+        """The value, which takes far longer to read."""
+        return str(self.value)
 
     def __call__(
         self,

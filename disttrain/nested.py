@@ -113,6 +113,11 @@ def tensors(value: Any) -> Iterator[Tensor]:
     return (leaf for leaf in leaves(value, in_objects=True) if isinstance(leaf, Tensor))
 
 
+def first_tensor(value: Any) -> Tensor | None:
+    first = value[0] if type(value) is tuple and value else value
+    return first if isinstance(first, Tensor) else next(tensors(value), None)
+
+
 def rebuild(convert: Callable[[Any], Any], value: Any) -> Any:
     """Replace `value` by `convert(value)`, or by a copy whose members are rebuilt in turn."""
     return _rebuild(convert, value, 0, {})

@@ -313,9 +313,8 @@ class DistributedModel:
         self._backward(loss, weight * comm.world.size)
 
     def _backward(self, loss: Tensor, factor: float) -> None:
-        # Accelerate divides the loss by the accumulation steps, which the weight has accounted for.
-        factor *= self.accelerator.gradient_accumulation_steps
-        self.accelerator.backward(loss if factor == 1 else loss * factor)
+        # accelerator.backward would divide the loss by the accumulation steps, which the weight has accounted for.
+        self.loss_scale.scaled(loss if factor == 1 else loss * factor).backward()
 
     def end_window(self) -> None:
         """End the window, and leave `gradients` reduced and unscaled."""
@@ -331,9 +330,10 @@ class DistributedModel:
             return False
         if self.sharded:
             return not (others or self.left_whole)
-        if any(map(_has_a_drifting_norm, others)):
-            return False
-        return not any(p.grad is not None and p.grad.is_sparse for p in (*self.parameters.values(), *others))
+        for parameter in (*self.parameters.values(), *others):
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                return False
+        return not any(map(_has_a_drifting_norm, others))
 
     def clipping(self) -> AbstractContextManager[Any]:
         """Around `accelerator.clip_grad_norm_`."""

@@ -214,7 +214,7 @@ class Optimizers:
 
     def rates(self) -> list[float]:
         """The learning rates of all groups. An optimizer that chooses its own, as an Adafactor may, gives NaN."""
-        found = (group.get("lr") for optimizer in self.plain for group in optimizer.param_groups)
+        found = [group.get("lr") for optimizer in self.plain for group in optimizer.param_groups]
         return [float("nan" if rate is None else rate) for rate in found]
 
     def step(self, usage_agrees: bool) -> None:

@@ -111,6 +111,9 @@ class LossScale:
     def end_window(self) -> None:
         pass
 
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss
+
     def unscale(self, gradients: Callable[[], list[Shard]]) -> None:
         """Divide the gradients by the scale. `gradients` is a function, so that only fp16 pays for the list."""
 
@@ -146,12 +149,15 @@ class TorchLossScale(LossScale):
         )
 
     def begin_window(self) -> None:
-        # accelerator.backward applies whichever scaler it finds, and trainers may share an accelerator.
+        # A handler's accelerator.backward applies whichever scaler it finds, and trainers may share an accelerator.
         self._accelerator.scaler = self._scaler
 
     def end_window(self) -> None:
         if self._accelerator.mixed_precision != "fp16":
             self._accelerator.scaler = None
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return self._scaler.scale(loss)
 
     def unscale(self, gradients: Callable[[], list[Shard]]) -> None:
         present = [shard.data for shard in gradients() if shard.data is not None]

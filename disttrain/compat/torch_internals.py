@@ -99,6 +99,12 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def buffer_of(module: Any, name: str) -> Any:
+    """As `getattr` with a default of None, which looks into the table only after a slow, failed search."""
+    table = buffer_table(module)
+    return table[name] if name in table else getattr(module, name, None)
+
+
 def child_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -177,24 +177,28 @@ class BatchIterator:
         return self._pending
 
     def _merge_totals(self, stop: int, positions: int, local: list[MicroBatch], real: list[MicroBatch]) -> _Totals:
-        collated = [micro.origin.samples if micro.origin else micro.samples for micro in local]
+        samples, collated, items, guessed = 0, 0, 0.0, False
+        for micro in local:
+            collated += micro.origin.samples if micro.origin else micro.samples
+        for micro in real:
+            samples, items, guessed = samples + micro.samples, items + micro.count, guessed or not micro.size_is_known
         own = _Totals(
             stop=stop,
             batches_read=positions,
             most_batches_read=positions,
             batches_with_samples=len(real),
             most_batches_with_samples=len(real),
-            samples=sum(micro.samples for micro in real),
-            collated_samples=sum(collated),
-            items=sum(micro.count for micro in real),
-            guessed_a_size=not all(micro.size_is_known for micro in real),
+            samples=samples,
+            collated_samples=collated,
+            items=items,
+            guessed_a_size=guessed,
             order_checksum=local[0].order_checksum if local else _NO_ORDER,
             read_so_far=self.source.read_so_far,
             found_length=self.source.found_length(),
             lacks_a_filler=self._latest is None,
             lack_of_room=self.judge_room(real),
         )
-        return _Totals(*comm.merge("go on to the next batches", own, _RULES))
+        return own if comm.world.size == 1 else _Totals(*comm.merge("go on to the next batches", own, _RULES))
 
     def _advance(self, total: _Totals) -> None:
         self._pending = None

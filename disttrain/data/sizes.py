@@ -160,9 +160,10 @@ class Sizer:
             self.of_batch(batch)
 
     def of_batch(self, batch: Any, origin: Origin | None = None) -> Size:
-        if is_empty(batch) and (origin is not None or self._pairs):
+        has_nothing = is_empty(batch)
+        if has_nothing and (origin is not None or self._pairs):
             return Size(0)
-        if self.size_fn is not None and not is_empty(batch):
+        if self.size_fn is not None and not has_nothing:
             return Size(require_count("size_fn's result", _as_number(self.size_fn(batch)), 0))
         if origin is not None and origin.is_stacked:
             return Size(origin.samples)
@@ -173,13 +174,13 @@ class Sizer:
 
     def of_parts(self, parts: Sequence[Any], origin: Origin | None) -> Size:
         first, last = parts[0], parts[-1]
-        if (starts := document_starts(first)) is not None and len(first["position_ids"]) == 1:
-            # A sample of the data set may itself be a row of several documents.
-            return Size(min(len(starts), origin.samples) if origin else len(starts))
         if len(parts) == 2 and type(first) is type(last) is Tensor and first.ndim and last.ndim:
             rows = first.size(0)
             if rows == last.size(0) and (origin is None or origin.samples == rows):
                 return Size(rows)
+        if (starts := document_starts(first)) is not None and len(first["position_ids"]) == 1:
+            # A sample of the data set may itself be a row of several documents.
+            return Size(min(len(starts), origin.samples) if origin else len(starts))
         arrays = _Shapes(parts, lists_are_rows=False)
         if arrays.stated:
             return Size(origin.samples if origin and origin.samples in arrays.stated else arrays.stated[0])
@@ -279,12 +280,13 @@ def _stated_size(value: Any) -> int | None:
         return int(value.batch_sizes[0])
     size = getattr(value, "batch_size", None)
     # Settings that travel with a batch may have a batch size too, but hold no tensor.
-    return size if isinstance(size, int) and size >= 0 and next(nested.tensors(value), None) is not None else None
+    return size if isinstance(size, int) and size >= 0 and nested.first_tensor(value) is not None else None
 
 
 def may_be_padding_free(batch: Any) -> bool:
     """Transformers tells a row's documents apart by `position_ids` that start again, if there is no attention mask."""
-    return isinstance(batch, Mapping) and "position_ids" in batch and batch.get("attention_mask") is None
+    is_mapping = type(batch) not in (Tensor, tuple, list) and isinstance(batch, Mapping)
+    return is_mapping and "position_ids" in batch and batch.get("attention_mask") is None
 
 
 def document_starts(batch: Any) -> list[int] | None:

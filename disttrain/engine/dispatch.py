@@ -44,9 +44,11 @@ class _Attachment:
     kwargs: dict[str, Any]
     takes_engine: bool = False
     is_unfiltered: bool = field(init=False)
+    is_users: bool = field(init=False)
 
     def __post_init__(self) -> None:
         self.is_unfiltered = self.when == FilteredEvent(self.when.event, priority=self.when.priority)
+        self.is_users = not str(getattr(self.handler, "__module__", "")).startswith("disttrain.")
 
     def is_due(self, engine: Any, count: int) -> bool:
         when = self.when
@@ -178,8 +180,11 @@ class Dispatcher:
         return bool(self._attached.get(event))
 
     def has_user_handlers(self, events: Iterable[EventEnum]) -> bool:
-        handlers = (found.handler for event in events for found in self._attached.get(event, ()))
-        return any(not str(getattr(handler, "__module__", "")).startswith("disttrain.") for handler in handlers)
+        for event in events:
+            for found in self._attached.get(event, ()):
+                if found.is_users:
+                    return True
+        return False
 
     def remove_event_handler(self, handler: Callable[..., Any], event_name: EventSpec) -> None:
         """Detach `handler` from `event_name`, with whatever filters it was attached."""
@@ -222,14 +227,14 @@ class Dispatcher:
                 return
 
     def _call(self, attached: tuple[_Attachment, ...], event_name: EventEnum) -> None:
-        count = self.state.epoch if event_name in COUNTED_IN_EPOCHS else self.state.iteration
-        phase = progress.now.phase
+        state, now = self.state, progress.now
+        count, phase = state.epoch if event_name in COUNTED_IN_EPOCHS else state.iteration, now.phase
         for found in attached:
             if found.is_unfiltered or found.is_due(self, count):
                 self.last_event_name = event_name
-                progress.enter(found)
+                now.phase, now.beats = found, now.beats + 1
                 found.handler(*found.args, **found.kwargs)
-        progress.now.phase = phase
+        now.phase = phase
 
     def _require_same_handlers(self, also: list[str], fires_micro_batch_events: bool) -> None:
         """Raise if a handler would wait for ranks on which it never runs, and note those that only some ranks have."""

@@ -1,8 +1,6 @@
 """What handlers can read about a run, and the seeds that follow from it."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,10 +55,10 @@ class State:
     @property
     def total_iterations(self) -> int | None:
         """The iteration at which the run will end, if known."""
-        by_epochs = None
-        if self.max_epochs and self.epoch_length:
-            by_epochs = self.max_epochs * self.epoch_length + self.surplus
-        return min((limit for limit in (by_epochs, self.max_iters) if limit), default=None)
+        if not (self.max_epochs and self.epoch_length):
+            return self.max_iters or None
+        by_epochs = self.max_epochs * self.epoch_length + self.surplus
+        return min(by_epochs, self.max_iters or by_epochs)
 
     @property
     def total_epochs(self) -> int | None:
@@ -80,22 +78,23 @@ class Seeds:
         self.first_pass = 0
 
     def of_event(self, state: State, event: Events) -> int:
-        return rng.derive(state.seed, event.value, state.iteration, self.first_pass)
+        return rng.derive(state.seed, event.text, state.iteration, self.first_pass)
 
     def seed_event(self, state: State, event: Events) -> None:
         """Seed so that the event's handlers draw the same numbers on every rank."""
         rng.seed_all(self.of_event(state, event), self._device)
 
-    @contextmanager
-    def batches_drawing(self, state: State, handlers_have_drawn: bool) -> Iterator[None]:
-        """Make NumPy and `random` alike on all ranks again after the block, in which each batch seeds them."""
-        if handlers_have_drawn:
-            with rng.numpy_and_random_preserved():
-                yield
+    def seed_after_batches(self, state: State, before: rng.NumpyAndRandom | None) -> None:
+        """Make all ranks draw alike again, since noise that a handler adds must not pull the replicas apart.
+
+        NumPy and `random` go on from where the handlers of ITERATION_STARTED left them. Without any, `before` is None,
+        since seeding is far cheaper than copying the generators' state.
+        """
+        if before is None:
+            rng.seed_numpy_and_random(self.of_event(state, Events.ITERATION_STARTED))
         else:
-            # Seeding is far cheaper than copying the generators' state.
-            yield
-            self.seed_event(state, Events.ITERATION_STARTED)
+            before.restore()
+        rng.seed_torch(self.of_event(state, Events.GRADIENTS_COMPUTED), self._device)
 
     def seed_batch(self, state: State, micro: MicroBatch, window: Window) -> None:
         """Seed so that a batch's dropout masks depend on its place in the data, not on the rank that got it."""

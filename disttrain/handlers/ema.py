@@ -113,9 +113,8 @@ class EMAHandler:
     def _before_step(self) -> None:
         if self._is_applied:
             raise ConfigurationError("The trainer cannot step inside `with ema.applied()`.")
-        new = [name for name in self._attached().trainable_names() if name not in self._averages]
-        self._begin(new)
-        if new:
+        if new := [name for name in self._attached().trainable_names() if name not in self._averages]:
+            self._begin(new)
             self._update_the_teacher(new)
 
     def _begin(self, names: Iterable[str]) -> None:
@@ -129,7 +128,7 @@ class EMAHandler:
         pairs = []
         for weight in self._attached().weights(self._averages):
             average = self._averages[weight.spec.name]
-            if average.spec != weight.spec:
+            if average.spec is not weight.spec and average.spec != weight.spec:
                 raise ConfigurationError("A newer trainer has sharded the model anew. Give it a new EMAHandler.")
             pairs.append((_data(average), _data(weight)))
         return pairs

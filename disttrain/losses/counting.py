@@ -16,6 +16,8 @@ from disttrain.wording import shown
 
 _CLASS_LOSSES = (nn.functional.cross_entropy, nn.functional.nll_loss)
 _PER_SAMPLE_LOSSES = (nn.CTCLoss, nn.MultiLabelMarginLoss, nn.MultiLabelSoftMarginLoss)
+# Up to this many, a list counts faster than NumPy.
+_FEW_LABELS = 128
 
 
 class TargetCounter:
@@ -52,7 +54,7 @@ class TargetCounter:
         """Differs once the loss would count otherwise. It reads no tensor."""
         if self.has_count_fn:
             return (self.adds_up,)
-        weight = self._setting("weight") if self._classes else None
+        weight = self._weight()
         return (
             self.adds_up,
             self._ignore_index(),
@@ -64,9 +66,14 @@ class TargetCounter:
         ignored = self._setting("ignore_index")
         return ignored if isinstance(ignored, int) else -100
 
+    def _weight(self) -> Tensor | None:
+        if not self._classes:
+            return None
+        is_module = isinstance(self._inner, nn.Module) and not self._keywords
+        return torch_internals.buffer_of(self._inner, "weight") if is_module else self._setting("weight")
+
     def _class_weights(self) -> np.ndarray | None:
-        weight = self._setting("weight") if self._classes else None
-        if weight is None:
+        if (weight := self._weight()) is None:
             return None
         if weight.is_cpu:
             return np.asarray(weight.detach().double())
@@ -93,11 +100,12 @@ class TargetCounter:
             return self._from_count_fn(y, _checked)
         if (count := self._from_the_shape(y, samples)) is not None:
             return count
+        ignored, class_weights = self._ignore_index(), self._class_weights()
+        if class_weights is None and y.ndim == 1 and (size := y.numel()) <= _FEW_LABELS:
+            return size - y.tolist().count(ignored)
         labels = y.numpy(force=True)
-        counted = labels != self._ignore_index()
-        if (class_weights := self._class_weights()) is None:
-            return int(np.count_nonzero(counted))
-        return float(class_weights[labels[counted]].sum())
+        counted = labels != ignored
+        return int(np.count_nonzero(counted)) if class_weights is None else float(class_weights[labels[counted]].sum())
 
     def _from_count_fn(self, y: Any, convert: Callable[[Any], Any]) -> Any:
         assert self.count_fn is not None
@@ -116,7 +124,7 @@ class TargetCounter:
             return count
         labels = y.long()
         counted = labels != self._ignore_index()
-        if (weight := self._setting("weight") if self._classes else None) is None:
+        if (weight := self._weight()) is None:
             return counted.sum()
         weight = in_widest_float(weight.detach().to(y.device, non_blocking=not y.is_cpu))
         return weight[labels.where(counted, 0)].where(counted, 0).sum()

@@ -124,6 +124,13 @@ class Formula:
                     below.add(entry.operands[0])
         return below
 
+    @property
+    def is_one_mean(self) -> bool:
+        """Whether it is one of torch's means and no more, and has been seen to add up."""
+        is_a_division = [getattr(entry, "function", None) for entry in self.entries] == [None, None, divided]
+        is_open = self.tests or self.has_loop or self.finds_counts or self.is_provisional or self.unproven.any()
+        return is_a_division and self.adds.tolist() == [True, True] and not is_open
+
     @functools.cached_property
     def signature(self) -> str:
         """Equal for formulas whose rows can be added."""
@@ -230,9 +237,14 @@ class Formula:
         terms = {name: float(results[index]) for name, index in self.terms.items()}
         return terms, tuple(bool(results[index]) for index in self.tests.values())
 
-    @torch.enable_grad()
     def slopes(self, numbers: np.ndarray, flow: Sequence[bool] | None) -> np.ndarray:
         """The derivative of the total by each number that has a gradient. Without a `flow`, by each numerator."""
+        if self.is_one_mean and flow == (True, False, True) and numbers[1] > 0:
+            return np.array([1 / numbers[1], 0.0])  # The usual case, at a fiftieth of autograd's time.
+        return self._slopes_by_autograd(numbers, flow)
+
+    @torch.enable_grad()
+    def _slopes_by_autograd(self, numbers: np.ndarray, flow: Sequence[bool] | None) -> np.ndarray:
         values = self.unflatten(numbers)
         live = [
             n

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any, ClassVar
 
@@ -21,7 +21,6 @@ from disttrain.runtime.devices import has_float64
 
 # In a state from a device: the attributes that the metric kept on the host.
 _ON_HOST = "$on_host"
-_NOTHING = nullcontext()
 
 
 class TrainingPair(tuple[Any, Any]):
@@ -187,14 +186,25 @@ def _add_by_name(parts: list[dict[str, Any]]) -> dict[str, Any]:
 def _without_graph(update: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(update)
     def guarded(self: Metric, output: Any) -> None:
-        with torch.no_grad() if torch.is_grad_enabled() else _NOTHING:
-            update(self, nested.detached(output))
+        if torch.is_grad_enabled() or not _is_a_plain_pair(output):
+            with torch.no_grad():
+                update(self, nested.detached(output))
+        else:
+            update(self, output)
 
     return guarded
 
 
+def _is_a_plain_pair(output: Any) -> bool:
+    """As an evaluator gives it: two tensors, without a graph."""
+    if type(output) is not tuple or len(output) != 2:
+        return False
+    y_pred, y = output
+    return type(y_pred) is type(y) is torch.Tensor and not (y_pred.requires_grad or y.requires_grad)
+
+
 def predictions_and_targets(metric: Metric, output: Any) -> tuple[Any, Any]:
-    if isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
+    if type(output) is not tuple and isinstance(output, Mapping) and {"y_pred", "y"} <= output.keys():
         return output["y_pred"], output["y"]
     if not isinstance(output, (tuple, list)) or len(output) != 2:
         raise ConfigurationError(

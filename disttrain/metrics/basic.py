@@ -45,7 +45,7 @@ class Accuracy(Metric):
 
     def update(self, output: Any) -> None:
         y_pred, y = predictions_and_targets(self, output)
-        if isinstance(y_pred, Mapping):
+        if type(y_pred) is not Tensor and isinstance(y_pred, Mapping):
             y_pred = _scores_of_a_classifier(y_pred, y)
         if y_pred.ndim == y.ndim + 1 and y_pred.shape[:1] + y_pred.shape[2:] == y.shape:
             y_pred = y_pred.argmax(1) if y_pred.shape[1] > 1 else y_pred.squeeze(1)

@@ -104,7 +104,7 @@ class _TorchMetric(MergingMetric):
         super().reset()
 
     def update(self, output: Any) -> None:
-        if (first := next(nested.tensors(output), None)) is not None:
+        if (first := nested.first_tensor(output)) is not None:
             self._move_to(first.device)
         self._metric.update(*(output if isinstance(output, (tuple, list)) else [output]))
 

@@ -6,7 +6,6 @@ computes the result, and wins where it has one.
 
 import math
 from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -146,8 +145,7 @@ class Loss(_OrWholeLoss):
             self._add_traced_batch(micro)
 
     def end_iteration(self, engine: Engine) -> None:
-        state = engine.state
-        if self._reads_updates and state.targets and comm.world.rank == 0:
+        if self._reads_updates and (state := engine.state).targets and comm.world.rank == 0:
             self.total, self.count = self.total + state.loss * state.targets, self.count + state.targets
 
     def _reads_model_scalars(self, engine: Engine, micro: MicroBatch, output: Any) -> bool:
@@ -174,8 +172,11 @@ class Loss(_OrWholeLoss):
 
     def _call_loss(self, y_pred: Any, y: Any) -> Any:
         """Call the loss, and keep only the terms that are stored."""
-        with nullcontext() if _is_on_host(y_pred) else self._for_the_loss.moved_for(self._loss_fn):
+        if _is_on_host(y_pred):
             result = self._loss_fn(y_pred, y)
+        else:
+            with self._for_the_loss.moved_for(self._loss_fn):
+                result = self._loss_fn(y_pred, y)
         return result if self._counter.is_by_term else with_total(result)[TOTAL]
 
     def _add_traced_batch(self, micro: MicroBatch) -> None:
@@ -200,11 +201,11 @@ class Loss(_OrWholeLoss):
             raise ConfigurationError("Loss() without a loss_fn cannot count a batch by itself. Attach it to an engine.")
         y_pred, y = predictions_and_targets(self, output)
         engine, micro, self._engine, self._micro = self._engine, self._micro, None, None
-        origin = Origin(micro.samples) if micro is not None and micro.size_is_known else None
-        samples = self._sizer.of_parts((y_pred, y), origin).samples
+        # torch's own losses count a tensor of targets by its shape.
+        samples = 0 if self._record is None and isinstance(y, Tensor) else self._samples_in(y_pred, y, micro)
         count = self._count(y_pred, y, samples)
         model = getattr(engine, "model", None)
-        first = None if self._batches else next(nested.tensors(y_pred), None)
+        first = None if self._batches else nested.first_tensor(y_pred)
         if first is not None and isinstance(self._loss_fn, nn.Module):
             move_loss(self._loss_fn, model, first.device)
         self._batches += 1
@@ -213,6 +214,10 @@ class Loss(_OrWholeLoss):
             self._add_to_the_record(self._record, y_pred, y, samples, count, micro)
         elif isinstance(count, Tensor) or count:
             self._add_mean(self._call_loss(y_pred, y), count)
+
+    def _samples_in(self, y_pred: Any, y: Any, micro: MicroBatch | None) -> int:
+        origin = Origin(micro.samples) if micro is not None and micro.size_is_known else None
+        return self._sizer.of_parts((y_pred, y), origin).samples
 
     def _add_to_the_record(
         self, record: LossRecord, y_pred: Any, y: Any, samples: int, count: Any, micro: MicroBatch | None
@@ -386,7 +391,7 @@ def _with_a_graph(tensor: Tensor) -> Tensor:
 
 
 def _is_on_host(y_pred: Any) -> bool:
-    first = next(nested.tensors(y_pred), None)
+    first = nested.first_tensor(y_pred)
     return first is None or first.is_cpu
 
 

@@ -107,7 +107,8 @@ class MergingMetric(Metric):
         if comm.world.size > 1 and self._merges is None:
             self._decide(engine, micro, output)
         if not self._merges:
-            self._merge()  # Another metric may have split a part that it shares with this one.
+            if comm.world.size > 1:
+                self._merge()  # Another metric may have split a part that it shares with this one.
             super().observe(engine, micro, output)
             return
         for state in self._states:
@@ -120,7 +121,7 @@ class MergingMetric(Metric):
             state.end_batch()
 
     def _update_locally(self, output: Any) -> None:
-        if (first := next(nested.tensors(output), None)) is not None:
+        if (first := nested.first_tensor(output)) is not None:
             self._move_to(first.device)
         for state in self._states:
             state.before_update()

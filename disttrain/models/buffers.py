@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from disttrain.compat import torch_internals
+from disttrain.compat.torch_internals import buffer_of
 from disttrain.models.tensors import copy_from_first_rank
 from disttrain.runtime import comm
 
@@ -29,13 +30,14 @@ class Buffers:
         self._sparse_versions = self._versions_of_sparse()
 
     def current(self) -> dict[str, Tensor]:
-        found = ((name, getattr(module, attribute, None)) for name, (module, attribute) in self.slots.items())
-        return {name: buffer for name, buffer in found if buffer is not None}
+        return {name: buffer for name, slot in self.slots.items() if (buffer := buffer_of(*slot)) is not None}
 
     def copy(self) -> dict[str, Tensor | None]:
-        if not self.slots:
-            return {}
-        return dict.fromkeys(self.slots) | {name: buffer.detach().clone() for name, buffer in self.current().items()}
+        copies: dict[str, Tensor | None] = {}
+        for name, slot in self.slots.items():
+            buffer = buffer_of(*slot)
+            copies[name] = None if buffer is None else (buffer.detach() if buffer.requires_grad else buffer).clone()
+        return copies
 
     def restore(self, copies: Mapping[str, Tensor | None], device: torch.device) -> None:
         for name, values in copies.items():

@@ -33,9 +33,13 @@ def seed_torch(seed: int, device: torch.device | None = None) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def seed_all(seed: int, device: torch.device | None = None) -> None:
+def seed_numpy_and_random(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
+
+
+def seed_all(seed: int, device: torch.device | None = None) -> None:
+    seed_numpy_and_random(seed)
     seed_torch(seed, device)
 
 
@@ -44,26 +48,27 @@ def host_states() -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
 
 
-@contextmanager
-def numpy_and_random_preserved() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+class NumpyAndRandom:
+    """A copy of the state of their global generators."""
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
 
 
 @contextmanager
 def preserved(device: torch.device) -> Iterator[None]:
     """Give the caller's generators back as they were."""
-    host_state = torch.get_rng_state()
+    host_state, others = torch.get_rng_state(), NumpyAndRandom()
     module = None if device.type == "cpu" else torch.get_device_module(device)
     device_state = module.get_rng_state(device) if module else None
     try:
-        with numpy_and_random_preserved():
-            yield
+        yield
     finally:
+        others.restore()
         torch.set_rng_state(host_state)
         if module:
             module.set_rng_state(device_state, device)

@@ -41,13 +41,13 @@ def with_copies(micro: MicroBatch, device: torch.device) -> MicroBatch:
 
 
 @contextmanager
-def in_eval_mode(model: nn.Module, but: Collection[nn.Module] = ()) -> Iterator[None]:
-    """Dropout and BatchNorm would make a sample's output depend on the rest of its batch."""
+def in_eval_mode(model: nn.Module, but: Collection[nn.Module] = ()) -> Iterator[bool]:
+    """Dropout and BatchNorm would make a sample's output depend on its batch. Yields whether any mode has changed."""
     training = [module for module in model.modules() if module.training and module not in but]
     for module in training:
         module.training = False
     try:
-        yield
+        yield bool(training)
     finally:
         for module in training:
             module.training = True

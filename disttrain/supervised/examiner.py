@@ -158,6 +158,11 @@ class ModelEvidence(Evidence):
         self.targets = [micro.y for micro in batches]
         self.changed: list[Holder] = []
         self.reals: list[Trace] = []
+        if is_routine and examiner.is_own and not examiner.modules.is_compiled:
+            # The modules to trace are known, and the pass that traces them shows all the rest.
+            self.reals = [example.real for example in self._with_inputs if example.real]
+            self.changed = snapshot.changed()
+            return
         examples = [self._look_at(micro, count) for micro in batches]
         if not examiner.is_own:
             self._after_the_model = Snapshot(of_loss)
@@ -222,7 +227,10 @@ class ModelEvidence(Evidence):
         return trace
 
     def _on_inputs(self, pair: Any, samples: int, seed: int) -> Trace:
-        with in_eval_mode(self._backend.model, but=set(self._examiner.modules.computing)):
+        with in_eval_mode(self._backend.model, but=set(self._examiner.modules.computing)) as switched:
+            for example in () if seed or switched else self._with_inputs:
+                if example.real and example.samples == samples and _hold_the_same(example.pair, pair):
+                    return example.real
             return self._through_the_model(pair, samples, seed)
 
     def _through_the_model(self, pair: Any, samples: int, seed: int) -> Trace:
@@ -292,6 +300,10 @@ class ModelEvidence(Evidence):
         if not len(whole) == len(first) == len(second) or origin is None or origin.samples != self._batches[0].samples:
             return None
         return all(map(_is_made_of, whole, first, second))
+
+
+def _hold_the_same(first: Any, second: Any) -> bool:
+    return [*map(id, nested.leaves(first, in_objects=True))] == [*map(id, nested.leaves(second, in_objects=True))]
 
 
 def _is_made_of(whole: Any, first: Any, second: Any) -> bool:

@@ -5,13 +5,12 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.data import RandomSampler
 
 from disttrain import backends, nested
-from disttrain.data import BatchIterator, Window
+from disttrain.data import BatchIterator, MicroBatch
 from disttrain.engine import Loop
 from disttrain.errors import ConfigurationError, DisttrainError, require_flag
 from disttrain.runtime import comm, private_names
@@ -90,9 +89,8 @@ class _PredictionStep(EvaluationStep):
         super().start(loop, iterator)
         self._runner = loop.resources.enter_context(backends.for_inference(self.backend, self._shard))
 
-    @torch.no_grad()
-    def run(self, loop: Loop, window: Window) -> None:
-        micro = self.adapter.predict(self._runner, self.enter_only_batch(loop, window))
+    def evaluate(self, loop: Loop, waiting: MicroBatch) -> None:
+        micro = self.adapter.predict(self._runner, waiting)
         with comm.failing_together("split the output into samples", ConfigurationError):
             own = None if micro.is_filler else _by_sample(micro.y_pred, micro.samples, "The output")
         # Whole batches travel, since pickling each row would take far longer.

@@ -95,6 +95,9 @@ class MeanLoss:
         """Judge the gradient, after the last backward pass."""
         return Outcome()
 
+    def undo(self) -> None:
+        """Before the window runs again: take back what its passes did beyond the model and the loss."""
+
     def _run_dry(
         self, loop: Loop, window: Window, batches: Sequence[MicroBatch], work: Callable[[MicroBatch], None]
     ) -> None:

@@ -103,7 +103,7 @@ class Router(Choices):
             return JoinedLoss(context, plan.joining, self._checks, bool(self._examples), self._tolerance)
         if plan is None or window.global_batches == 1:
             return MeanLoss(context)
-        return SummedLoss(context, plan, self._tolerance, self._first_passes_left > 0, self._stand_ins, known)
+        return SummedLoss(context, plan, self._tolerance, self._first_passes_left, self._stand_ins, known)
 
     @property
     def _tolerance(self) -> float:
@@ -198,14 +198,10 @@ class Router(Choices):
         stages = [
             stage for stage in (*list(Stage)[self._stage :], *list(Stage)[: self._stage]) if stage not in self._failed
         ]
-        examiner, plan = self._examiner, None
-        if is_routine and self.plan is not None and self.plan.formula is not None and batches[0].samples > 1:
-            # One batch is enough to confirm a formula, and costs half.
-            plan = examiner.plan(batches[:1], window.global_batches, stages[:1], is_routine=True)[0]
-            if plan is not None and plan.formula is not None and plan.formula.signature == self.plan.formula.signature:
-                self._adopt(plan)
-                return
-        plan, planner = examiner.plan(self._examples, window.global_batches, stages, trusts_zeros=is_news)
+        if (is_routine or not is_news) and (plan := self._plan_from_one(batches[0], window, stages, is_routine)):
+            self._adopt(plan)
+            return
+        plan, planner = self._examiner.plan(self._examples, window.global_batches, stages, trusts_zeros=is_news)
         if plan is not None:
             self._adopt(plan)
         elif planner.met_nan and not planner.is_conclusive:
@@ -213,6 +209,18 @@ class Router(Choices):
         elif not is_routine or planner.is_conclusive:
             self._checks.stop("loss", reason if reason and not stages else planner.problem(reason))
             self.plan, self._is_unchecked = None, True
+
+    def _plan_from_one(self, batch: MicroBatch, window: Window, stages: list[Stage], is_routine: bool) -> Plan | None:
+        """One batch is enough to confirm a formula, or to find a single mean. In the model, each trial is a pass."""
+        known = self.plan.formula if is_routine and self.plan is not None else None
+        if batch.samples < 2 or not (known or self._examiner.is_own):
+            return None
+        plan = self._examiner.plan([batch], window.global_batches, stages[:1] if known else stages, False, is_routine)[
+            0
+        ]
+        if plan is None or plan.formula is None:
+            return None
+        return plan if (plan.formula.signature == known.signature if known else plan.formula.is_one_mean) else None
 
     def _adopt(self, plan: Plan) -> None:
         if plan.formula is not None and self.plan is not None and self.plan.formula is not None:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from torch import Tensor, nn
 
@@ -39,7 +39,7 @@ class SideEffects:
         ]
         self._statistics: list[RunningStatistics] = []
         self._power_iteration = PowerIteration(of_model)
-        self._loss_parameters = LossParameters()
+        self.loss_parameters = LossParameters()
         self._loss_buffers = Buffers(of_loss.items())
         self._before = _Copies({}, {})
         self._joins = False
@@ -67,16 +67,16 @@ class SideEffects:
         """Open during a trainer's `run`, from before any resume."""
         self._backend.modes.start_run()
         self.is_open, self.is_first_update = False, True
-        self._loss_parameters = LossParameters(self.parameters_of_the_loss())
+        self.loss_parameters = LossParameters(self.parameters_of_the_loss())
         if comm.world.size > 1:
-            self._loss_parameters.start_from_first_rank(self._backend.device)
+            self.loss_parameters.start_from_first_rank(self._backend.device)
         of_model, of_loss = self._all_statistics
         try:
             with self.norms.installed(), of_model.counting_calls(), of_loss.counting_calls():
                 yield
         finally:
             # An exception may have left half a window's gradient in them.
-            self._loss_parameters.discard()
+            self.loss_parameters.discard()
 
     def _copy_buffers(self) -> _Copies:
         return _Copies(self._backend.info.copy_buffers(), self._loss_buffers.copy())
@@ -99,25 +99,30 @@ class SideEffects:
         self.is_open, self._joins, self._before = True, joins, self._copy_buffers()
         if self._power_iteration.slots:
             self._power_iteration.begin_window()
-        if self._loss_parameters.parameters:
-            self._loss_parameters.begin_window()
+        if self.loss_parameters.parameters:
+            self.loss_parameters.begin_window()
         of_model, of_loss = self._all_statistics
         # A loss that is given the joined outputs sees all batches on every rank, so its statistics need no merging.
         self._statistics = [found for found in ([of_model] if joins else [of_model, of_loss]) if found.layers]
         for statistics in self._statistics:
             statistics.begin_window()
 
-    @contextmanager
-    def around(self, micro: MicroBatch) -> Iterator[None]:
+    def around(self, micro: MicroBatch) -> Self:
         """Around the passes over one batch. Buffers such as BatchNorm's must never learn of a filler."""
+        self.current = micro
+        return self
+
+    def __enter__(self) -> None:
         progress.enter(progress.FORWARD)
-        self.current, norms = micro, self.norms
-        copies = [(table, table.copy()) for table in self._changed_by_a_filler()] if micro.is_filler else ()
-        norms.in_pass, norms.is_filler = True, micro.is_filler
-        try:
-            yield
-        finally:
-            norms.in_pass = False
+        is_filler = self.norms.is_filler = self.current is not None and self.current.is_filler
+        self._before_the_filler = [(table, table.copy()) for table in self._changed_by_a_filler()] if is_filler else []
+        self.norms.in_pass = True
+
+    def __exit__(self, error: object, *_: object) -> None:
+        micro, norms, copies, self._before_the_filler = self.current, self.norms, self._before_the_filler, []
+        norms.in_pass = False
+        if error is not None or micro is None:
+            return
         if self._power_iteration.slots:
             self._power_iteration.after_batch()
         for table, copy in copies:
@@ -138,8 +143,8 @@ class SideEffects:
     def end_window(self) -> None:
         if self._power_iteration.slots:
             self._power_iteration.end_window()
-        if self._loss_parameters.parameters:
-            self._loss_parameters.end_window(self._backend.loss_scale.value(), self._backend.device)
+        if self.loss_parameters.parameters:
+            self.loss_parameters.end_window(self._backend.loss_scale.value(), self._backend.device)
 
     def checksum(self) -> int:
         """Equal on ranks whose backward passes reached the same parameters, and whose buffers have the same shapes."""
@@ -155,7 +160,7 @@ class SideEffects:
     def keep(self, checksums_agree: bool) -> None:
         """Make the buffers of all ranks equal, once the optimizers have stepped."""
         self.is_open = self.is_first_update = False
-        self._loss_parameters.keep()
+        self.loss_parameters.keep()
         self._backend.finish_update()
         for statistics in self._statistics:
             statistics.merge()
@@ -167,5 +172,5 @@ class SideEffects:
         """Drop this window's gradients and what it did to the buffers. `overflow` lowers the loss scale."""
         self.is_open = False
         self._restore_buffers(self._before)
-        self._loss_parameters.discard()
+        self.loss_parameters.discard()
         self._backend.discard_update(overflow)

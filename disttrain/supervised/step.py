@@ -87,18 +87,17 @@ class TrainingStep(Step):
     def run(self, loop: Loop, window: Window) -> None:
         state = loop.state
         self.optimizers.begin_update()
-        drawing = loop.seeds.batches_drawing(state, loop.has_user_handlers([Events.ITERATION_STARTED]))
-        with drawing, self.spare_memory.spent_on(window):
+        generators = rng.NumpyAndRandom() if loop.has_user_handlers([Events.ITERATION_STARTED]) else None
+        with self.spare_memory.spent_on(window):
             self.loss.choose_reduction(loop, window)
             loop.fire_event(InnerEvents.ACCUMULATION_STARTED)
             self.accumulate(loop, window)
             while not self.loss.finish(loop, window):  # Rare: the loss was not what it had seemed to be.
                 self.is_repeating = True
                 self.accumulate(loop, window)
+        loop.seeds.seed_after_batches(state, generators)
 
         with self.gradients:
-            # All ranks get one seed, since noise that a handler adds must not pull the replicas apart.
-            rng.seed_torch(loop.seeds.of_event(state, Events.GRADIENTS_COMPUTED), self.backend.device)
             loop.fire_event(Events.GRADIENTS_COMPUTED)
             self._clip(state)
             state.skip_reason = self._reason_to_skip(state)
@@ -178,7 +177,7 @@ class TrainingStep(Step):
 
     def _phase(self, loop: Loop, event: InnerEvents) -> AbstractContextManager[Any]:
         """Fire the event that starts a phase, and return what its handlers want undone at the end."""
-        progress.enter(event.value)
+        progress.enter(event.text)
         if not loop.has_handlers(event):
             return _NOTHING
         with ExitStack() as self.phase:
@@ -257,9 +256,14 @@ class TrainingStep(Step):
         return memory_advice.for_training(self.backend, self.sync_each_batch, joins, micro, window, iterator)
 
 
+def _is_large(y_pred: Any) -> bool:
+    if isinstance(y_pred, Tensor):
+        return y_pred.numel() > _LARGE
+    return any(isinstance(part, Tensor) and _is_large(part) for part in nested.members(y_pred) or ())
+
+
 def _release_large_outputs(loop: Loop, micro: MicroBatch, is_read: bool) -> None:
-    outputs = [micro.y_pred] if isinstance(micro.y_pred, Tensor) else nested.members(micro.y_pred) or ()
-    if any(isinstance(output, Tensor) and output.numel() > _LARGE for output in outputs):
+    if _is_large(micro.y_pred):
         is_read = is_read or any(getattr(meter, "reads_outputs", True) for meter in loop.meters)
         if not is_read and not loop.has_user_handlers([Events.BACKWARD_COMPLETED]):
             micro.y_pred = None

@@ -47,19 +47,23 @@ class SummedLoss(MeanLoss):
         context: LossContext,
         plan: Plan,
         tolerance: float,
-        has_first_pass: bool,
+        first_passes_left: int,
         stand_ins: StandIns,
         known: Tally | None = None,
     ) -> None:
         super().__init__(context)
         assert plan.formula is not None
         self._plan, self._formula, self._tolerance = plan, plan.formula, tolerance
-        self.has_first_pass, self._stand_ins, self._known = has_first_pass, stand_ins, known
+        self._first_passes_left, self._stand_ins, self._known = first_passes_left, stand_ins, known
         self.tally = Tally()
+        # Of the parameters that only the script knows, each with its gradient from before the window.
+        self._foreign_gradients: list[tuple[nn.Parameter, Tensor | None]] | None = None
 
     def first_pass(self, loop: Loop, window: Window) -> Outcome:
         self._loop = loop
         self._window, self._is_watched = window, loop.has_user_handlers(PER_MICRO_BATCH)
+        # The last one only tests the guess, which for one mean is known to do.
+        self.has_first_pass = self._first_passes_left > (self._formula.is_one_mean and not self._is_watched)
         self._entries: list[_Entry] = []
         self._unmatched: list[int] = []
         # What handlers have added to each batch's loss, and the losses of batches that did not compute the formula.
@@ -145,8 +149,8 @@ class SummedLoss(MeanLoss):
         if self.backend.sharded and not self.backend.whole_weights:
             # The backend gathers weights when the gradient passes a module's output, and a filler's passes all.
             self._loss = graphs.visiting(self._loss, terms[TOTAL], entry.row.tensors())
-        if index == 0 and self.side_effects.is_first_update:
-            self._is_watched |= self._reaches_other_tensors(self._loss)
+        if self._foreign_gradients is None:
+            self._note_foreign_parameters(self._loss)
         # Handlers see the batch's own loss, unless that is the mean of nothing or the batches' have no mean.
         own = terms[TOTAL].detach()
         of_the_window = self._loss.detach().to(own.dtype)
@@ -155,13 +159,18 @@ class SummedLoss(MeanLoss):
         self._shown = value, shown.grad_fn
         return terms | {TOTAL: shown}
 
-    def _reaches_other_tensors(self, loss: Tensor) -> bool:
-        """Whether the backward pass gives a gradient to a tensor that the trainer does not step."""
-        known = set(map(id, self.parameters.by_name.values()))
-        if any(p.requires_grad and id(p) not in known for p in self.side_effects.parameters_of_the_loss()):
-            return True
-        leaves = (getattr(node, "variable", None) for node in ({} if self.backend.sharded else graphs.readers(loss)))
-        return any(isinstance(leaf, nn.Parameter) and id(leaf) not in known for leaf in leaves)
+    def _note_foreign_parameters(self, loss: Tensor) -> None:
+        """The gradient of one that the trainer does not step cannot be scaled later. Any update may be its first."""
+        stepped, of_loss = set(map(id, self.parameters.by_name.values())), self.side_effects.loss_parameters.parameters
+        known = stepped | set(map(id, of_loss))
+        leaves = [getattr(node, "variable", None) for node in ({} if self.backend.sharded else graphs.readers(loss))]
+        foreign = [leaf for leaf in leaves if id(leaf) not in known and isinstance(leaf, nn.Parameter)]
+        self._foreign_gradients = [(p, None if p.grad is None else p.grad.clone()) for p in foreign]
+        self._is_watched |= bool(foreign) or any(p.requires_grad and id(p) not in stepped for p in of_loss)
+
+    def undo(self) -> None:
+        for parameter, gradient in self._foreign_gradients or ():
+            parameter.grad = gradient
 
     def _weighted(self, micro: MicroBatch) -> tuple[Tensor, float]:
         loss, self._loss = self._loss, None

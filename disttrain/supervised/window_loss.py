@@ -66,7 +66,9 @@ class WindowLoss:
 
     def add(self, index: int, terms: dict[str, Tensor], micro: MicroBatch) -> None:
         """Count a batch's terms. A handler may have replaced its loss."""
-        self._trained_terms.update(name for name, term in terms.items() if term.requires_grad)
+        for name, term in terms.items():
+            if term.requires_grad:
+                self._trained_terms.add(name)
         if micro.weight:
             self._losses.add(index, terms | {"loss": micro.loss}, micro)
 
@@ -79,6 +81,7 @@ class WindowLoss:
         if outcome.factor is None:
             self._side_effects.discard(overflow=False)
             self._before.restore()
+            reduction.undo()
             self._parameters.clear_gradients()
             self._objective.weigh(window)
             self.router.try_again(loop, window, outcome)

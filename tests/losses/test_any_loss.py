@@ -294,14 +294,31 @@ def test_a_handler_may_add_to_the_loss_and_sees_each_batch_once(ranks, loss, in_
     assert sum(ranks.gather(len(seen))) == 17
 
 
-def test_a_parameter_that_the_script_steps_gets_its_true_gradient():
+class Scaled(nn.Module):
+    def __init__(self, is_trainable):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()), is_trainable)
+
+    def forward(self, o, y):
+        return ignoring(self.scale * o, y)
+
+
+@pytest.mark.parametrize("is_a_module", [False, True])
+@pytest.mark.parametrize("frozen_updates", [0, 5])
+def test_a_parameter_that_the_script_steps_gets_its_true_gradient(is_a_module, frozen_updates):
     def trained(batch_size):
-        model, scale = Net(), nn.Parameter(torch.ones(()))
-        trainer = create_supervised_trainer(
-            model, sgd(model), lambda o, y: ignoring(scale * o, y), global_batch_size=12
-        )
-        trainer.run(loader_of(X, ZEROS, batch_size))
-        return scale.grad
+        model, loss = Net(), Scaled(is_trainable=not frozen_updates)
+        loss_fn = loss if is_a_module else lambda o, y: loss(o, y)
+        trainer = create_supervised_trainer(model, sgd(model, 0.01), loss_fn, global_batch_size=12)
+        gradients = []
+
+        @trainer.on(Events.ITERATION_COMPLETED(after=max(frozen_updates - 1, 0)))
+        def take_the_gradient():
+            gradients.append(loss.scale.grad)
+            loss.scale.requires_grad_().grad = None
+
+        trainer.run(loader_of(X, ZEROS, batch_size), max_iters=24)
+        return gradients
 
     torch.testing.assert_close(trained(3), trained(12))
 

@@ -126,11 +126,11 @@ def test_the_step_goes_through_accelerate(ranks):
     trainer = create_supervised_trainer(
         model, sgd(model), nn.CrossEntropyLoss(), global_batch_size=8, max_grad_norm=1.0
     )
-    for name in ("accumulate", "backward", "clip_grad_norm_"):
+    for name in ("accumulate", "clip_grad_norm_"):
         real = getattr(trainer.accelerator, name)
         setattr(trainer.accelerator, name, lambda *args, name=name, real=real: calls.update([name]) or real(*args))
     trainer.run(loader_of(*ragged_data(8)))
-    assert calls == {"accumulate": 4 // ranks.size, "backward": 4 // ranks.size, "clip_grad_norm_": 1}
+    assert calls == {"accumulate": 4 // ranks.size, "clip_grad_norm_": 1}
 
 
 def test_copies_to_a_device_do_not_block_and_the_window_stays_on_the_host():

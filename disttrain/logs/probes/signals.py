@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from disttrain.engine import Collective
-from disttrain.events import Events, EventSpec, Priority
+from disttrain.events import Events, EventSpec, InnerEvents, Priority
 from disttrain.guards import guard_of
 from disttrain.logs import tags
 from disttrain.logs.probes.speed import SpeedMonitor
@@ -46,7 +46,7 @@ class TrainingSignals:
         self._applied = self._clipped = 0
         handlers: list[tuple[EventSpec, Callable[[], None]]] = [
             (Events.STARTED, self._speed.start_run),
-            (Events.ITERATION_STARTED(priority=Priority.FIRST), self._begin_update),
+            (InnerEvents.WINDOW_READ(priority=Priority.LAST), self._begin_update),
             (Events.STEP_COMPLETED | Events.STEP_SKIPPED, self._end_update),
             (Events.ITERATION_COMPLETED, Collective("TensorboardLogger.watch", self._log)),
         ]

@@ -49,6 +49,7 @@ class DiskEvents:
         self._folder.mkdir(parents=True, exist_ok=True)
         self._path = self._folder / next_name(path.name for path in self._folder.glob(f"{PREFIX}*"))
         self._file, self._size = self._path.open("xb"), 0
+        self._inode = os.fstat(self._file.fileno()).st_ino
         try:
             self._write(first_record())
         except OSError:  # On a full disk, each further attempt would leave an empty file.
@@ -68,7 +69,7 @@ class DiskEvents:
     def _was_deleted(self, file: BinaryIO) -> bool:
         # NFS keeps an open file under another name, so the count of its links would not tell.
         try:
-            return os.stat(self._path).st_ino != os.fstat(file.fileno()).st_ino
+            return os.stat(file.name).st_ino != self._inode
         except FileNotFoundError:
             return True
 
