@@ -181,7 +181,7 @@ class Router(Choices):
         """The window's first batch, and the first of another shape if there is one."""
         own = [(m.position, comm.world.rank, _shapes_in(m), m.samples) for m in window.local_batches if not m.is_filler]
         first, *others = sorted(found for of_rank in comm.gather_objects("choose batches", own) for found in of_rank)
-        others.sort(key=lambda found: found[2] == first[2])
+        others.sort(key=lambda found: (found[2] == first[2], found[3] < 2))
         chosen = [found[:2] for found in [first, *others][: max(count, 1 + (first[3] < 2))]]
         return shared(window.local_batches, lambda micro: (micro.position, comm.world.rank) in chosen)
 
@@ -198,7 +198,7 @@ class Router(Choices):
         stages = [
             stage for stage in (*list(Stage)[self._stage :], *list(Stage)[: self._stage]) if stage not in self._failed
         ]
-        if (is_routine or not is_news) and (plan := self._plan_from_one(batches[0], window, stages, is_routine)):
+        if (is_routine or not is_news) and (plan := self._plan_from_one(batches, window, stages, is_routine)):
             self._adopt(plan)
             return
         plan, planner = self._examiner.plan(self._examples, window.global_batches, stages, trusts_zeros=is_news)
@@ -210,17 +210,22 @@ class Router(Choices):
             self._checks.stop("loss", reason if reason and not stages else planner.problem(reason))
             self.plan, self._is_unchecked = None, True
 
-    def _plan_from_one(self, batch: MicroBatch, window: Window, stages: list[Stage], is_routine: bool) -> Plan | None:
-        """One batch is enough to confirm a formula, or to find a single mean. In the model, each trial is a pass."""
+    def _plan_from_one(
+        self, batches: Sequence[MicroBatch], window: Window, stages: list[Stage], is_routine: bool
+    ) -> Plan | None:
+        """One batch that can be cut is enough to confirm a formula, or to find a single mean.
+
+        The latter is tried only for a model's own loss, where each trial costs a forward pass.
+        """
         known = self.plan.formula if is_routine and self.plan is not None else None
-        if batch.samples < 2 or not (known or self._examiner.is_own):
+        chosen = [micro for micro in batches if micro.samples > 1][:1]
+        if not chosen or not (known or self._examiner.is_own):
             return None
-        plan = self._examiner.plan([batch], window.global_batches, stages[:1] if known else stages, False, is_routine)[
-            0
-        ]
+        plan, _ = self._examiner.plan(chosen, window.global_batches, stages[:1] if known else stages, False, is_routine)
         if plan is None or plan.formula is None:
             return None
-        return plan if (plan.formula.signature == known.signature if known else plan.formula.is_one_mean) else None
+        is_enough = plan.formula.signature == known.signature if known else plan.formula.is_one_mean
+        return plan if is_enough else None
 
     def _adopt(self, plan: Plan) -> None:
         if plan.formula is not None and self.plan is not None and self.plan.formula is not None:
