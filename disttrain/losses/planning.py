@@ -113,9 +113,9 @@ class Planner:
     def _by_sums(self) -> Plan | None:
         outputs = self.evidence.outputs
         plan = None if outputs is None or self.evidence.state else self._find(Stage.SUMS, outputs)
-        traces = traces_in(self.trials) if plan and self.trials else []
-        # A loss that has been zero so far has shown nothing, and what Python or NumPy does with an array is hidden.
-        is_hidden = any(trace.reads_items for trace in traces) or not any(terms_of(trace)[TOTAL] for trace in traces)
+        traces = self.trials.traces() if plan and self.trials else []
+        # A loss that has been zero so far has shown nothing.
+        is_hidden = self.saw_items_read or not any(terms_of(trace)[TOTAL] for trace in traces)
         return None if is_hidden and self.evidence.elements <= _CHEAPLY_JOINED else plan
 
     def _by_joining(self) -> Plan | None:
@@ -164,6 +164,11 @@ class Planner:
     @property
     def met_nan(self) -> bool:
         return any(trials.met_nan for trials in self.evidence.tried())
+
+    @property
+    def saw_items_read(self) -> bool:
+        """Whether Python or NumPy has read an array. What it does with that is hidden."""
+        return self.trials is not None and any(trace.reads_items for trace in self.trials.traces())
 
     @property
     def is_conclusive(self) -> bool:
@@ -232,7 +237,7 @@ def weighs_right(formula: Formula, traces: Sequence[Trace], count: Counter | Non
 def as_one_mean(plan: Plan, trials: Trials, untraced: Trace) -> Plan | None:
     """For a compiled model, whose loss a trace would slow: the same plan by a count of the targets, if one fits."""
     assert plan.formula is not None
-    formula, traces = plan.formula, traces_in(trials)
+    formula, traces = plan.formula, trials.traces()
     counters: list[Counter] = [
         rule
         for rule in rules_for([trace.y for trace in traces])
@@ -244,8 +249,3 @@ def as_one_mean(plan: Plan, trials: Trials, untraced: Trace) -> Plan | None:
     mean = Formula(entries, {TOTAL: len(inputs)}, {}, is_partial=True, paths={untraced.path()})
     mean.finds_counts = True
     return dataclasses.replace(plan, formula=mean, traces_model=False)
-
-
-def traces_in(trials: Trials) -> list[Trace]:
-    reals = [example.real for example in trials.examples if example.real]
-    return list(dict.fromkeys([*reals, *(trace for split in trials.judged for trace in split[:3])]))

@@ -5,6 +5,7 @@ The user's operations run unchanged, so a trace alters no result and works insid
 
 import copy
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -115,6 +116,8 @@ class Trace(TorchFunctionMode):
         # Python may also branch on a size or a number. These are the reads, counted in order, that gave a zero.
         self.reads, self.zero_reads = 0, set[int]()
         self.reads_a_statistic = self.reads_items = False
+        # The single numbers among those statistics.
+        self._statistics: list[float] = []
         self.is_on = False
         # By the id of their value: the nodes that follow from a reduction, and other single numbers.
         self._reduced: dict[int, tuple[Any, Node]] = {}
@@ -190,6 +193,12 @@ class Trace(TorchFunctionMode):
         if has_loop:
             return names, tuple(sorted(set(self.answers))), bool(self.zero_reads)
         return names, tuple(self.answers), tuple(sorted(self.zero_reads))
+
+    def ratios(self) -> set[tuple[int, int, str]]:
+        """Each statistic that Python has read: as it is, per sample, and per element of the target."""
+        sizes = (1, self.samples, nested.elements(self.y)) if self._statistics else ()
+        pairs = itertools.product(enumerate(self._statistics), enumerate(sizes))
+        return {(read, kind, f"{value / size:.6g}") for (read, value), (kind, size) in pairs if size}
 
     def node_of(self, value: Any) -> Node:
         if found := self._reduced.get(id(value)) or self._numbers.get(id(value)):
@@ -280,6 +289,7 @@ class Trace(TorchFunctionMode):
             return result
         if function in _READS:
             self.reads_a_statistic = True
+            self._statistics += [result] * isinstance(result, (int, float))
             self._note_read(result)
         # A float keeps its identity on its way through Python. Small integers are shared, and do not.
         value = args[0] if is_written else result

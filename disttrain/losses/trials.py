@@ -240,8 +240,16 @@ class Trials:
                 continue
             self.is_conclusive, self.judged = True, chosen
             if formula is not None and self._confirm(formula, chosen, adding_nothing):
+                # One further examination settles these, so that no random statistic calls for one after another.
+                if not options.trusts_zeros:
+                    formula.steady_ratios = set.intersection(*(trace.ratios() for trace in self.traces()))
                 return formula
         return None
+
+    def traces(self) -> list[Trace]:
+        """Those of the real batches, and those behind the latest verdict."""
+        reals = [example.real for example in self.examples if example.real]
+        return list(dict.fromkeys([*reals, *(trace for split in self.judged for trace in split[:3])]))
 
     def _confirm(self, formula: Formula, splits: list[Split], empty: list[Trace]) -> bool:
         """Whether the formula gives the loss of each trace, so that no part of it was out of sight."""
@@ -325,20 +333,24 @@ class Trials:
 
 
 class CollatedTrials(Trials):
-    """On a batch and its parts as the loader's own collate function makes them, which no layout need explain."""
+    """On batches and their parts as the loader's own collate function makes them, which no layout need explain."""
 
     cuts = False
 
-    def __init__(self, examples: Sequence[Example], batches: Sequence[Example], call: Call, tolerance: float) -> None:
+    def __init__(
+        self, examples: Sequence[Example], batches: Sequence[Sequence[Example]], call: Call, tolerance: float
+    ) -> None:
         super().__init__(examples, call, tolerance, are_inputs=True)
         self._batches = batches
 
     def all_splits(self, redraws: bool) -> Iterator[list[Split]]:
-        traces = [self.trace(batch.pair, batch.samples) for batch in self._batches]
-        whole = self._batches[0]
-        traces.append(self.trace(whole.pair, whole.samples, 1) if redraws else traces[0])
-        if found := [trace for trace in traces if trace is not None]:
-            yield [Split(*found)] if len(found) == len(traces) else []  # type: ignore[arg-type]
+        splits = []
+        for whole, *parts in self._batches:
+            traces = [self.trace(batch.pair, batch.samples) for batch in (whole, *parts)]
+            traces.append(self.trace(whole.pair, whole.samples, 1) if redraws else traces[0])
+            if None not in traces:
+                splits.append(Split(*traces))  # type: ignore[arg-type]
+        yield splits
 
 
 def numbers_of(formula: Formula, values: Sequence[Any]) -> np.ndarray:

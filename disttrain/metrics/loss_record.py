@@ -110,7 +110,7 @@ class LossRecord:
             return True
         if formula.is_empty(trace):
             return False
-        if (row := formula.row_of(trace)) is None:
+        if (row := formula.row_of(trace)) is None or formula.is_news(trace):
             return True
         if formula.unproven.any() and numbers_of(formula, row.values)[formula.unproven].any():
             return True
@@ -189,7 +189,7 @@ class LossRecord:
         if trace is None or (formula := self.formula) is None:
             self._has_gaps = True
             return
-        trace.release(keeps_target=formula.finds_counts)
+        trace.release(keeps_target=formula.finds_counts or bool(formula.steady_ratios))
         self._traces.append(trace)
         if len(self._traces) == _MAX_TRACES:
             tally = self._tallied()

@@ -265,15 +265,21 @@ class ModelEvidence(Evidence):
         return [*super().tried(), *filter(None, self._made.values())]
 
     @functools.cached_property
-    def _from_samples(self) -> list[Example]:
-        """A batch and two parts of it, as the loader would make them. Empty where that cannot be repeated."""
+    def _from_samples(self) -> list[list[Example]]:
+        """Each batch and two parts of it, as the loader would make them. Empty where that cannot be repeated.
+
+        With only some of the batches, this could confirm a formula that the cuts of another have refuted.
+        """
         iterator, found = self._examiner.iterator, []
         if iterator is not None and iterator.source.shared and comm.world.rank == 0:
-            indices = [index for micro in self._batches if isinstance(micro.indices, list) for index in micro.indices]
-            found = self._collate(
-                iterator, indices[: max(2, self._batches[0].origin.samples if self._batches[0].origin else 0)]
-            )
-        return comm.broadcast_object("share the parts of a batch", found)
+            of_each = [micro.indices for micro in self._batches if isinstance(micro.indices, list)]
+            singles = [own[0] for own in of_each if len(own) == 1]
+            # Single samples are collated together, with one of another batch if they are too few.
+            groups = [own for own in of_each if len(own) > 1]
+            if singles:
+                groups.insert(0, singles if len(singles) > 1 else singles + [own[0] for own in groups[:1]])
+            found = [self._collate(iterator, group) for group in groups]
+        return comm.broadcast_object("share the parts of a batch", found if all(found) else [])
 
     def _collate(self, iterator: BatchIterator, indices: list[Any]) -> list[Example]:
         fetcher, adapter = getattr(iterator.source, "fetcher", None), self._examiner.adapter
@@ -295,7 +301,7 @@ class ModelEvidence(Evidence):
     def collates_by_sample(self) -> bool | None:
         if self.is_stacked or not self._from_samples:
             return self.is_stacked or None
-        whole, first, second = (list(nested.leaves(found.pair[1], in_objects=True)) for found in self._from_samples)
+        whole, first, second = (list(nested.leaves(found.pair[1], in_objects=True)) for found in self._from_samples[0])
         origin = self._batches[0].origin
         if not len(whole) == len(first) == len(second) or origin is None or origin.samples != self._batches[0].samples:
             return None

@@ -199,11 +199,11 @@ class Router(Choices):
             stage for stage in (*list(Stage)[self._stage :], *list(Stage)[: self._stage]) if stage not in self._failed
         ]
         if (is_routine or not is_news) and (plan := self._plan_from_one(batches, window, stages, is_routine)):
-            self._adopt(plan)
+            self._adopt(plan, is_routine)
             return
         plan, planner = self._examiner.plan(self._examples, window.global_batches, stages, trusts_zeros=is_news)
         if plan is not None:
-            self._adopt(plan)
+            self._adopt(plan, is_routine)
         elif planner.met_nan and not planner.is_conclusive:
             self._met_nan = not is_routine
         elif not is_routine or planner.is_conclusive:
@@ -221,14 +221,17 @@ class Router(Choices):
         chosen = [micro for micro in batches if micro.samples > 1][:1]
         if not chosen or not (known or self._examiner.is_own):
             return None
-        plan, _ = self._examiner.plan(chosen, window.global_batches, stages[:1] if known else stages, False, is_routine)
+        stages = stages[:1] if known else stages
+        plan, planner = self._examiner.plan(chosen, window.global_batches, stages, is_routine=is_routine)
         if plan is None or plan.formula is None:
             return None
         is_enough = plan.formula.signature == known.signature if known else plan.formula.is_one_mean
-        return plan if is_enough else None
+        return plan if is_enough and not planner.saw_items_read else None
 
-    def _adopt(self, plan: Plan) -> None:
+    def _adopt(self, plan: Plan, is_routine: bool) -> None:
         if plan.formula is not None and self.plan is not None and self.plan.formula is not None:
+            if is_routine and self.plan.formula.finds_counts and not plan.formula.finds_counts:
+                return  # Batches without padding fit a plain mean too, which earlier ones have refuted.
             plan.formula = plan.formula.with_what_is_known(self.plan.formula)
         self.plan, self._stage = plan, plan.stage
         if plan.traces_model and self._examiner.modules.is_compiled:

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -107,22 +107,17 @@ class SideEffects:
         for statistics in self._statistics:
             statistics.begin_window()
 
-    def around(self, micro: MicroBatch) -> Self:
+    @contextmanager
+    def around(self, micro: MicroBatch) -> Iterator[None]:
         """Around the passes over one batch. Buffers such as BatchNorm's must never learn of a filler."""
-        self.current = micro
-        return self
-
-    def __enter__(self) -> None:
         progress.enter(progress.FORWARD)
-        is_filler = self.norms.is_filler = self.current is not None and self.current.is_filler
-        self._before_the_filler = [(table, table.copy()) for table in self._changed_by_a_filler()] if is_filler else []
-        self.norms.in_pass = True
-
-    def __exit__(self, error: object, *_: object) -> None:
-        micro, norms, copies, self._before_the_filler = self.current, self.norms, self._before_the_filler, []
-        norms.in_pass = False
-        if error is not None or micro is None:
-            return
+        self.current, norms = micro, self.norms
+        copies = [(table, table.copy()) for table in self._changed_by_a_filler()] if micro.is_filler else ()
+        norms.in_pass, norms.is_filler = True, micro.is_filler
+        try:
+            yield
+        finally:
+            norms.in_pass = False
         if self._power_iteration.slots:
             self._power_iteration.after_batch()
         for table, copy in copies:

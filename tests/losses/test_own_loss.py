@@ -125,6 +125,58 @@ def test_padding_that_one_rank_first_sees_late(ranks):
     assert model.passes == [True] * (24 // ranks.size)
 
 
+def padded_only_at(indices, count):
+    data = samples(count)
+    for index, sample in enumerate(data):
+        sample["labels"] = sample["labels"].clamp(min=1)
+        if index in indices:
+            sample["labels"][1:] = -100
+    return data
+
+
+def scaled_in_python(scores, labels):
+    return (per_token(scores, labels) * (labels.numel() / int((labels >= 0).sum()))).mean()
+
+
+def scaled_in_numpy(scores, labels):
+    return (per_token(scores, labels) * float(1 / (labels >= 0).cpu().numpy().mean())).mean()
+
+
+@on_ranks([CPU, DDP], padded=[(4,), (7,), (7, 40), (40, 61)])
+def test_a_count_in_python_that_the_examined_batches_do_not_show(ranks, padded):
+    data = padded_only_at(padded, 6 * WINDOW)
+    own = check_exact(Scoring(scaled_in_python), data, default_collate)
+    pairs = DataLoader([(sample["x"], sample["labels"]) for sample in data], 3)
+    model = Net()
+    trainer = create_supervised_trainer(model, sgd(model, RATE), scaled_in_python, global_batch_size=WINDOW)
+    trainer.run(pairs)
+    assert distance(weights_of(trainer), weights_of(own)) < 1e-6
+    evaluator = create_supervised_evaluator(
+        model, {"any": Loss(scaled_in_python), "torch": Loss(nn.CrossEntropyLoss())}
+    )
+    found = evaluator.run(pairs).metrics
+    assert found["any"] == pytest.approx(found["torch"], rel=1e-6)
+
+
+@pytest.mark.parametrize("padded", [(4,), (1, 40)])
+def test_a_count_in_numpy_is_kept_once_an_examined_batch_has_shown_it(padded):
+    data = padded_only_at(padded, 4 * WINDOW)
+    found, expected = (weights_of(train(Scoring(loss), data)) for loss in (scaled_in_numpy, over_tokens))
+    assert distance(found, expected) < 1e-6
+
+
+def test_one_mean_is_examined_in_few_passes():
+    model, calls, passes = Scoring(over_tokens), [], []
+    model.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
+    trainer = create_supervised_trainer(model, sgd(model, 0.05), global_batch_size=WINDOW)
+    trainer.add_event_handler(Events.ITERATION_COMPLETED, lambda: passes.append(calls.count(False)))
+    trainer.run(DataLoader(samples(3 * WINDOW), 3))
+    assert passes == [5, 9, 9]
+    calls.clear()
+    create_supervised_evaluator(model, {"loss": Loss()}).run(DataLoader(samples(30), 3))
+    assert len(calls) == 10 + 5
+
+
 def test_a_rare_class_has_its_weight():
     data = samples(20 * WINDOW)
     for index, sample in enumerate(data):
