@@ -88,8 +88,6 @@ class Formula:
     empty_paths: dict[Any, set[Any]] = field(default_factory=dict)
     # Whether it was seen on one sample only.
     is_provisional: bool = False
-    # Those of `Trace.ratios` that were the same in all trials, which so show nothing of what Python does with them.
-    steady_ratios: set[Any] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         # The term that is differentiated.
@@ -157,10 +155,6 @@ class Formula:
     def is_empty(self, trace: Trace) -> bool:
         blanks = self.empty_paths.get(trace.path(self.has_loop)) if self.empty_paths else None
         return blanks is not None and trace.blanks in blanks
-
-    def is_news(self, trace: Trace) -> bool:
-        """Whether a statistic that Python reads is no longer steady, as a count of targets at the first padding."""
-        return bool(self.steady_ratios) and not self.steady_ratios <= trace.ratios()
 
     def row_of(self, trace: Trace) -> Row | None:
         """None if this call of the loss did not compute the formula, or took a way that was never examined."""

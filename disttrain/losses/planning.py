@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from disttrain.losses import python_numbers
 from disttrain.losses.deriving import Counter, mean_by
 from disttrain.losses.formula import Formula, Input, Operation, divided, is_close
 from disttrain.losses.joining import Joining
@@ -30,6 +31,10 @@ _FIXES_IN_THE_MODEL = (
     "If it compares samples, as a variance does, or has a term in some batches only, return the model's outputs and "
     "compute it in a loss_fn, which may be a disttrain.global_loss. If it is a mean, pass count_fn, which returns its "
     "denominator from y."
+)
+_KEEP_TENSORS = (
+    "It reads a number with .item(), int or float: if that goes into the loss, keep it a tensor, as in "
+    "count.clamp(min=2)."
 )
 COMMUNICATES = (
     "{} uses a collective of its own within the loss, so its result depends on the number of ranks. Remove the "
@@ -149,6 +154,8 @@ class Planner:
         is_doubtful = trials is evidence.outputs and any(found.is_foreign for found in formula.inputs)
         if is_doubtful and (inputs := evidence.inputs()) is not None and (deeper := inputs.formula(**options)):
             trials, formula = inputs, deeper
+        if "only" not in options and python_numbers.escape(formula, trials):
+            return None
         divides_by_its_own = any(formula.inputs[n].is_given or formula.inputs[n].may_vary for n in formula.divisors)
         if trials.cuts and not evidence.is_stacked and (divides_by_its_own or _is_a_sum(formula, trials)):
             # The collate function may have counted the batch's items, or normalised their weights.
@@ -200,6 +207,8 @@ class Planner:
             joining = "the batches' outputs cannot be joined"
         error = f" ({found})" if (found := reason or self.last_error()) else ""
         fixes = _FIXES_IN_THE_MODEL if evidence.outputs is None else _FIXES
+        if any(trace.reads_a_statistic for trials in evidence.tried() for trace in trials.traces()):
+            fixes = f"{_KEEP_TENSORS} {fixes}"
         return f"{cause}, and {joining}{error}, so several batches would not give the loss of one. {fixes}"
 
 

@@ -5,7 +5,6 @@ The user's operations run unchanged, so a trace alters no result and works insid
 
 import copy
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -106,7 +105,7 @@ def writes(function: Any) -> bool:
 class Trace(TorchFunctionMode):
     """One batch's loss. `y` is its target, as it was counted."""
 
-    def __init__(self, y: Any, samples: int) -> None:
+    def __init__(self, y: Any, samples: int, stand_in: int | None = None) -> None:
         super().__init__()
         self.y, self.samples = y, samples
         self.terms: dict[str, Node] = {}
@@ -116,8 +115,8 @@ class Trace(TorchFunctionMode):
         # Python may also branch on a size or a number. These are the reads, counted in order, that gave a zero.
         self.reads, self.zero_reads = 0, set[int]()
         self.reads_a_statistic = self.reads_items = False
-        # The single numbers among those statistics.
-        self._statistics: list[float] = []
+        # What Python is given in place of each statistic, to find what it does with them, and the sizes of all results.
+        self._stand_in, self.sizes = stand_in, list[int]()
         self.is_on = False
         # By the id of their value: the nodes that follow from a reduction, and other single numbers.
         self._reduced: dict[int, tuple[Any, Node]] = {}
@@ -194,12 +193,6 @@ class Trace(TorchFunctionMode):
             return names, tuple(sorted(set(self.answers))), bool(self.zero_reads)
         return names, tuple(self.answers), tuple(sorted(self.zero_reads))
 
-    def ratios(self) -> set[tuple[int, int, str]]:
-        """Each statistic that Python has read: as it is, per sample, and per element of the target."""
-        sizes = (1, self.samples, nested.elements(self.y)) if self._statistics else ()
-        pairs = itertools.product(enumerate(self._statistics), enumerate(sizes))
-        return {(read, kind, f"{value / size:.6g}") for (read, value), (kind, size) in pairs if size}
-
     def node_of(self, value: Any) -> Node:
         if found := self._reduced.get(id(value)) or self._numbers.get(id(value)):
             return found[1]
@@ -215,9 +208,14 @@ class Trace(TorchFunctionMode):
                 table[id(later)] = later, table[id(earlier)][1]
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if not self.is_on or function is torch.autograd.grad:
-            return function(*args, **kwargs)
+            return function(*args, **kwargs or {})
+        result = self._follow(function, args, kwargs or {})
+        if self._stand_in is not None and isinstance(result, Tensor):
+            self.sizes.append(result.numel())
+        return result
+
+    def _follow(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if function in _ARRAY_READS and args[0].ndim and id(args[0]) not in self._ranges:
             self.reads_items = True
         if function in _NAN_MEANS and args:
@@ -289,7 +287,8 @@ class Trace(TorchFunctionMode):
             return result
         if function in _READS:
             self.reads_a_statistic = True
-            self._statistics += [result] * isinstance(result, (int, float))
+            if self._stand_in is not None and type(result) in (int, float):
+                result = type(result)(self._stand_in)
             self._note_read(result)
         # A float keeps its identity on its way through Python. Small integers are shared, and do not.
         value = args[0] if is_written else result

@@ -41,8 +41,8 @@ from disttrain.losses.tracing import Trace
 from disttrain.models.snapshot import Holder, Snapshot
 
 _MOST_FILLS = 48
-# (pair, rows, seed) -> the trace of the user's code on a copy of the pair.
-Call = Callable[[Any, int, int], Trace]
+# (pair, rows, seed, the trace's stand_in) -> the trace of the user's code on a copy of the pair.
+Call = Callable[[Any, int, int, int | None], Trace]
 
 
 @dataclass
@@ -119,10 +119,10 @@ class Trials:
         self.judged: list[Split] = []
         self._splits: dict[tuple[Layout, bool], list[Split]] = {}
 
-    def trace(self, pair: Any, rows: int, seed: int = 0) -> Trace | None:
+    def trace(self, pair: Any, rows: int, seed: int = 0, stand_in: int | None = None) -> Trace | None:
         try:
             with warnings.catch_warnings(action="ignore"):  # They would be about batches that the user never had.
-                return self._call(pair, rows, seed)
+                return self._call(pair, rows, seed, stand_in)
         except Exception as error:  # The user's code need not work on these batches. `error` tells why it did not.
             self.error = error.with_traceback(None)
             return None
@@ -240,9 +240,6 @@ class Trials:
                 continue
             self.is_conclusive, self.judged = True, chosen
             if formula is not None and self._confirm(formula, chosen, adding_nothing):
-                # One further examination settles these, so that no random statistic calls for one after another.
-                if not options.trusts_zeros:
-                    formula.steady_ratios = set.intersection(*(trace.ratios() for trace in self.traces()))
                 return formula
         return None
 

@@ -110,7 +110,7 @@ class LossRecord:
             return True
         if formula.is_empty(trace):
             return False
-        if (row := formula.row_of(trace)) is None or formula.is_news(trace):
+        if (row := formula.row_of(trace)) is None:
             return True
         if formula.unproven.any() and numbers_of(formula, row.values)[formula.unproven].any():
             return True
@@ -139,16 +139,16 @@ class LossRecord:
         holders = holders_in_loss(self._loss_fn, self.model)
         snapshot, device = Snapshot(holders), _device_of(examples[0].pair)
 
-        def trace_of(pair: Any, samples: int, seed: int) -> Trace:
+        def trace_of(pair: Any, samples: int, seed: int, stand_in: int | None = None) -> Trace:
             rng.seed_all(seed, device)
-            trace = Trace(pair[1], samples)
+            trace = Trace(pair[1], samples, stand_in)
             with MovingOperands():
                 trace.of(self._call, *nested.map_all_tensors(Tensor.clone, pair))
             return trace
 
-        def call(pair: Any, samples: int, seed: int) -> Trace:
+        def call(pair: Any, samples: int, seed: int, stand_in: int | None) -> Trace:
             snapshot.restore()
-            return trace_of(pair, samples, seed)
+            return trace_of(pair, samples, seed, stand_in)
 
         evidence = Evidence()
         evidence.elements, evidence.is_stacked = elements, self._is_stacked
@@ -189,7 +189,7 @@ class LossRecord:
         if trace is None or (formula := self.formula) is None:
             self._has_gaps = True
             return
-        trace.release(keeps_target=formula.finds_counts or bool(formula.steady_ratios))
+        trace.release(keeps_target=formula.finds_counts or trace.reads_a_statistic)
         self._traces.append(trace)
         if len(self._traces) == _MAX_TRACES:
             tally = self._tallied()

@@ -214,29 +214,29 @@ class ModelEvidence(Evidence):
         with noting_collectives(note) if comm.world.size > 1 else ExitStack():
             yield
 
-    def _on_outputs(self, pair: Any, samples: int, seed: int) -> Trace:
+    def _on_outputs(self, pair: Any, samples: int, seed: int, stand_in: int | None) -> Trace:
         self._after_the_model.restore()
-        return self._loss_of(pair, samples, seed)
+        return self._loss_of(pair, samples, seed, stand_in)
 
-    def _loss_of(self, pair: Any, samples: int, seed: int) -> Trace:
+    def _loss_of(self, pair: Any, samples: int, seed: int, stand_in: int | None = None) -> Trace:
         rng.seed_all(seed, self._backend.device)
         y_pred, y = nested.map_all_tensors(Tensor.clone, pair)
-        trace = Trace(nested.to_device(pair[1], _HOST), samples)
+        trace = Trace(nested.to_device(pair[1], _HOST), samples, stand_in)
         with MovingOperands() if self._backend.device.type != "cpu" else ExitStack():
             self._examiner.compute(dataclasses.replace(self._batches[0], y_pred=y_pred, y=y, samples=samples), trace)
         return trace
 
-    def _on_inputs(self, pair: Any, samples: int, seed: int) -> Trace:
+    def _on_inputs(self, pair: Any, samples: int, seed: int, stand_in: int | None) -> Trace:
         with in_eval_mode(self._backend.model, but=set(self._examiner.modules.computing)) as switched:
-            for example in () if seed or switched else self._with_inputs:
+            for example in () if seed or switched or stand_in is not None else self._with_inputs:
                 if example.real and example.samples == samples and _hold_the_same(example.pair, pair):
                     return example.real
-            return self._through_the_model(pair, samples, seed)
+            return self._through_the_model(pair, samples, seed, stand_in)
 
-    def _through_the_model(self, pair: Any, samples: int, seed: int) -> Trace:
+    def _through_the_model(self, pair: Any, samples: int, seed: int, stand_in: int | None = None) -> Trace:
         self._snapshot.restore()
         rng.seed_all(seed, self._backend.device)
-        examiner, trace = self._examiner, Trace(pair[1], samples)
+        examiner, trace = self._examiner, Trace(pair[1], samples, stand_in)
         micro = dataclasses.replace(self._batches[0], x=pair[0], y=pair[1], samples=samples)
         with self._watching(trace):
             examiner.compute(examiner.predict(with_copies(micro, self._backend.device), trace), trace)

@@ -97,7 +97,7 @@ class SummedLoss(MeanLoss):
     def _note(self, micro: MicroBatch, trace: Trace) -> _Entry | None:
         if micro.is_filler or self._formula.is_empty(trace):
             return None
-        if (row := self._formula.row_of(trace)) is None or self._formula.is_news(trace):
+        if (row := self._formula.row_of(trace)) is None:
             self._unmatched.append(micro.position)
             self._unmatched_losses.append(torch.as_tensor(trace.terms[TOTAL].value).detach())
             return None

@@ -134,28 +134,8 @@ def padded_only_at(indices, count):
     return data
 
 
-def scaled_in_python(scores, labels):
-    return (per_token(scores, labels) * (labels.numel() / int((labels >= 0).sum()))).mean()
-
-
 def scaled_in_numpy(scores, labels):
     return (per_token(scores, labels) * float(1 / (labels >= 0).cpu().numpy().mean())).mean()
-
-
-@on_ranks([CPU, DDP], padded=[(4,), (7,), (7, 40), (40, 61)])
-def test_a_count_in_python_that_the_examined_batches_do_not_show(ranks, padded):
-    data = padded_only_at(padded, 6 * WINDOW)
-    own = check_exact(Scoring(scaled_in_python), data, default_collate)
-    pairs = DataLoader([(sample["x"], sample["labels"]) for sample in data], 3)
-    model = Net()
-    trainer = create_supervised_trainer(model, sgd(model, RATE), scaled_in_python, global_batch_size=WINDOW)
-    trainer.run(pairs)
-    assert distance(weights_of(trainer), weights_of(own)) < 1e-6
-    evaluator = create_supervised_evaluator(
-        model, {"any": Loss(scaled_in_python), "torch": Loss(nn.CrossEntropyLoss())}
-    )
-    found = evaluator.run(pairs).metrics
-    assert found["any"] == pytest.approx(found["torch"], rel=1e-6)
 
 
 @pytest.mark.parametrize("padded", [(4,), (1, 40)])
