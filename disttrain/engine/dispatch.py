@@ -227,14 +227,14 @@ class Dispatcher:
                 return
 
     def _call(self, attached: tuple[_Attachment, ...], event_name: EventEnum) -> None:
-        state, now = self.state, progress.now
-        count, phase = state.epoch if event_name in COUNTED_IN_EPOCHS else state.iteration, now.phase
+        count = self.state.epoch if event_name in COUNTED_IN_EPOCHS else self.state.iteration
+        phase = progress.now.phase
         for found in attached:
             if found.is_unfiltered or found.is_due(self, count):
                 self.last_event_name = event_name
-                now.phase, now.beats = found, now.beats + 1
+                progress.enter(found)
                 found.handler(*found.args, **found.kwargs)
-        now.phase = phase
+        progress.now.phase = phase
 
     def _require_same_handlers(self, also: list[str], fires_micro_batch_events: bool) -> None:
         """Raise if a handler would wait for ranks on which it never runs, and note those that only some ranks have."""

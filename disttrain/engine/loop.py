@@ -218,7 +218,7 @@ class Engine(Controls):
             if state.epoch_length != position.expected_length:
                 raise ConfigurationError("state.epoch_length cannot be assigned. Pass epoch_length to run().")
             # Data that is set after an epoch's last update is opened by the next epoch, whose handlers may change it.
-            if iterator is not self.reading.iterator and not (position.kept_length and self._epoch_is_over()):
+            if iterator is not self.iterator and not (position.kept_length and self._epoch_is_over()):
                 iterator = self.iterator
                 iterator.open_pass()
                 position.expect(position.length or iterator.windows_per_pass())
@@ -292,7 +292,7 @@ class Engine(Controls):
         if position.cut:
             return True
         length = position.length
-        return self.reading.current.pass_is_over() if length is None else (position.in_epoch or 0) >= length
+        return self.iterator.pass_is_over() if length is None else (position.in_epoch or 0) >= length
 
     def _fire_seeded(self, event: Events) -> None:
         progress.enter(f"the event {event.name}")

@@ -240,7 +240,7 @@ class Formula:
     def slopes(self, numbers: np.ndarray, flow: Sequence[bool] | None) -> np.ndarray:
         """The derivative of the total by each number that has a gradient. Without a `flow`, by each numerator."""
         if self.is_one_mean and flow == (True, False, True) and numbers[1] > 0:
-            return np.array([1 / numbers[1], 0.0])  # The usual case, at a fiftieth of autograd's time.
+            return np.array([1 / numbers[1], 0.0])  # The usual case, for which autograd is slow.
         return self._slopes_by_autograd(numbers, flow)
 
     @torch.enable_grad()

@@ -24,9 +24,9 @@ def escape(formula: Formula, trials: Trials) -> bool:
     if not any(trace.reads_a_statistic for trace in trials.traces()):
         return False
     calls = (functools.partial(trials.trace, example.pair, example.samples, 0) for example in trials.examples)
-    # An error that a stand-in causes says nothing of the loss.
-    error, escapes = trials.error, any(_escape_in(call, formula, trials.tolerance) for call in calls)
-    trials.error = error
+    error = trials.error
+    escapes = any(_escape_in(call, formula, trials.tolerance) for call in calls)
+    trials.error = error  # One that a stand-in has caused says nothing of the loss.
     return escapes
 
 

@@ -107,8 +107,7 @@ class MergingMetric(Metric):
         if comm.world.size > 1 and self._merges is None:
             self._decide(engine, micro, output)
         if not self._merges:
-            if comm.world.size > 1:
-                self._merge()  # Another metric may have split a part that it shares with this one.
+            self._merge()  # Another metric may have split a part that it shares with this one.
             super().observe(engine, micro, output)
             return
         for state in self._states:

@@ -73,7 +73,7 @@ class EvaluationStep(Step):
         self.adapter.split(micro, seed, data_pass)
 
     def run(self, loop: Loop, window: Window) -> None:
-        with torch.set_grad_enabled(False):  # A third of the cost of `no_grad`.
+        with torch.set_grad_enabled(False):  # Cheaper to enter than `no_grad`.
             self.evaluate(loop, self.enter_only_batch(loop, window))
 
     def evaluate(self, loop: Loop, waiting: MicroBatch) -> None:

@@ -228,9 +228,11 @@ class ModelEvidence(Evidence):
 
     def _on_inputs(self, pair: Any, samples: int, seed: int, stand_in: int | None) -> Trace:
         with in_eval_mode(self._backend.model, but=set(self._examiner.modules.computing)) as switched:
-            for example in () if seed or switched or stand_in is not None else self._with_inputs:
-                if example.real and example.samples == samples and _hold_the_same(example.pair, pair):
-                    return example.real
+            # A whole batch has been traced already, in these modes and with this seed.
+            if not (seed or switched) and stand_in is None:
+                for example in self._with_inputs:
+                    if example.real and example.samples == samples and _hold_the_same(example.pair, pair):
+                        return example.real
             return self._through_the_model(pair, samples, seed, stand_in)
 
     def _through_the_model(self, pair: Any, samples: int, seed: int, stand_in: int | None = None) -> Trace:

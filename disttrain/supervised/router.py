@@ -198,7 +198,7 @@ class Router(Choices):
         stages = [
             stage for stage in (*list(Stage)[self._stage :], *list(Stage)[: self._stage]) if stage not in self._failed
         ]
-        if (is_routine or not is_news) and (plan := self._plan_from_one(batches, window, stages, is_routine)):
+        if not is_news and (plan := self._plan_from_one(batches, window, stages, is_routine)):
             self._adopt(plan, is_routine)
             return
         plan, planner = self._examiner.plan(self._examples, window.global_batches, stages, trusts_zeros=is_news)

@@ -62,8 +62,9 @@ class SummedLoss(MeanLoss):
     def first_pass(self, loop: Loop, window: Window) -> Outcome:
         self._loop = loop
         self._window, self._is_watched = window, loop.has_user_handlers(PER_MICRO_BATCH)
-        # The last one only tests the guess, which for one mean is known to do.
-        self.has_first_pass = self._first_passes_left > (self._formula.is_one_mean and not self._is_watched)
+        # The last first pass only tests the guess, which for one mean is known to do.
+        skips_the_last = self._formula.is_one_mean and not self._is_watched
+        self.has_first_pass = self._first_passes_left > (1 if skips_the_last else 0)
         self._entries: list[_Entry] = []
         self._unmatched: list[int] = []
         # What handlers have added to each batch's loss, and the losses of batches that did not compute the formula.
