@@ -5,6 +5,7 @@ from __future__ import annotations
 import fnmatch
 import functools
 import inspect
+import io
 import math
 import posixpath
 import re
@@ -259,6 +260,15 @@ def read_range(path: Location, start: int, stop: int) -> bytes:
     with path.open("rb") as file:
         file.seek(start)
         return file.read(stop - start)
+
+
+def read_into(path: Location, start: int, buffer: memoryview) -> int:
+    """Fill `buffer` from the byte at `start`. Returns how many bytes the file had for it."""
+    if isinstance(path, RemotePath):
+        return io.BytesIO(path.read_bytes(start, start + len(buffer))).readinto(buffer)
+    with path.open("rb") as file:
+        file.seek(start)
+        return file.readinto(buffer)
 
 
 def is_outage(error: BaseException | None) -> bool:

@@ -1,5 +1,6 @@
 """What a model holds, under plain names, noted before a backend rearranges it."""
 
+import functools
 import math
 import re
 from collections.abc import Mapping
@@ -22,6 +23,7 @@ _WRAPPERS = ("DistributedDataParallel", "DataParallel", "FullyShardedDataParalle
 STORED_TYPES = "_disttrain_stored_types"
 
 
+@functools.lru_cache(maxsize=2**14)
 def plain_name(name: str) -> str:
     return _WRAPPER.sub("", name).rstrip(".")
 
@@ -50,14 +52,15 @@ class ModelInfo:
         self.slots = {
             path: list(torch_internals.parameter_table(module).keys()) for path, module in self.modules.items()
         }
+        parameters = self.parameters()
         # ZeRO-3 may have partitioned the model as it was built.
-        self.shapes = {name: whole_shape(p) for name, p in self.parameters().items()}
-        first_name = {id(p): name for name, p in self.parameters().items()}
+        self.shapes = {name: whole_shape(p) for name, p in parameters.items()}
+        first_name = {id(p): name for name, p in parameters.items()}
         everything = {plain_name(n): first_name[id(p)] for n, p in model.named_parameters(remove_duplicate=False)}
         self.aliases = {name: first for name, first in everything.items() if name != first}
         paths = {plain_name(name): module for name, module in model.named_modules(remove_duplicate=False)}
         self.buffer_table = Buffers(paths.items())
-        self._first_types = {name: tensor.dtype for name, tensor in (self.parameters() | self.buffers()).items()}
+        self._first_types = {name: tensor.dtype for name, tensor in (parameters | self.buffers()).items()}
         self._with_extra_state = {
             f"{path}._extra_state".lstrip("."): module
             for path, module in paths.items()
@@ -123,10 +126,11 @@ class ModelInfo:
         return max(map(math.prod, self.shapes.values()), default=0)
 
     def require_same_on_all_ranks(self) -> None:
-        local = {name: f"{list(self.shapes[name])} {p.dtype}" for name, p in self.parameters().items()}
+        local = {
+            name: f"{list(self.shapes[name])} {p.dtype}{'' if p.requires_grad else ' frozen'}"
+            for name, p in self.parameters().items()
+        }
         local |= {name: f"{list(buffer.shape)} {buffer.dtype}" for name, buffer in self.buffers().items()}
-        for name, parameter in self.parameters().items():
-            local[name] += "" if parameter.requires_grad else " frozen"
         models = comm.gather_objects("compare the models", local)
         for name in dict.fromkeys(name for model in models for name in model):
             found = [model.get(name, "missing") for model in models]

@@ -204,6 +204,9 @@ def _gather_chunks(backend: DistributedModel, buffers: Mapping[str, Tensor], nam
     (shard,) = backend.weights([name])
     assert shard.data is not None
     spec, flat = shard.spec, shard.data.reshape(-1)
+    if not backend.sharded:
+        yield from flat.split(CHUNK)
+        return
     for start in range(0, spec.numel, CHUNK):
         length = min(CHUNK, spec.numel - start)
         first, stop = (min(max(index - start, 0), length) for index in (spec.start, spec.start + spec.length))

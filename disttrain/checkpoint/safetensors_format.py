@@ -3,15 +3,14 @@
 The library opens only local files, and its writer wants all tensors in memory.
 """
 
+import ctypes
 import functools
 import json
 import struct
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, BinaryIO
 
-import numpy as np
 import safetensors.torch
 import torch
 from safetensors import SafetensorError
@@ -21,7 +20,7 @@ from disttrain.checkpoint.source import CHUNK, TensorSource
 from disttrain.errors import CheckpointError
 from disttrain.runtime import progress
 from disttrain.shards import Shard, blocks
-from disttrain.stores import Location, read_range, size_of
+from disttrain.stores import Location, read_into, read_range, size_of
 
 # The library's own limit.
 _LONGEST_HEADER = 10**8
@@ -93,15 +92,29 @@ class SafetensorsReader(TensorSource):
             for offsets, block in blocks(shard, CHUNK):
                 if block.numel():
                     first = sum(offset * stride for offset, stride in zip(offsets, strides, strict=True))
-                    data = _read_bytes(file, start + first * dtype.itemsize, block.numel() * dtype.itemsize)
-                    block.copy_(torch.from_numpy(data).view(dtype).view(block.shape))
+                    _read_block(file, start + first * dtype.itemsize, dtype, block)
                     progress.beat()
 
 
-def _read_bytes(file: Location, start: int, size: int) -> np.ndarray:
-    if isinstance(file, Path):
-        return np.fromfile(file, np.uint8, size, offset=start)
-    return np.frombuffer(bytearray(file.read_bytes(start, start + size)), np.uint8)
+def _read_block(file: Location, start: int, dtype: torch.dtype, block: Tensor) -> None:
+    values = block if _is_as_stored(block, dtype) else torch.empty(block.shape, dtype=dtype, device="cpu")
+    if read_into(file, start, _bytes_of(values)) < values.nbytes:
+        raise CheckpointError(f"{file} became shorter while it was read. Wait until it is written, and start again.")
+    if values is block:
+        torch.autograd.graph.increment_version(block)
+    else:
+        block.copy_(values)
+
+
+def _is_as_stored(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the tensor's memory has the bytes that a file has for it."""
+    is_plain = type(tensor) is Tensor and not tensor.is_conj() and not tensor.is_neg()
+    return is_plain and tensor.is_cpu and tensor.dtype == dtype and tensor.is_contiguous()
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    """A contiguous tensor's memory. After `Tensor.numpy`, its storage could never again be resized, and so freed."""
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
 def write_header(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
@@ -117,6 +130,7 @@ def write_header(file: BinaryIO, tensors: Mapping[str, Tensor], metadata: Mappin
     file.write(struct.pack("<Q", len(text)) + text)
 
 
+@functools.cache
 def _code_of(dtype: torch.dtype) -> str:
     """Ask the library for the format's code of a type."""
     sample = safetensors.torch.save({"": torch.empty(0, dtype=dtype)})
@@ -124,8 +138,8 @@ def _code_of(dtype: torch.dtype) -> str:
 
 
 def write_chunk(file: BinaryIO, key: str, chunk: Tensor, dtype: torch.dtype) -> None:
-    values = chunk.to("cpu", dtype).contiguous()
+    values = chunk if _is_as_stored(chunk, dtype) else torch.empty(chunk.shape, dtype=dtype, device="cpu").copy_(chunk)
     if dtype != chunk.dtype and values.isinf().sum().item() > chunk.isinf().sum().item():
         raise CheckpointError(f"{key} has values that are too large for {dtype}. Export in bfloat16 or float32.")
     if values.numel():
-        file.write(values.reshape(-1).view(torch.uint8).numpy().data)
+        file.write(_bytes_of(values))

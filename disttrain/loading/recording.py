@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
 from disttrain.compat import torch_internals
-from disttrain.compat.torch_internals import TorchDispatchMode, tree_leaves, tree_map_only
+from disttrain.compat.torch_internals import TorchDispatchMode, tree_leaves
 from disttrain.loading.history import Block, Draw, Memory, RecordedOp, View, replay
 
 aten = torch.ops.aten
@@ -39,6 +39,7 @@ class Recording(TorchDispatchMode):
         self._is_paused = False
         self._block, self._draws = Block(), itertools.count()
         self._was_seeded = False
+        self._meta_results: dict[str, _MetaResult | None] = {}
         self._generator_state = torch.get_rng_state()
         # After one draw, the generator's state is no longer one that seeding could give it.
         self._next_seed()
@@ -74,7 +75,7 @@ class Recording(TorchDispatchMode):
         if self._is_paused:
             return
         with self._paused():
-            self._materialise(_tensors_in(arguments))
+            self._materialise([leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)])
 
     def deferred_bytes(self) -> int:
         return sum(storage.nbytes() for storage in list(self._memories))
@@ -115,7 +116,7 @@ class Recording(TorchDispatchMode):
         written = _written_by(function, args, kwargs)
         on_meta = None
         if kind not in _CHANGE_STORAGE and self._can_defer(tensors, written, kwargs):
-            on_meta = _MetaResult.of(function, args, kwargs)
+            on_meta = self._on_meta(function, args, kwargs)
         if on_meta is None:
             self._materialise(tensors)
             result = function(*args, **kwargs)
@@ -123,13 +124,21 @@ class Recording(TorchDispatchMode):
             return result
         if on_meta.has_views and not written:
             return function(*args, **kwargs)
-        result = on_meta.allocate()
+        result = on_meta.allocate(tensors)
         new = [leaf for leaf in _tensors_in(result) if not any(leaf is tensor for tensor in tensors)]
         for tensor in new:
             self._track(tensor)
         replaces = kind in _OVERWRITE and len(written) == 1 and _covers_its_storage(written[0])
         self._record(function, (args, kwargs), result, written, new, replaces, is_random)
         return result
+
+    def _on_meta(self, function: Any, args: Any, kwargs: dict[str, Any]) -> "_MetaResult | None":
+        """Many meta kernels are slow Python, and a model's layers make the same calls."""
+        layouts = _mapped(lambda tensor: (tensor.shape, tensor.stride(), tensor.dtype), (args, kwargs))
+        call = repr((function, layouts, torch.get_default_dtype()))
+        if call not in self._meta_results:
+            self._meta_results[call] = _MetaResult.of(function, args, kwargs)
+        return self._meta_results[call]
 
     def _draw_as_one(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         tensor: Tensor = args[0]
@@ -161,8 +170,8 @@ class Recording(TorchDispatchMode):
     ) -> None:
         """Record an operation. With `replaces`, it sets all of its first argument's storage, whatever that held."""
         # A tensor with values is copied, since the script may go on to change it.
-        recorded = tree_map_only(Tensor, lambda tensor: self.view_of(tensor) or tensor.detach().clone(), arguments)
-        read = [leaf for leaf in tree_leaves(recorded) if isinstance(leaf, View)][1 if replaces else 0 :]
+        recorded = _mapped(lambda tensor: self.view_of(tensor) or tensor.detach().clone(), arguments)
+        read = [view for view in map(self.view_of, _tensors_in(arguments)) if view][1 if replaces else 0 :]
         operation = RecordedOp(
             position=next(_positions),
             function=function,
@@ -198,22 +207,17 @@ class _DirectAccess(TorchFunctionMode):
 class _MetaResult:
     """An operator's result without its values, from a run on the meta device."""
 
-    def __init__(self, result: Any, operands: list[tuple[Tensor, Tensor]]) -> None:
-        # Each operand beside its stand-in.
-        self._result, self._operands = result, operands
-        storages = [stand_in.untyped_storage() for _, stand_in in operands]
+    def __init__(self, result: Any, stand_ins: list[Tensor]) -> None:
+        self._result, self._stand_ins = result, stand_ins
+        storages = [stand_in.untyped_storage() for stand_in in stand_ins]
         self.has_views = any(t.untyped_storage() is storage for t in _tensors_in(result) for storage in storages)
 
     @classmethod
     def of(cls, function: Any, args: Any, kwargs: dict[str, Any]) -> "_MetaResult | None":
         """None if the result depends on the values, or the call is wrong: running it will show."""
-        operands = []
-
-        def stand_in(tensor: Tensor) -> Tensor:
-            operands.append((tensor, _empty_as(tensor, "meta")))
-            return operands[-1][1]
-
-        args, kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
+        shapes = [tensor.shape for tensor in _tensors_in((args, kwargs))]
+        args, kwargs = _mapped(lambda tensor: _empty_as(tensor, "meta"), (args, kwargs))
+        stand_ins = _tensors_in((args, kwargs))
         if any(argument.name == "device" for argument in torch_internals.arguments_of(function)):
             kwargs = kwargs | {"device": torch.device("meta")}
         try:
@@ -221,22 +225,34 @@ class _MetaResult:
         except Exception:
             return None
         is_meta = all(isinstance(t, Tensor) and t.is_meta and t.layout == torch.strided for t in tree_leaves(result))
-        return cls(result, operands) if is_meta and all(a.shape == b.shape for a, b in operands) else None
+        return cls(result, stand_ins) if is_meta and [tensor.shape for tensor in stand_ins] == shapes else None
 
-    def allocate(self) -> Any:
+    def allocate(self, operands: list[Tensor]) -> Any:
         def real(meta: Tensor) -> Tensor:
-            operand = next((tensor for tensor, stand_in in self._operands if stand_in is meta), None)
+            operand = next((tensor for tensor, own in zip(operands, self._stand_ins, strict=True) if own is meta), None)
             return _empty_as(meta, "cpu") if operand is None else operand
 
-        return tree_map_only(Tensor, real, self._result)
+        return _mapped(real, self._result)
 
 
 def _empty_as(tensor: Tensor, device: str) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=device)
 
 
+def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """Apply `function` to the tensors in a call's arguments. torch's `tree_map` would double the time of a build."""
+    if isinstance(value, (tuple, list)):
+        items = [_mapped(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    if isinstance(value, dict):
+        return {name: _mapped(function, item) for name, item in value.items()}
+    return function(value) if isinstance(value, Tensor) else value
+
+
 def _tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    found: list[Tensor] = []
+    _mapped(found.append, value)
+    return found
 
 
 def _is_ordinary(tensor: Tensor) -> bool:

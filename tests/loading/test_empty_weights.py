@@ -307,3 +307,21 @@ def test_blocks_cover_a_shard_once_within_the_limit(shape, data):
         assert block.numel() <= limit
         block += whole[tuple(slice(at, at + size) for at, size in zip(offsets, block.shape, strict=True))]
     assert shard.data.tolist() == list(range(start, start + length))
+
+
+def test_calls_that_differ_only_in_a_number_or_a_layout_are_told_apart():
+    def build():
+        model = nn.Module()
+        for n, value in enumerate((1, 1.0, True)):
+            model.register_parameter(f"full{n}", nn.Parameter(torch.full((2, 3), value), requires_grad=False))
+        for n, like in enumerate((torch.ones(2, 3), torch.ones(3, 2).T, torch.ones(2, 3).double(), torch.ones(2, 3))):
+            model.register_parameter(f"scaled{n}", nn.Parameter(like.mul_(n + 1) * 2))
+        torch.set_default_dtype(torch.float64)
+        model.wide = nn.Parameter(torch.full((2, 3), 1.0))
+        torch.set_default_dtype(torch.float32)
+        return model
+
+    model, expected = built_empty(build), build()
+    assert [p.stride() for p in model.parameters()] == [p.stride() for p in expected.parameters()]
+    trainer_of(model)
+    assert_same_state(model, expected)

@@ -5,11 +5,11 @@ import json
 
 import pytest
 import torch
-from safetensors.torch import save
+from safetensors.torch import load_file, save
 from torch import nn
 
 from disttrain import CheckpointError, create_supervised_trainer
-from disttrain.checkpoint import safetensors_format
+from disttrain.checkpoint import export_weights, safetensors_format
 from disttrain.cli import main
 from disttrain.handlers import Checkpoint, TensorboardLogger
 from tests.architectures import ARCHITECTURES
@@ -24,6 +24,24 @@ def test_a_file_s_header_is_read_once(tmp_path, monkeypatch):
     monkeypatch.setattr(safetensors_format, "read_range", lambda *span: reads.append(span) or read(*span))
     create_supervised_trainer(model, sgd(model), weights=tmp_path / "w.safetensors")
     assert len(reads) == 2 and [parameter[1].item() for parameter in model] == list(range(300))
+
+
+def test_a_weight_s_memory_can_be_freed_after_loading_and_exporting(tmp_path):
+    (tmp_path / "w.safetensors").write_bytes(save({"weight": torch.eye(2), "bias": torch.ones(2).half()}))
+    model = nn.Linear(2, 2)
+    trainer = create_supervised_trainer(model, sgd(model), weights=tmp_path / "w.safetensors")
+    export_weights(trainer, tmp_path / "out.safetensors")
+    found = load_file(tmp_path / "out.safetensors")
+    assert (found["weight"].tolist(), found["bias"].tolist()) == ([[1, 0], [0, 1]], [1, 1])
+    assert all(parameter.untyped_storage().resizable() for parameter in model.parameters())
+
+
+def test_a_file_that_is_cut_short_after_its_header_was_read_is_named(tmp_path):
+    (file := tmp_path / "w.safetensors").write_bytes(save({"weight": torch.eye(2)}))
+    reader = safetensors_format.SafetensorsReader("w", [file])
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(CheckpointError, match=r"w\.safetensors became shorter"):
+        reader.read("weight")
 
 
 @pytest.mark.parametrize("text", ["", "{", DEEP, '{"weight_map": []}', '{"weight_map": {"w": 1}}', "\xff"], ids=len)
