@@ -26,7 +26,7 @@ from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
 from disttrain.metrics.loss_record import LossRecord
 from disttrain.models.loss_parameters import move_loss
 from disttrain.models.snapshot import Snapshot, holders_in_loss
-from disttrain.runtime import comm
+from disttrain.runtime import comm, rng
 from disttrain.runtime.checks import Checks
 from disttrain.runtime.devices import read_together
 from disttrain.runtime.placement import HostOperands, MovingOperands
@@ -136,7 +136,8 @@ class Loss(_OrWholeLoss):
             return
         if not self._has_chosen_tracer and self._record is not None:
             self._has_chosen_tracer = True
-            reads_scalars = not micro.is_filler and self._reads_model_scalars(engine, micro, output)
+            with rng.preserved(engine.accelerator.device):
+                reads_scalars = not micro.is_filler and self._reads_model_scalars(engine, micro, output)
             if comm.merge(f"look at the metric {self.name}", [reads_scalars], [max])[0]:
                 self._tracer = engine.step.loss_tracer_for(self._loss_fn, self._trace_of)
         if self._tracer is None:
@@ -151,9 +152,9 @@ class Loss(_OrWholeLoss):
     def _reads_model_scalars(self, engine: Engine, micro: MicroBatch, output: Any) -> bool:
         """Whether the loss reads a term that the model has reduced: it turns NaN if those are set to NaN."""
         y_pred, y = predictions_and_targets(self, super()._select(engine, micro, output))
-        if not any(not tensor.ndim and tensor.is_floating_point() for tensor in nested.tensors(y_pred)):
+        if not any(map(_is_a_number, nested.tensors(y_pred))):
             return False
-        marked = nested.map_all_tensors(lambda t: t * math.nan if not t.ndim and t.is_floating_point() else t, y_pred)
+        marked = nested.map_all_tensors(lambda t: t * math.nan if _is_a_number(t) else t.clone(), y_pred)
         snapshot = Snapshot(holders_in_loss(self._loss_fn, getattr(engine, "model", None)))
         with MovingOperands():
             loss = with_total(self._loss_fn(marked, nested.map_all_tensors(Tensor.clone, y)))[TOTAL]
@@ -186,7 +187,7 @@ class Loss(_OrWholeLoss):
         is_new = not micro.is_filler and record.needs_examining(trace if record.plan else None)
         if comm.merge(f"follow the metric {self.name}", [is_new], [max])[0]:
             record.adopt(*tracer.plan(is_new, trusts_zeros=record.plan is not None))
-            trace = tracer.trace(micro, afresh=True)
+            trace = tracer.for_the_plan(trace)
         if not micro.is_filler:
             self._batches += 1
             self._add_mean(trace.terms[TOTAL].value, self._count(micro.y_pred, micro.y, micro.samples))
@@ -388,6 +389,10 @@ class WholeLoss(Metric):
 
 def _with_a_graph(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_().clone() if tensor.is_floating_point() else tensor
+
+
+def _is_a_number(tensor: Tensor) -> bool:
+    return not tensor.ndim and tensor.is_floating_point()
 
 
 def _is_on_host(y_pred: Any) -> bool:

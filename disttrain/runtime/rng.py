@@ -59,19 +59,28 @@ class NumpyAndRandom:
         np.random.set_state(self._numpy)
 
 
+class Generators:
+    """A copy of the state of all global generators."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._on_host, self._others = device, torch.get_rng_state(), NumpyAndRandom()
+        self._on_device = None if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+    def restore(self) -> None:
+        self._others.restore()
+        torch.set_rng_state(self._on_host)
+        if self._on_device is not None:
+            torch.get_device_module(self._device).set_rng_state(self._on_device, self._device)
+
+
 @contextmanager
 def preserved(device: torch.device) -> Iterator[None]:
     """Give the caller's generators back as they were."""
-    host_state, others = torch.get_rng_state(), NumpyAndRandom()
-    module = None if device.type == "cpu" else torch.get_device_module(device)
-    device_state = module.get_rng_state(device) if module else None
+    before = Generators(device)
     try:
         yield
     finally:
-        others.restore()
-        torch.set_rng_state(host_state)
-        if module:
-            module.set_rng_state(device_state, device)
+        before.restore()
 
 
 def make_reproducible(*, warn_only: bool = False) -> None:

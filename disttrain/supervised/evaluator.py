@@ -15,6 +15,7 @@ from disttrain.engine import Engine, Loop, State, Step
 from disttrain.events import BEFORE_ALL, Events
 from disttrain.losses.planning import Plan, Planner, Stage
 from disttrain.losses.tracing import Trace
+from disttrain.runtime import rng
 from disttrain.runtime.checks import Checks
 from disttrain.supervised.batch_adapter import BatchAdapter
 from disttrain.supervised.dry_run import with_copies
@@ -74,14 +75,20 @@ class EvaluationStep(Step):
 
     def run(self, loop: Loop, window: Window) -> None:
         with torch.set_grad_enabled(False):  # Cheaper to enter than `no_grad`.
+            self._loop, self._window = loop, window
             self.evaluate(loop, self.enter_only_batch(loop, window))
+
+    def seed_again(self) -> None:
+        """For another pass over the current batch, which must draw what the first one drew."""
+        self._loop.seeds.seed_batch(self._loop.state, self.waiting, self._window)
 
     def evaluate(self, loop: Loop, waiting: MicroBatch) -> None:
         state = loop.state
         # The last batch's outputs must not stay in memory beside these.
         state.output = None
         self.waiting, self.trace, tracing = waiting, None, None
-        if self._tracers:
+        # The model may write to its batch, which a tracer may need again. A metric asks for one at its first batch.
+        if self._tracers or (state.iteration == 1 and loop.meters):
             if tracer := next((tracer for tracer in self._tracers if tracer.traces_model), None):
                 self.trace = Trace(waiting.y, waiting.samples)
                 tracing = tracer.examiner.modules, self.trace
@@ -116,14 +123,29 @@ class LossTracer:
             output = self._step.output_of(micro)
         self._compute(micro, output, trace)
 
-    def trace(self, micro: MicroBatch, afresh: bool = False) -> Trace:
-        """Of the current batch. `afresh` is for one that ran before the plan was known."""
+    def trace(self, micro: MicroBatch) -> Trace:
+        """Of the current batch."""
         step = self._step
-        if afresh and self.traces_model:
-            with self.examiner.dry_run(self.examiner.changing):
-                return self.examiner.trace(step.waiting, True)
+        self._before_the_loss, self._traced_the_model = rng.Generators(step.backend.device), self.traces_model
         trace = step.trace.continued() if self.traces_model and step.trace else Trace(step.waiting.y, micro.samples)
         self._trace_the_rest(micro, trace)
+        return trace
+
+    def for_the_plan(self, trace: Trace) -> Trace:
+        """The current batch's `trace`, made anew if the latest plan needs that.
+
+        It has the same draws, since the layout decides which batches are examined.
+        """
+        step, examiner = self._step, self.examiner
+        if not (self.traces_model or self._traced_the_model):
+            return trace
+        trace = Trace(step.waiting.y, step.waiting.samples)
+        with examiner.dry_run(examiner.changing):
+            step.seed_again()
+            batch = with_copies(step.waiting, step.backend.device)
+            micro = examiner.predict(batch, trace if self.traces_model else None)
+            self._before_the_loss.restore()
+            self._trace_the_rest(micro, trace)
         return trace
 
     def plan(self, is_suspect: bool, trusts_zeros: bool) -> tuple[Plan | None, Planner]:

@@ -16,7 +16,7 @@ from disttrain import (
 )
 from disttrain.metrics import Accuracy, Average, EpochMetric, Loss, Metric, RunningAverage
 from tests.exactness import ALL
-from tests.layouts import CPU, DDP, MAIN, MAIN_DEVICES, SHIPPED, THREE_RANKS
+from tests.layouts import CPU, DDP, FSDP, MAIN, MAIN_DEVICES, SHIPPED, THREE_RANKS
 from tests.ranks import on_ranks
 from tests.support import (
     CLASSES,
@@ -206,3 +206,51 @@ def test_a_long_epoch_whose_traces_are_added_up_on_the_way_is_exact_or_stops(mon
     assert evaluate(ratio) == pytest.approx(ratio(y_pred, y).item(), rel=1e-5)
     with pytest.raises(ConfigurationError, match="would depend on how the data is batched"):
         evaluate(changing)
+
+
+class Denoiser(nn.Module):
+    """Draws in eval mode too, as diffusion models and masked autoencoders do, and writes to its input."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x, labels):
+        noise = torch.randn_like(x)
+        found = self.layer(x.add_(noise))
+        return {"loss": (found - noise).square().mean(), "found": found, "steady": self.layer.bias.square().sum()}
+
+
+def noisy_error(y_pred, y):
+    return (y_pred["found"].mul_(2) - y + torch.randn_like(y)).square().mean()
+
+
+RANDOM_LOSSES = {
+    "its own": None,
+    "beside its numbers": noisy_error,
+    "with its own": lambda y_pred, y: y_pred["loss"] + noisy_error(y_pred, y),
+    "with a constant": lambda y_pred, y: y_pred["steady"] + noisy_error(y_pred, y),
+}
+
+
+@on_ranks([CPU, DDP, FSDP], kind=list(RANDOM_LOSSES))
+def test_examining_a_random_loss_changes_no_draw(ranks, kind):
+    loss_fn, model = RANDOM_LOSSES[kind], Denoiser()
+    create_supervised_trainer(model, sgd(model))
+
+    def data():
+        rows = torch.arange(120.0).sin().view(5, 6, 4)
+        return [{"x": x.clone(), "labels": x.cos()} for x in rows]
+
+    # Another metric draws before the loss, and one after it.
+    def evaluator_with(metric):
+        before, after = (Average(lambda _: torch.rand(())) for _ in range(2))
+        return create_supervised_evaluator(model, {"before": before, "loss": metric, "after": after})
+
+    plain = Average(lambda output: loss_fn(*output) if loss_fn else output[0]["loss"])
+    expected = evaluator_with(plain).run(data()).metrics
+    evaluator = evaluator_with(Loss(loss_fn and (lambda y_pred, y: loss_fn(y_pred, y))))
+    for _ in range(2):
+        found = evaluator.run(data()).metrics
+        assert found == pytest.approx(expected, rel=1e-5), (found, expected)
