@@ -450,3 +450,52 @@ def test_the_state_has_the_targets_of_a_window_that_is_measured(ranks):
     targets = record(trainer, "targets")
     trainer.run(DataLoader(data, 3))
     assert targets == (default_collate(data)["labels"] >= 0).view(2, -1).sum(1).tolist()
+
+
+class Refusing(nn.Linear):
+    refuses = False
+
+    def forward(self, x):
+        found = super().forward(x).tanh()
+        if self.refuses:
+            raise ValueError("not this batch")
+        return found
+
+
+class InBlocks(nn.Module):
+    _no_split_modules = ("Refusing",)
+    refuses = False
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.head = Refusing(4, 4), Refusing(4, 4), nn.Linear(4, 1)
+
+    def forward(self, x, labels):
+        found = self.head(self.second(self.first(x)))[:, 0]
+        if self.refuses:
+            raise ValueError("not this batch")
+        return SimpleNamespace(loss=F.mse_loss(found, labels.to(found)))
+
+
+@on_ranks([FSDP, FSDP1, ZERO3], where=["", "first", "second"])
+def test_training_goes_on_after_a_pass_that_raised(ranks, where):
+    """An examination's passes may raise, as may an evaluation that a handler guards."""
+    data = [{"x": x, "labels": x.sum()} for x in torch.arange(4.0 * 3 * WINDOW).sin().view(-1, 4)]
+    model, reference = InBlocks(), InBlocks().double()
+    optimizer, part = sgd(reference), model.get_submodule(where)
+    for batch in DataLoader(data, WINDOW):
+        optimizer.zero_grad()
+        reference(batch["x"].double(), batch["labels"]).loss.backward()
+        optimizer.step()
+    trainer = create_supervised_trainer(model, sgd(model), global_batch_size=WINDOW)
+
+    @trainer.on(Events.ITERATION_STARTED)
+    def evaluate():
+        part.refuses = True
+        with pytest.raises(ValueError, match="not this batch"):
+            create_supervised_evaluator(model, {}).run(DataLoader(data, 2))
+        part.refuses = False
+
+    trainer.run(DataLoader(data, 2))
+    assert distance(weights_of(trainer), dict(reference.named_parameters())) < 1e-5

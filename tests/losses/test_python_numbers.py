@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, default_collate
 from disttrain import create_supervised_evaluator, create_supervised_trainer
 from disttrain.metrics import Loss
 from tests.architectures import WINDOW, check_exact
-from tests.layouts import CPU, DDP, FSDP
+from tests.layouts import CPU, DDP, FSDP, FSDP1, ZERO3
 from tests.ranks import on_ranks
 from tests.support import record, sgd, stops, update_error, weights_of
 
@@ -107,12 +107,12 @@ def test_a_loss_fn_is_exact(ranks, loss, first_positive):
     assert evaluated == pytest.approx(loss(reference(whole["x"].double()), whole["labels"]).item(), rel=1e-5)
 
 
-@on_ranks([CPU, FSDP], loss=FOLLOWED, first_positive=STARTS)
+@on_ranks([CPU, FSDP, FSDP1, ZERO3], loss=FOLLOWED, first_positive=STARTS)
 def test_a_model_may_divide_by_a_count_or_log_it(ranks, loss, first_positive):
     check_exact(Detector(loss), samples(first_positive), default_collate, 3, rate=0.05)
 
 
-@on_ranks([CPU, FSDP], loss=HIDDEN, first_positive=STARTS)
+@on_ranks([CPU, FSDP, FSDP1, ZERO3], loss=HIDDEN, first_positive=STARTS)
 def test_any_other_use_in_a_model_stops_before_a_wrong_update(ranks, loss, first_positive):
     model, data = Detector(loss), samples(first_positive)
     _, expected = trained_plainly(model, loss, data, UPDATES)

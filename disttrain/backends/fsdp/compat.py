@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.fsdp import _runtime_utils as runtime
-from torch.distributed.fsdp._common_utils import HandleTrainingState
+from torch.distributed.fsdp._common_utils import HandleTrainingState, TrainingState
 
 from disttrain.backends.model_info import plain_name
 from disttrain.compat.torch_internals import uncompiled, version_of
@@ -60,6 +60,13 @@ class Unit:
 
     def hook(self, before: Hook, entered: Hook, leaving: Hook, after: Hook) -> None:
         """Hook each call of the unit, on both sides of FSDP's gathering and of its freeing."""
+        raise NotImplementedError
+
+    def has_failed(self) -> bool:
+        """After a call of the unit: whether an exception has left it in a state that FSDP does not recover from."""
+        return False
+
+    def end_failed_call(self) -> None:
         raise NotImplementedError
 
     def begin_pass(self) -> None:
@@ -316,6 +323,14 @@ class Unit1(Unit):
         self.state.module.register_forward_pre_hook(entered)
         self.state.module.register_forward_hook(leaving)
         self.state.register_forward_hook(after, always_call=True)
+
+    def has_failed(self) -> bool:
+        # Activation checkpointing, too, ends a call with an exception, but within the backward pass.
+        is_forward = self._handle is None or self._handle._training_state == HandleTrainingState.FORWARD
+        return is_forward and self.state.training_state == TrainingState.FORWARD_BACKWARD
+
+    def end_failed_call(self) -> None:
+        runtime._post_forward(self.state, self._handle, _show_shards, self.state, None, None)
 
     def begin_pass(self) -> None:
         runtime._root_pre_forward(self.state, self.state, (), {})

@@ -237,6 +237,9 @@ class FsdpGathering:
 
     def _after_call(self, unit: Unit, module: nn.Module, inputs: Any, output: Any) -> None:
         call = self._running.pop() if self._running else None
+        if unit.has_failed():
+            self._unwatch(unit)
+            unit.end_failed_call()
         self._watch(unit, gathered_too=not self.in_pass)
         if not self.in_pass:
             if unit is self._root and not (torch.is_grad_enabled() or self._awaits_backward):
