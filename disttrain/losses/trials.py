@@ -14,27 +14,10 @@ import torch
 from torch import Tensor
 
 from disttrain import nested
+from disttrain.losses.cutting import LAYOUTS, Folded, Layout, Shared, items_of, shortened, shrunk, take, unfold
 from disttrain.losses.deriving import DeriveOptions, NonFiniteTrace, Split, derive, on_host
 from disttrain.losses.formula import Formula, is_close, terms_are_close
-from disttrain.losses.joining import (
-    LAYOUTS,
-    CannotJoin,
-    Folded,
-    Joiner,
-    Joining,
-    Layout,
-    Shared,
-    columns_of,
-    is_ragged,
-    items_of,
-    padded,
-    shortened,
-    shrunk,
-    shuffled,
-    stacked,
-    take,
-    unfold,
-)
+from disttrain.losses.joining import CannotJoin, Joiner, Joining, columns_of, is_ragged, padded, shuffled, stacked
 from disttrain.losses.rules import ignored_labels
 from disttrain.losses.terms import TOTAL
 from disttrain.losses.tracing import Trace

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from disttrain import nested
 from disttrain.losses.deriving import on_host
 from disttrain.losses.formula import Formula, Kind, Row, read_rows, terms_are_close
-from disttrain.losses.joining import CannotJoin, Joining, elements_in, join
+from disttrain.losses.joining import CannotJoin, Joining, join
 from disttrain.losses.planning import MOST_JOINED, Evidence, Plan, Planner, Stage
 from disttrain.losses.tally import Group, Key, Tally
 from disttrain.losses.terms import TOTAL, with_total
@@ -133,7 +133,7 @@ class LossRecord:
         # Keep the first example and the last two.
         self._examples = [*self._examples[:1], *self._examples[1:][-1:], example]
         self._is_stacked = is_stacked
-        self.adopt(*self._plan_from(self._examples, elements_in(y_pred)))
+        self.adopt(*self._plan_from(self._examples, nested.elements(y_pred)))
 
     def _plan_from(self, examples: Sequence[Example], elements: int) -> tuple[Plan | None, Planner]:
         holders = holders_in_loss(self._loss_fn, self.model)
@@ -176,7 +176,7 @@ class LossRecord:
         """Keep a copy, in case the outputs must be joined. Call it before the loss, which may write to them."""
         if self._outputs is None:
             return
-        self._elements += elements_in(y_pred)
+        self._elements += nested.elements(y_pred)
         may_join = self.joins or (self.plan is not None and any(trace.tests for trace in self._traces[:1]))
         if self._elements > (MOST_JOINED if may_join else _FEW_ELEMENTS):
             self._outputs = None

@@ -14,7 +14,6 @@ from torch import Tensor
 from disttrain import nested
 from disttrain.backends.precision import computes_in_16_bits
 from disttrain.data import BatchIterator, MicroBatch
-from disttrain.losses.joining import elements_in
 from disttrain.losses.loss_modules import LossModules
 from disttrain.losses.planning import Evidence, Plan, Planner, Stage, as_one_mean
 from disttrain.losses.tracing import Trace
@@ -183,7 +182,7 @@ class ModelEvidence(Evidence):
         wrappers -= set(backend.own_modules().values())
         with examiner.modules.found(wrappers, getattr(backend, "compiles", False)) if is_first else nullcontext():
             predicted = examiner.predict(with_copies(micro, backend.device), None)
-        self.elements = max(self.elements, elements_in(predicted.y_pred) * count)
+        self.elements = max(self.elements, nested.elements(predicted.y_pred) * count)
         rows = next((len(t) for t in nested.tensors(predicted.y_pred) if t.ndim and not t.is_nested), micro.samples)
         samples = micro.samples if micro.size_is_known else rows
         example = Example(None, 0) if examiner.is_own else example_of(predicted.y_pred, predicted.y, samples)

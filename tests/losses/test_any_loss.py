@@ -537,7 +537,7 @@ def test_outputs_that_are_too_large_to_join_stop_the_run(monkeypatch):
 
 
 def test_large_outputs_are_examined_in_part_and_let_go(monkeypatch):
-    monkeypatch.setattr("disttrain.losses.joining.SMALL", 10)
+    monkeypatch.setattr("disttrain.losses.cutting.SMALL", 10)
     monkeypatch.setattr("disttrain.supervised.step._LARGE", 10)
     for loss in (ignoring, dice):
         assert check_samples(Net(), loss, list(zip(X, ZEROS, strict=True))).state.micro_batch.y_pred is None
@@ -599,7 +599,7 @@ def test_large_outputs_with_a_row_per_token(monkeypatch):
         def forward(self, x):
             return super().forward(x).flatten(0, 1)
 
-    monkeypatch.setattr("disttrain.losses.joining.SMALL", 400)
+    monkeypatch.setattr("disttrain.losses.cutting.SMALL", 400)
     torch.manual_seed(0)
     model, tokens = Flat(nn.Embedding(9, 9)), torch.randint(9, (12, 40))
     metric = Loss(lambda o, y: ignoring(o, y.flatten()))
