@@ -29,8 +29,8 @@ _FIXES = (
 )
 _FIXES_IN_THE_MODEL = (
     "If it compares samples, as a variance does, or has a term in some batches only, return the model's outputs and "
-    "compute it in a loss_fn, which may be a disttrain.global_loss. If it is a mean, pass count_fn, which returns its "
-    "denominator from y."
+    "compute it in a loss_fn, which may be a disttrain.global_loss. If it is a mean, which noise from a generator of "
+    "its own would hide, pass count_fn, which returns its denominator from y."
 )
 _KEEP_TENSORS = (
     "It reads a number with .item(), int or float: if that goes into the loss, keep it a tensor, as in "

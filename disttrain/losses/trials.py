@@ -120,9 +120,14 @@ class Trials:
         self.error = None
 
     def draws(self) -> bool:
-        first = self.examples[0]
-        traces = [self.trace(first.pair, first.samples, seed) for seed in (0, 1)]
-        return traces[0] is not None and traces[1] is not None and not terms_are_close(*map(terms_of, traces), 1e-6)  # type: ignore[arg-type,call-arg]
+        """Whether the loss may be random. A batch without targets, whose loss is NaN or zero, does not show that."""
+        for example in self.examples:
+            first, second = (self.trace(example.pair, example.samples, seed) for seed in (0, 1))
+            if first is not None and second is not None:
+                terms = terms_of(first)
+                if math.isnan(sum(terms.values())) or not terms_are_close(terms, terms_of(second), 1e-6):
+                    return True
+        return False
 
     def formula(self, redraws: bool = False, **options: Any) -> Formula | None:
         """Any layout will do under which the sums add up."""

@@ -499,3 +499,39 @@ def test_training_goes_on_after_a_pass_that_raised(ranks, where):
 
     trainer.run(DataLoader(data, 2))
     assert distance(weights_of(trainer), dict(reference.named_parameters())) < 1e-5
+
+
+class Noisy(nn.Module):
+    def __init__(self, penalty):
+        super().__init__()
+        self.layer, self.penalty = nn.Linear(6, 3), penalty
+
+    def forward(self, x, labels):
+        scores = self.layer(x + torch.randn_like(x))
+        loss = F.cross_entropy(scores, labels)
+        return {"loss": loss + scores.square().mean() if self.penalty else loss, "scores": scores}
+
+
+@pytest.mark.parametrize("penalty", [False, True])
+@pytest.mark.parametrize("unlabelled", [0, 4])
+def test_a_random_loss_may_be_examined_on_a_batch_without_labels(penalty, unlabelled):
+    torch.manual_seed(0)
+    model, x, labels = Noisy(penalty), torch.randn(8, 4, 6), torch.randint(3, (8, 4))
+    labels[unlabelled] = -100
+    data, scores = [{"x": rows, "labels": own} for rows, own in zip(x, labels, strict=True)], {}
+
+    def note(engine):
+        scores[engine.state.micro_batch.position] = engine.state.micro_batch.y_pred["scores"].detach()
+
+    def loss_of(batches):
+        whole = torch.cat([scores[n] for n in batches])
+        return (F.cross_entropy(whole, labels[batches].flatten()) + penalty * whole.square().mean()).item()
+
+    trainer = create_supervised_trainer(model, sgd(model), gradient_accumulation_steps=4)
+    trainer.add_event_handler(Events.FORWARD_COMPLETED, note)
+    losses = record(trainer, "loss")
+    trainer.run(data)
+    assert losses == pytest.approx([loss_of([0, 1, 2, 3]), loss_of([4, 5, 6, 7])], rel=1e-5)
+    evaluator = create_supervised_evaluator(model, {"loss": Loss()})
+    evaluator.add_event_handler(Events.FORWARD_COMPLETED, note)
+    assert evaluator.run(data).metrics["loss"] == pytest.approx(loss_of(list(range(8))), rel=1e-5)
