@@ -409,7 +409,8 @@ class DistributedModel:
             if shard.scale != 1:
                 part.div_(shard.scale)
         if self.sharded and comm.world.size > 1:
-            torch.distributed.all_reduce(whole)
+            # Only one rank has each element, so a sum of bytes keeps every bit, such as a zero's sign, of any type.
+            torch.distributed.all_reduce(whole.view(torch.uint8))
         return whole.view(spec.shape)
 
     def gather_weights(self) -> dict[str, Tensor]:

@@ -139,7 +139,12 @@ def _code_of(dtype: torch.dtype) -> str:
 
 def write_chunk(file: BinaryIO, key: str, chunk: Tensor, dtype: torch.dtype) -> None:
     values = chunk if _is_as_stored(chunk, dtype) else torch.empty(chunk.shape, dtype=dtype, device="cpu").copy_(chunk)
-    if dtype != chunk.dtype and values.isinf().sum().item() > chunk.isinf().sum().item():
+    if dtype != chunk.dtype and _count_finite(values) < _count_finite(chunk):
         raise CheckpointError(f"{key} has values that are too large for {dtype}. Export in bfloat16 or float32.")
     if values.numel():
         file.write(_bytes_of(values))
+
+
+def _count_finite(values: Tensor) -> int:
+    # torch has no such test for the 8-bit types.
+    return int((values.float() if values.itemsize == 1 else values).isfinite().sum())

@@ -6,12 +6,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.checkpoint import checkpoint
 
 from disttrain import ConfigurationError, Events, create_supervised_evaluator, create_supervised_trainer
-from disttrain.checkpoint import load_weights
+from disttrain.checkpoint import export_weights, load_weights
 from disttrain.metrics import Loss
 from tests.backends.test_weight_edits import LOW, trainer_of
 from tests.exactness import WINDOW, check_against_reference, no_warning
@@ -400,3 +401,38 @@ def test_a_metric_that_reads_a_freed_weight_is_refused(ranks):
     metric = Loss(lambda y_pred, y: y_pred.mean() + model.head.weight.square().sum())
     with pytest.raises(ConfigurationError, match="reads a weight that ZeRO-3 has freed"):
         create_supervised_evaluator(model, {"loss": metric}).run([ragged_data(2)] * ranks.size)
+
+
+@on_ranks([DDP, FSDP, FSDP1, ZERO2, ZERO3], is_frozen=[False, True])
+def test_float64_weights_keep_their_digits_or_are_refused(ranks, is_frozen):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3)).double()
+    model[0].requires_grad_(not is_frozen)
+    expected = copy.deepcopy(model.state_dict())
+    if ranks.layout.is_zero:
+        with pytest.raises(ConfigurationError, match=r"0\.weight is torch\.float64, which ZeRO would round"):
+            trainer_of(model)
+        return
+    weights = trainer_of(model).weights
+    assert all(torch.equal(weights.full(name), value) for name, value in expected.items())
+
+
+@on_ranks([ZERO2])
+def test_a_model_in_fp16_is_refused_where_deepspeed_has_none(ranks):
+    with (
+        patch("deepspeed.accelerator.cpu_accelerator.CPU_Accelerator.is_fp16_supported", return_value=False),
+        pytest.raises(ConfigurationError, match=r"stored in fp16.*\.bfloat16\(\)"),
+    ):
+        trainer_of(Net().half())
+
+
+@on_ranks([DDP, FSDP, ZERO2])
+def test_an_export_keeps_every_bit(ranks):
+    model, file = nn.Linear(4, 3), ranks.tmp / "weights.safetensors"
+    nn.init.constant_(model.weight, -0.0)
+    nn.init.ones_(model.bias)
+    model.scales = nn.Parameter(torch.tensor([-0.0, 1.5, 448, -2]).to(torch.float8_e4m3fn), requires_grad=False)
+    expected = copy.deepcopy(model.state_dict())
+    export_weights(trainer_of(model), file)
+    found = load_file(file)
+    assert all(torch.equal(found[name].view(torch.uint8), value.view(torch.uint8)) for name, value in expected.items())

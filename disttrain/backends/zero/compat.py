@@ -395,3 +395,9 @@ class ZeroLossScale(LossScale):
     def note_overflow(self) -> None:
         if self._zero.dynamic_loss_scale:
             self._zero.loss_scaler.update_scale(True)
+
+
+def runs_fp16() -> bool:
+    from deepspeed.accelerator import get_accelerator
+
+    return bool(get_accelerator().is_fp16_supported())

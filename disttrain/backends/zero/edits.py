@@ -89,8 +89,7 @@ class Edits:
     def _pair(self, name: str) -> tuple[Tensor, Tensor]:
         """This rank's elements in both copies, on one device. Writing to the second does not count as an edit."""
         master = self._backend.master_part(name).data
-        model = self._backend.model_part(name).to(master.device)
-        return model.float() if model.dtype == torch.float64 else model, master
+        return self._backend.model_part(name).to(master.device), master
 
     @torch.no_grad()
     def check(self) -> None:
@@ -102,7 +101,6 @@ class Edits:
         for name in names:
             # The two are compared on the model's device, since a copy to the host would wait for it once per parameter.
             model, master = backend.model_part(name), backend.master_part(name).data
-            model = model.float() if model.dtype == torch.float64 else model
             master = master.to(model.device, non_blocking=not model.is_cpu)
             differences.append(_differ(model, master.to(model.dtype)))
         first = next((index for index, odd in enumerate(read_together(differences)) if odd), len(names))

@@ -52,6 +52,16 @@ class Zero(DistributedModel):
                 raise ConfigurationError(
                     f"{name} is complex, but ZeRO's master weights are real. Store its view_as_real, or use DDP."
                 )
+            if parameter.dtype == torch.float64 and self.low_dtype is None:
+                raise ConfigurationError(
+                    f"{name} is torch.float64, which ZeRO would round to float32. Convert it with .float(), make a "
+                    "constant a buffer, or use DDP."
+                )
+        if self.precision == "fp16" and not compat.runs_fp16():
+            raise ConfigurationError(
+                f"The model is stored in fp16, which DeepSpeed does not run on this machine's {self.device.type}. "
+                "Convert it with .float() or .bfloat16()."
+            )
 
     @backend_code.marked
     def start(self, stepped: set[str], build_engine: Callable[[nn.Module], Any]) -> None:
