@@ -8,7 +8,7 @@ from disttrain.checks.batch_size import BatchSizeCheck
 from disttrain.checks.documents import DocumentCheck
 from disttrain.checks.handlers import HandlerCheck
 from disttrain.checks.padding import PaddingCheck
-from disttrain.checks.ranks import PassCheck, ReplicaCheck
+from disttrain.checks.ranks import EvaluationCheck, PassCheck, ReplicaCheck
 from disttrain.events import BEFORE_ALL, InnerEvents
 from disttrain.runtime import comm
 from disttrain.supervised import Evaluator, Trainer
@@ -31,6 +31,8 @@ def attach_checks(trainer: Trainer) -> None:
 
 def attach_evaluator_checks(evaluator: Evaluator) -> None:
     DocumentCheck().attach(evaluator, evaluator.step.examiner)
+    if comm.world.size > 1:
+        EvaluationCheck().attach(evaluator)
 
 
 def _check_the_first_update(trainer: Trainer) -> None:

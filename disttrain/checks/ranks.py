@@ -16,7 +16,7 @@ from disttrain.models.checksums import first_difference
 from disttrain.runtime import comm
 from disttrain.runtime.checks import is_due
 from disttrain.runtime.user_collectives import noting_collectives
-from disttrain.supervised import Trainer
+from disttrain.supervised import Evaluator, Trainer
 
 
 class PassCheck:
@@ -70,6 +70,28 @@ class PassCheck:
                 f"{comm.world.size} ranks. A rank without a batch repeats an earlier one, which that collective "
                 "then counts. Pass drop_last_window=True to leave out an epoch's incomplete last update.",
             )
+
+
+class EvaluationCheck:
+    """Watches an evaluator's first pass for state that follows the batches, as a generator that the model keeps."""
+
+    def attach(self, evaluator: Evaluator) -> None:
+        if evaluator.step.checks.is_on("replicas"):
+            self._handles = [
+                evaluator.add_event_handler(InnerEvents.WINDOW_READ, self._before_the_pass),
+                evaluator.add_event_handler(Events.ITERATION_COMPLETED(priority=BEFORE_ALL), self._after_the_pass),
+            ]
+
+    def _before_the_pass(self, evaluator: Evaluator) -> None:
+        self._carried: CarriedState | None = CarriedState(evaluator.step.examiner())
+
+    def _after_the_pass(self, evaluator: Evaluator) -> None:
+        carried, self._carried = self._carried, None
+        assert carried is not None
+        if fault := carried.fault(evaluator.window, evaluator.iterator.source.shared, communicates=False):
+            evaluator.step.checks.stop("replicas", fault)
+        for handle in self._handles:
+            handle.remove()
 
 
 class ReplicaCheck:

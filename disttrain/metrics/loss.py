@@ -50,7 +50,8 @@ class Loss(_OrWholeLoss):
 
     Args:
         loss_fn: `(y_pred, y) ->` a number, or a dict of terms. One in `global_loss` gets all the data at once, which
-            waits on the host until then. Default: the `loss` that the model returns.
+            waits on the host until then. Default: the `loss` that the model returns. On a trainer, that is the
+            mean of the updates' losses, each weighted by its targets.
         output_transform: `engine.state.output ->` what the metric sees.
         count_fn: `y ->` the number of items that the loss averaged over, where an error asks for it. With a dict of
             that for each term, each term is stored too, as "<name>/<term>".
@@ -166,9 +167,8 @@ class Loss(_OrWholeLoss):
         pair = micro.y_pred, micro.y
         if self._loss_fn is not model_loss:
             with trace:
-                pair = predictions_and_targets(
-                    self, self._output_transform(output) if self._output_transform else output
-                )
+                selected = self._output_transform(output) if self._output_transform else output
+                pair = _copies_of(predictions_and_targets(self, selected))
         trace.of(self._call_loss, *pair)
 
     def _call_loss(self, y_pred: Any, y: Any) -> Any:
@@ -202,6 +202,8 @@ class Loss(_OrWholeLoss):
             raise ConfigurationError("Loss() without a loss_fn cannot count a batch by itself. Attach it to an engine.")
         y_pred, y = predictions_and_targets(self, output)
         engine, micro, self._engine, self._micro = self._engine, self._micro, None, None
+        if self._record is not None and engine is not None and len(engine.meters) > 1:
+            y_pred, y = _copies_of((y_pred, y))
         # torch's own losses count a tensor of targets by its shape.
         samples = 0 if self._record is None and isinstance(y, Tensor) else self._samples_in(y_pred, y, micro)
         count = self._count(y_pred, y, samples)
@@ -389,6 +391,11 @@ class WholeLoss(Metric):
 
 def _with_a_graph(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_().clone() if tensor.is_floating_point() else tensor
+
+
+def _copies_of(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+    """A loss may write to its arguments, as in `logits /= temperature`, and the other metrics must not see that."""
+    return nested.map_tensors(lambda tensor: tensor.clone() if tensor.ndim else tensor, pair)
 
 
 def _is_a_number(tensor: Tensor) -> bool:

@@ -153,6 +153,27 @@ class Snapshot:
                     self._copies[number] = holder, (then[0], _version_of(holder.value))
 
 
+class Originals:
+    """Copies of the tensors in a value, to stand for those that are then written to. The tensors stay as they are."""
+
+    def __init__(self, value: Any) -> None:
+        self._copies: dict[int, tuple[Tensor, int, Tensor]] = {}
+        nested.map_tensors(self._copy, value)
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is Tensor:
+            self._copies[id(tensor)] = tensor, _version_of(tensor), tensor.detach().clone()
+        return tensor
+
+    def keep_the_written(self) -> None:
+        self._copies = {key: found for key, found in self._copies.items() if _version_of(found[0]) != found[1]}
+
+    def in_place_of(self, value: Any) -> Any:
+        if not self._copies:
+            return value
+        return nested.map_tensors(lambda t: self._copies[id(t)][2] if id(t) in self._copies else t, value)
+
+
 def _version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else torch_internals.version_of(tensor)
 

@@ -20,8 +20,10 @@ from disttrain.data.iterator import GlobalBatch
 from disttrain.data.prefetch import prefetched
 from disttrain.engine import Loop, State, Step
 from disttrain.events import Events, InnerEvents
+from disttrain.losses.model_loss import model_loss
 from disttrain.metrics.base import TrainingPair
 from disttrain.metrics.settings import settings_of
+from disttrain.models.snapshot import Originals
 from disttrain.optim.schedules import Schedules
 from disttrain.runtime import progress, rng
 from disttrain.runtime.checks import Checks
@@ -64,6 +66,7 @@ class TrainingStep(Step):
         self.loss = WindowLoss(self.parameters, objective, self.side_effects, checks, options.norm_type)
         self.spare_memory = SpareMemory(self.backend, options)
         self.trained_loss, self.combines_losses = objective.loss_fn, not objective.is_declared
+        self._loss_may_write = not (objective.counter.knows_the_loss or objective.loss_fn is model_loss)
         # Whether the window is running for a second time, and whether each batch's gradient is reduced at once.
         self.is_repeating = self.sync_each_batch = False
         # At an event that starts a phase, what a handler pushes here is undone when that phase ends.
@@ -139,16 +142,23 @@ class TrainingStep(Step):
         with self._phase(loop, InnerEvents.FORWARD_STARTED):
             micro = loop.state.micro_batch = reduction.forward(micro)
         fire(Events.FORWARD_COMPLETED)
+        # A loss may write to its arguments, as in `logits /= temperature`, and the metrics must not see that.
+        before = Originals((micro.y_pred, micro.y)) if self._loss_may_write and self._is_read(loop) else None
         with self._phase(loop, InnerEvents.LOSS_STARTED):
             terms = reduction.terms(index, micro)
+        if before is not None:
+            before.keep_the_written()
         micro.loss = terms["loss"]
         fire(Events.LOSS_COMPUTED)
         loss, weight = reduction.for_backward(micro)
-        _release_large_outputs(loop, micro, is_read=self._output_transform is not None)
+        if _is_large(micro.y_pred) and not (self._is_read(loop) or loop.has_user_handlers([Events.BACKWARD_COMPLETED])):
+            micro.y_pred = None
         with self._phase(loop, InnerEvents.BACKWARD_STARTED):
             self.backend.backward(loss, weight)
         fire(Events.BACKWARD_COMPLETED)
         self.loss.add(index, terms, micro)
+        if before is not None:
+            micro.y_pred, micro.y = before.in_place_of((micro.y_pred, micro.y))
         self._show_to_metrics(loop, micro)
 
     def _clip(self, state: State) -> None:
@@ -183,6 +193,10 @@ class TrainingStep(Step):
         with ExitStack() as self.phase:
             loop.fire_event(event)
             return self.phase.pop_all()
+
+    def _is_read(self, loop: Loop) -> bool:
+        """Whether a batch's outputs are read after its backward pass."""
+        return self._output_transform is not None or any(getattr(meter, "reads_outputs", True) for meter in loop.meters)
 
     def _show_to_metrics(self, loop: Loop, micro: MicroBatch) -> None:
         micro.y_pred, micro.loss = nested.detached(micro.y_pred), micro.loss.detach()
@@ -260,10 +274,3 @@ def _is_large(y_pred: Any) -> bool:
     if isinstance(y_pred, Tensor):
         return y_pred.numel() > _LARGE
     return any(isinstance(part, Tensor) and _is_large(part) for part in nested.members(y_pred) or ())
-
-
-def _release_large_outputs(loop: Loop, micro: MicroBatch, is_read: bool) -> None:
-    if _is_large(micro.y_pred):
-        is_read = is_read or any(getattr(meter, "reads_outputs", True) for meter in loop.meters)
-        if not is_read and not loop.has_user_handlers([Events.BACKWARD_COMPLETED]):
-            micro.y_pred = None

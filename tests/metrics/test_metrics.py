@@ -26,6 +26,7 @@ from tests.support import (
     ragged_data,
     record,
     sgd,
+    stops,
     toy_batches,
     toy_trainer,
     weights_of,
@@ -254,3 +255,48 @@ def test_examining_a_random_loss_changes_no_draw(ranks, kind):
     for _ in range(2):
         found = evaluator.run(data()).metrics
         assert found == pytest.approx(expected, rel=1e-5), (found, expected)
+
+
+def edited_in_place(y_pred, y):
+    y_pred /= 0.5
+    y -= 1
+    return nn.functional.cross_entropy(y_pred, y)
+
+
+@on_ranks([CPU, DDP], trains=[False, True], window=[4, 16])
+def test_what_a_loss_writes_to_its_arguments_reaches_no_metric(ranks, trains, window):
+    torch.manual_seed(0)
+    model, x, y = nn.Linear(6, 3), torch.randn(16, 6), torch.randint(1, 4, (16,))
+    loss = edited_in_place(model(x), y.clone()).item()
+    expected = {"first": loss, "second": loss, "mean": model(x).mean().item() + y.double().mean().item()}
+    metrics = {"first": Loss(edited_in_place), "second": Loss(edited_in_place)}
+    metrics["mean"] = EpochMetric(lambda y_pred, y: (y_pred.mean(1) + y).mean())
+    engine = create_supervised_evaluator(model, {})
+    if trains:
+        engine = create_supervised_trainer(model, sgd(model, 0.0), edited_in_place, global_batch_size=window)
+    for name, metric in metrics.items():
+        metric.attach(engine, name)
+    assert engine.run(loader_of(x, y, 4 // ranks.size)).metrics == pytest.approx(expected, rel=1e-5)
+
+
+class WithAGenerator(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1, bias=False)
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return x + torch.rand(x.shape, generator=self.generator)
+
+
+@on_ranks([CPU, DDP, FSDP])
+def test_an_evaluation_of_state_that_follows_the_batches_needs_one_rank(ranks):
+    model, data = WithAGenerator(), loader_of(torch.zeros(8, 1), torch.zeros(8), 2)
+    create_supervised_trainer(model, sgd(model))
+    evaluator = create_supervised_evaluator(model, {"mean": Average(lambda output: output[0])})
+    if ranks.size == 1:
+        expected = torch.rand(8, generator=torch.Generator().manual_seed(0)).mean().item()
+        assert float(evaluator.run(data).metrics["mean"]) == pytest.approx(expected)
+        return
+    for _ in range(2):
+        with stops(r"carries state from one batch to the next, in the model\.generator"):
+            evaluator.run(data)
