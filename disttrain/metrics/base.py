@@ -62,6 +62,8 @@ class Metric:
     # The target count of the batch that `update` is looking at.
     batch_count: float = 1.0
     _device = torch.device("cpu")
+    # Whether `update` may write to what it is given.
+    _may_write: Any = True
     # Attributes that change while the metric is used, and so are left out of `attached_as`. Subclasses add their own.
     _not_settings: ClassVar[tuple[str, ...]] = ("name", "attached_as", "batch_count", "is_partial", "_device")
 
@@ -74,6 +76,7 @@ class Metric:
             cls.update = _without_graph(vars(cls)["update"])  # type: ignore[method-assign]
             # A subclass that changes `update` may keep more than its parent's sums.
             cls.summed = vars(cls).get("summed", ())
+            cls._may_write = vars(cls).get("_may_write", True)
 
     def reset(self) -> None:
         """Forget all batches. Called at the start of each epoch."""
@@ -117,9 +120,12 @@ class Metric:
     def _select(self, engine: Engine, micro: MicroBatch, output: Any) -> Any:
         transform = getattr(self, "_output_transform", None)
         if transform is None:
-            return nested.detached(output)
-        with torch.no_grad():
-            return transform(nested.detached(output))
+            selected = nested.detached(output)
+        else:
+            with torch.no_grad():
+                selected = transform(nested.detached(output))
+        # An edit such as `logits /= temperature` must not reach the later metrics.
+        return copies_of(selected) if self._may_write and self not in engine.meters[-1:] else selected
 
     def end_iteration(self, engine: Engine) -> None:
         pass
@@ -172,6 +178,10 @@ class Metric:
 
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.dtype == torch.float64 and not has_float64(self._device) else tensor.to(self._device)
+
+
+def copies_of(output: Any) -> Any:
+    return nested.map_tensors(lambda tensor: tensor.clone() if tensor.ndim else tensor, output)
 
 
 def _add_by_name(parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Accuracy(Metric):
         Accuracy().attach(evaluator, "accuracy")
     """
 
-    summed = ("correct", "counted")
+    summed, _may_write = ("correct", "counted"), False
     _not_settings = ("_got_scores",)
 
     def __init__(self, output_transform: Callable[[Any], Any] | None = None, ignore_index: int | None = -100) -> None:
@@ -103,7 +103,7 @@ class Average(Metric):
         Average(lambda output: output[0].max(1).values).attach(evaluator, "top score")
     """
 
-    summed = ("total", "count")
+    summed, _may_write = ("total", "count"), False
     _not_settings = ("_sees_updates", "_weighed_by_a_guess", "_size_is_a_guess")
     # Whether it averages the trainer's loss of each update, and not that of each batch.
     _sees_updates = False
@@ -238,6 +238,8 @@ class EpochMetric(Metric):
     Example:
         EpochMetric(lambda y_pred, y: y_pred.max(1).values.median()).attach(evaluator, "median score")
     """
+
+    _may_write = False
 
     def __init__(
         self, compute_fn: Callable[[Tensor, Tensor], Any], output_transform: Callable[[Any], Any] | None = None

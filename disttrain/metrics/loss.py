@@ -22,7 +22,7 @@ from disttrain.losses.joining import Joiner
 from disttrain.losses.model_loss import model_loss
 from disttrain.losses.terms import TOTAL, named_terms, parts_of_total, require_counts, with_total
 from disttrain.losses.tracing import Trace
-from disttrain.metrics.base import Metric, in_float64, predictions_and_targets
+from disttrain.metrics.base import Metric, copies_of, in_float64, predictions_and_targets
 from disttrain.metrics.loss_record import LossRecord
 from disttrain.models.loss_parameters import move_loss
 from disttrain.models.snapshot import Snapshot, holders_in_loss
@@ -126,6 +126,10 @@ class Loss(_OrWholeLoss):
     def reads_outputs(self) -> bool:
         return not self._reads_updates
 
+    @property
+    def _may_write(self) -> bool:
+        return self._record is not None
+
     def observe(self, engine: Engine, micro: MicroBatch, output: Any) -> None:
         if self._reads_updates:
             return
@@ -168,7 +172,7 @@ class Loss(_OrWholeLoss):
         if self._loss_fn is not model_loss:
             with trace:
                 selected = self._output_transform(output) if self._output_transform else output
-                pair = _copies_of(predictions_and_targets(self, selected))
+                pair = copies_of(predictions_and_targets(self, selected))
         trace.of(self._call_loss, *pair)
 
     def _call_loss(self, y_pred: Any, y: Any) -> Any:
@@ -202,8 +206,6 @@ class Loss(_OrWholeLoss):
             raise ConfigurationError("Loss() without a loss_fn cannot count a batch by itself. Attach it to an engine.")
         y_pred, y = predictions_and_targets(self, output)
         engine, micro, self._engine, self._micro = self._engine, self._micro, None, None
-        if self._record is not None and engine is not None and len(engine.meters) > 1:
-            y_pred, y = _copies_of((y_pred, y))
         # torch's own losses count a tensor of targets by its shape.
         samples = 0 if self._record is None and isinstance(y, Tensor) else self._samples_in(y_pred, y, micro)
         count = self._count(y_pred, y, samples)
@@ -351,6 +353,8 @@ class Loss(_OrWholeLoss):
 class WholeLoss(Metric):
     """`Loss` for a `global_loss`: keeps an epoch's outputs on the host, and gives them to the loss as one batch."""
 
+    _may_write = False
+
     def __init__(
         self, loss_fn: GlobalLoss, output_transform: Callable[[Any], Any] | None = None, count_fn: Any = None
     ) -> None:
@@ -391,11 +395,6 @@ class WholeLoss(Metric):
 
 def _with_a_graph(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_().clone() if tensor.is_floating_point() else tensor
-
-
-def _copies_of(pair: tuple[Any, Any]) -> tuple[Any, Any]:
-    """A loss may write to its arguments, as in `logits /= temperature`, and the other metrics must not see that."""
-    return nested.map_tensors(lambda tensor: tensor.clone() if tensor.ndim else tensor, pair)
 
 
 def _is_a_number(tensor: Tensor) -> bool:

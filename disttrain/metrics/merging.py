@@ -23,7 +23,7 @@ from disttrain import nested
 from disttrain.compat import torch_internals
 from disttrain.data import MicroBatch
 from disttrain.engine import Engine
-from disttrain.metrics.base import Metric
+from disttrain.metrics.base import Metric, copies_of
 from disttrain.runtime import comm, rng
 from disttrain.runtime.user_collectives import refusing_collectives
 
@@ -165,7 +165,7 @@ class MergingMetric(Metric):
         if not micro.is_filler:
             try:
                 with rng.preserved(self._device), warnings.catch_warnings(action="ignore"):
-                    reason = self._copy()._try_merging(self._select(engine, micro, output))
+                    reason = self._copy()._try_merging(copies_of(self._select(engine, micro, output)))
             except Exception as error:  # If the batch is at fault, the real update raises this on all ranks.
                 reason = f"a trial raised {type(error).__name__}"
         reason = comm.merge_objects(f"try merging the metric {self.name}", reason, _first)

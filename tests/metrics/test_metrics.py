@@ -300,3 +300,26 @@ def test_an_evaluation_of_state_that_follows_the_batches_needs_one_rank(ranks):
     for _ in range(2):
         with stops(r"carries state from one batch to the next, in the model\.generator"):
             evaluator.run(data)
+
+
+@on_ranks([CPU, DDP])
+def test_what_a_metric_writes_reaches_no_other(ranks):
+    import torchmetrics
+
+    class Ours(Metric):
+        def reset(self):
+            self.total = 0.0
+
+        def update(self, output):
+            self.total += output[0].mul_(2).sum().item()
+
+        def compute(self):
+            return self.total
+
+    class Theirs(torchmetrics.SumMetric):
+        def update(self, y_pred, y):
+            super().update(y_pred.mul_(2))
+
+    metrics = {"first": Ours(), "second": Theirs(), "third": Ours(), "last": Theirs()}
+    found = create_supervised_evaluator(nn.Identity(), metrics).run(loader_of(torch.ones(8, 1), torch.ones(8), 2))
+    assert found.metrics == dict.fromkeys(metrics, 16), found.metrics
