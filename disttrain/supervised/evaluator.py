@@ -13,6 +13,7 @@ from disttrain.compat.torch_internals import packing_by_device_lengths
 from disttrain.data import BatchIterator, MicroBatch, Window
 from disttrain.engine import Engine, Loop, State, Step
 from disttrain.events import BEFORE_ALL, Events
+from disttrain.losses.model_loss import model_loss
 from disttrain.losses.planning import Plan, Planner, Stage
 from disttrain.losses.tracing import Trace
 from disttrain.runtime import rng
@@ -126,7 +127,8 @@ class LossTracer:
     def trace(self, micro: MicroBatch) -> Trace:
         """Of the current batch."""
         step = self._step
-        self._before_the_loss, self._traced_the_model = rng.Generators(step.backend.device), self.traces_model
+        self._traced_the_model = self.traces_model
+        self._before_the_loss = None if self._loss_fn is model_loss else rng.Generators(step.backend.device)
         trace = step.trace.continued() if self.traces_model and step.trace else Trace(step.waiting.y, micro.samples)
         self._trace_the_rest(micro, trace)
         return trace
@@ -144,7 +146,8 @@ class LossTracer:
             step.seed_again()
             batch = with_copies(step.waiting, step.backend.device)
             micro = examiner.predict(batch, trace if self.traces_model else None)
-            self._before_the_loss.restore()
+            if self._before_the_loss is not None:
+                self._before_the_loss.restore()
             self._trace_the_rest(micro, trace)
         return trace
 
