@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from disttrain import nested
 from disttrain.compat.torch_internals import power_iteration_vectors
 from disttrain.data import MicroBatch, Window
 from disttrain.models import checksums
+from disttrain.models.buffers import Buffers
 from disttrain.models.running_statistics import keeps_statistics
 from disttrain.models.snapshot import Snapshot, holders_in_model
 from disttrain.models.stateful_layers import PowerIteration
@@ -34,21 +33,18 @@ class CarriedState:
         # The ranks merge these, or advance them alike.
         self._modules = {n: m for n, m in modules.items() if not (keeps_statistics(m) or power_iteration_vectors(m))}
         self._snapshot = Snapshot(holders_in_model(self._modules.items()))
-        self._shapes = {name: buffer.shape for name, buffer in self._buffers().items()}
-
-    def _buffers(self) -> dict[str, Tensor]:
-        table, modules = self._backend.info.buffer_table, set(self._modules.values())
-        return {name: buffer for name, buffer in table.current().items() if table.slots[name][0] in modules}
+        self._buffers = Buffers(self._modules.items())
+        self._shapes = {name: buffer.shape for name, buffer in self._buffers.current().items()}
 
     def fault(self, window: Window, data_is_shared: bool, communicates: bool) -> str | None:
         changed = [holder.name for holder in self._snapshot.changed()]
         if not (names := max(comm.gather_objects("look for the model's state", changed), key=len)):
             return None
-        slots = self._backend.info.buffer_table.slots
-        grown = [name for name, buffer in self._buffers().items() if self._shapes.get(name) != buffer.shape]
+        slots, buffers = self._buffers.slots, self._buffers.current()
+        grown = [name for name, buffer in buffers.items() if self._shapes.get(name) != buffer.shape]
         # A cache that grows gives the same outputs at any size, and may note that size beside it.
         caches = {slots[name][0] for found in comm.gather_objects("look for caches", grown) for name in found}
-        steady = {name: buffer for name, buffer in self._buffers().items() if slots[name][0] not in caches}
+        steady = {name: buffer for name, buffer in buffers.items() if slots[name][0] not in caches}
         if name := checksums.first_difference("compare the buffers", steady):
             return _BUFFER.format(name)
         if communicates:
@@ -67,7 +63,7 @@ class CarriedState:
                 rng.seed_all(0, backend.device)
                 y_pred = self._examiner.predict(with_copies(micro, backend.device), None).y_pred
                 power_iteration.rewind()
-                now = self._buffers()
+                now = self._buffers.current()
                 results.append((_norms_of(y_pred), checksums.checksums({n: now[n] for n in buffers if n in now})))
         if not results:
             return None
