@@ -16,7 +16,6 @@ from accelerate.utils import DistributedType, InitProcessGroupKwargs, parse_flag
 from disttrain.backends.config import FileSettings, fit_mesh, refuse_unsupported, require_a_mesh
 from disttrain.backends.zero import compat as zero_compat
 from disttrain.backends.zero import config as zero_config
-from disttrain.backends.zero.compat import runs_fp16
 from disttrain.compat import torch_versions
 from disttrain.errors import ConfigurationError, require_count
 from disttrain.runtime import comm, devices, preflight, private_names, process_group, shutdown, stalls, watchdog
@@ -202,7 +201,7 @@ def _check_precision(accelerator: Accelerator) -> None:
         preflight.refuse_missing_bf16(accelerator.device)
         preflight.warn_of_emulated_bf16(accelerator.device)
     is_deepspeed = accelerator.distributed_type == DistributedType.DEEPSPEED
-    if accelerator.mixed_precision == "fp16" and is_deepspeed and not runs_fp16():
+    if accelerator.mixed_precision == "fp16" and is_deepspeed and not zero_compat.runs_fp16():
         raise ConfigurationError(
             f"The config asks for fp16, which DeepSpeed does not run on this machine's {accelerator.device.type}. "
             "Use bf16 or full precision: change mixed_precision, or fp16.enabled in the deepspeed_config_file."

@@ -240,7 +240,7 @@ def _empty_as(tensor: Tensor, device: str) -> Tensor:
 
 
 def _mapped(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Apply `function` to the tensors in a call's arguments. torch's `tree_map` would double the time of a build."""
+    """Apply `function` to the tensors in a call's arguments. torch's `tree_map` is too slow for this."""
     if isinstance(value, (tuple, list)):
         items = [_mapped(function, item) for item in value]
         return items if isinstance(value, list) else tuple(items)

@@ -14,7 +14,7 @@ def model_loss(y_pred: Any, y: Any = None) -> dict[str, Tensor]:
     others = {}
     if isinstance(y_pred, Mapping):
         loss = y_pred.get(TOTAL)
-        numbers = {name: value for name, value in y_pred.items() if _is_a_number(value)}
+        numbers = {name: value for name, value in y_pred.items() if is_a_number(value)}
         if loss is None and numbers and len(numbers) == len(y_pred):
             return numbers
         others = {name: value for name, value in numbers.items() if TOTAL in str(name)}
@@ -37,5 +37,5 @@ def model_loss(y_pred: Any, y: Any = None) -> dict[str, Tensor]:
     return others | {TOTAL: loss}
 
 
-def _is_a_number(value: Any) -> bool:
+def is_a_number(value: Any) -> bool:
     return isinstance(value, Tensor) and not value.ndim and value.is_floating_point()

@@ -19,7 +19,7 @@ from disttrain.errors import ConfigurationError
 from disttrain.losses.counting import TargetCounter
 from disttrain.losses.global_loss import GlobalLoss
 from disttrain.losses.joining import Joiner
-from disttrain.losses.model_loss import model_loss
+from disttrain.losses.model_loss import is_a_number, model_loss
 from disttrain.losses.terms import TOTAL, named_terms, parts_of_total, require_counts, with_total
 from disttrain.losses.tracing import Trace
 from disttrain.metrics.base import Metric, copies_of, in_float64, predictions_and_targets
@@ -157,9 +157,9 @@ class Loss(_OrWholeLoss):
     def _reads_model_scalars(self, engine: Engine, micro: MicroBatch, output: Any) -> bool:
         """Whether the loss reads a term that the model has reduced: it turns NaN if those are set to NaN."""
         y_pred, y = predictions_and_targets(self, super()._select(engine, micro, output))
-        if not any(map(_is_a_number, nested.tensors(y_pred))):
+        if not any(map(is_a_number, nested.tensors(y_pred))):
             return False
-        marked = nested.map_all_tensors(lambda t: t * math.nan if _is_a_number(t) else t.clone(), y_pred)
+        marked = nested.map_all_tensors(lambda t: t * math.nan if is_a_number(t) else t.clone(), y_pred)
         snapshot = Snapshot(holders_in_loss(self._loss_fn, getattr(engine, "model", None)))
         with MovingOperands():
             loss = with_total(self._loss_fn(marked, nested.map_all_tensors(Tensor.clone, y)))[TOTAL]
@@ -395,10 +395,6 @@ class WholeLoss(Metric):
 
 def _with_a_graph(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_().clone() if tensor.is_floating_point() else tensor
-
-
-def _is_a_number(tensor: Tensor) -> bool:
-    return not tensor.ndim and tensor.is_floating_point()
 
 
 def _is_on_host(y_pred: Any) -> bool:

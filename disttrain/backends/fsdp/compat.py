@@ -66,7 +66,8 @@ class Unit:
         """After a call of the unit: whether an exception has left it in a state that FSDP does not recover from."""
         return False
 
-    def end_failed_call(self) -> None:
+    def end_call(self) -> None:
+        """Do what FSDP does when a call of the unit returns."""
         raise NotImplementedError
 
     def begin_pass(self) -> None:
@@ -329,7 +330,7 @@ class Unit1(Unit):
         is_forward = self._handle is None or self._handle._training_state == HandleTrainingState.FORWARD
         return is_forward and self.state.training_state == TrainingState.FORWARD_BACKWARD
 
-    def end_failed_call(self) -> None:
+    def end_call(self) -> None:
         runtime._post_forward(self.state, self._handle, _show_shards, self.state, None, None)
 
     def begin_pass(self) -> None:
@@ -353,7 +354,7 @@ class Unit1(Unit):
     def close(self) -> None:
         if self._is_open:
             self._is_open = False
-            runtime._post_forward(self.state, self._handle, _show_shards, self.state, None, None)
+            self.end_call()
 
     def free(self) -> None:
         self.close()

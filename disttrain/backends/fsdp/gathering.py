@@ -239,7 +239,7 @@ class FsdpGathering:
         call = self._running.pop() if self._running else None
         if unit.has_failed():
             self._unwatch(unit)
-            unit.end_failed_call()
+            unit.end_call()
         self._watch(unit, gathered_too=not self.in_pass)
         if not self.in_pass:
             if unit is self._root and not (torch.is_grad_enabled() or self._awaits_backward):
